@@ -1,0 +1,223 @@
+"""The LMDB file: checksummed values, and a tally that shows when one is missing.
+
+LMDB trusts its file, and dies of SIGBUS or SIGABRT when that trust is misplaced. So this module
+only ever runs in a helper process, which `store` starts and outlives. It keeps one database open.
+"""
+
+import fcntl
+import os
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from zlib import crc32
+
+ROW, PAGE = b"r", b"p"
+PATH_KEY = 17  # ROW and a digest of the path; a row's key goes on to say which row it is
+DATA = "data.mdb"
+FULL_CHECK_BELOW = 256 << 20  # in a larger file, pages are checked as they are used
+
+_TALLY_KEY = b"t"
+_TALLY = struct.Struct("<QIQI")  # rows and the XOR of their checksums; the same for pages
+
+Changes = dict[bytes, bytes | None]
+T = TypeVar("T")
+
+
+class Damaged(Exception):
+    pass
+
+
+class Database:
+    def __init__(self, folder: str, marker: str | None) -> None:
+        """`marker` is the file that users of a writable index hold a shared lock on."""
+        import lmdb
+
+        self._lmdb = lmdb
+        self._path = os.path.join(folder, DATA)
+        self._frozen = marker is None
+        if marker:
+            self._users = os.open(marker, os.O_RDONLY)
+            fcntl.flock(self._users, fcntl.LOCK_SH)
+        with self._errors():
+            self._env = self._open(folder, readonly=self._frozen, lock=not self._frozen)
+            self._identity = os.stat(self._path)
+            if not self._frozen:
+                self._env.reader_check()
+            needed = (self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"]
+            if os.path.getsize(self._path) < needed:
+                raise Damaged("the file is cut short")
+
+    def load(self, wanted: Iterable[bytes]) -> tuple[dict[bytes, list[bytes]], int]:
+        """Check the file. Returns its rows of the `wanted` sorts, and how many pages it has."""
+
+        def work(txn: Any) -> tuple[dict[bytes, list[bytes]], int]:
+            tally = self._tally(txn)
+            rows: dict[bytes, list[bytes]] = {sort: [] for sort in wanted}
+            for key, value in self._scan(txn, ROW, tally[:2]):
+                if (found := rows.get(key[PATH_KEY:])) is not None:
+                    found.append(value[4:])
+            if self._identity.st_size < FULL_CHECK_BELOW:
+                for _ in self._scan(txn, PAGE, tally[2:]):
+                    pass
+            return rows, tally[2]
+
+        return self._transact(work)
+
+    def get(self, key: bytes) -> bytes | None:
+        value = self._transact(lambda txn: txn.get(key))
+        return None if value is None else _unseal(key, value)
+
+    def replaced(self) -> bool:
+        """Whether the file was rebuilt, published again or deleted since it was opened."""
+        try:
+            return not os.path.samestat(os.stat(self._path), self._identity)
+        except OSError:
+            return True
+
+    def write(self, changes: Changes) -> None:
+        """One transaction. None deletes a key, or with a bare path key and "*", all its rows."""
+
+        def work(txn: Any) -> None:
+            tally = self._tally(txn)
+            for key, payload in sorted(changes.items(), key=lambda change: change[0]):
+                every = key[PATH_KEY:] == b"*"
+                for each in _keys(txn, key[:PATH_KEY]) if every else [key]:
+                    _change(txn, tally, each, payload)
+            txn.put(_TALLY_KEY, _seal(_TALLY_KEY, _TALLY.pack(*tally)))
+
+        self._transact(work, write=True)
+
+    def sweep(self, pages_of: Callable[[bytes], list[bytes]]) -> None:
+        """Delete the pages that no row names, unless another process may still be serving them."""
+
+        def orphans(txn: Any) -> Changes:
+            rows = self._scan(txn, ROW, self._tally(txn)[:2])
+            live = {key for _, value in rows for key in pages_of(value[4:])}
+            return {key: None for key in _keys(txn, PAGE) if key not in live}
+
+        try:
+            fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.write(self._transact(orphans))
+        except BlockingIOError:
+            pass
+        finally:
+            fcntl.flock(self._users, fcntl.LOCK_SH)
+
+    def copy(self, target: str, rows: Changes, pages: list[bytes]) -> None:
+        """Write a new, tightly packed database with these rows, and these pages of ours."""
+        tally = [0, 0, 0, 0]
+        room = 2 * (os.path.getsize(self._path) + sum(len(row or b"") for row in rows.values()))
+        with self._errors(), self._open(target, subdir=False, lock=False, sync=False) as env:
+            env.set_mapsize(room + (64 << 20))
+            keys = sorted({*pages, *rows})
+            for first in range(0, len(keys), 1000):
+                with env.begin(write=True) as txn:
+                    for key in keys[first : first + 1000]:
+                        if (payload := rows.get(key) or self.get(key)) is None:
+                            raise Damaged("a page is missing")
+                        txn.put(key, value := _seal(key, payload), append=True)
+                        _count(tally, key, value, 1)
+            with env.begin(write=True) as txn:
+                txn.put(_TALLY_KEY, _seal(_TALLY_KEY, _TALLY.pack(*tally)))
+            env.sync(True)
+
+    def _open(self, path: str, **options: Any) -> Any:
+        return self._lmdb.open(
+            path, map_size=1 << 20, mode=0o600, create=False, lib_version=0, **options
+        )
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        """LMDB's exceptions, as either damage or a refusal by the system."""
+        try:
+            yield
+        except self._lmdb.Error as error:
+            code = getattr(error, "code", 0)
+            if isinstance(code, int) and code > 0 and code != 22:
+                raise OSError(code, os.strerror(code)) from None
+            raise Damaged(str(error).rpartition(": ")[2]) from None
+        except (MemoryError, OverflowError, SystemError, struct.error):
+            raise Damaged("a value has an impossible size") from None
+
+    def _transact(self, work: Callable[[Any], T], write: bool = False) -> T:
+        with self._errors():
+            while True:
+                try:
+                    with self._env.begin(write=write) as txn:
+                        return work(txn)
+                except self._lmdb.MapFullError:
+                    self._env.set_mapsize(2 * self._env.info()["map_size"])
+                except self._lmdb.MapResizedError:
+                    self._env.set_mapsize(0)
+
+    def _tally(self, txn: Any) -> list[int]:
+        value = txn.get(_TALLY_KEY)
+        if value is not None:
+            return list(_TALLY.unpack(_unseal(_TALLY_KEY, value)))
+        if self._frozen or txn.stat()["entries"]:
+            raise Damaged("its tally is missing")
+        return [0, 0, 0, 0]
+
+    def _scan(self, txn: Any, sort: bytes, tally: list[int]) -> Iterator[tuple[bytes, bytes]]:
+        left, mixed = tally
+        cursor = txn.cursor()
+        for key, value in cursor if cursor.set_range(sort) else ():
+            if key[:1] != sort:
+                break
+            check = crc32(value[4:], crc32(key))
+            if not left or check.to_bytes(4, "little") != value[:4]:
+                raise Damaged("a value fails its checksum")
+            left, mixed = left - 1, mixed ^ check
+            yield key, value
+        if left or mixed:
+            raise Damaged("values are missing")
+
+
+def _seal(key: bytes, payload: bytes) -> bytes:
+    return crc32(payload, crc32(key)).to_bytes(4, "little") + payload
+
+
+def _unseal(key: bytes, value: bytes) -> bytes:
+    if _seal(key, value[4:]) != value:
+        raise Damaged("a value fails its checksum")
+    return value[4:]
+
+
+def _count(tally: list[int], key: bytes, value: bytes, step: int) -> None:
+    at = 0 if key[:1] == ROW else 2
+    tally[at] += step
+    tally[at + 1] ^= int.from_bytes(value[:4], "little")
+
+
+def _change(txn: Any, tally: list[int], key: bytes, payload: bytes | None) -> None:
+    old, new = txn.get(key), None if payload is None else _seal(key, payload)
+    if old == new:
+        return
+    if old is not None:
+        _count(tally, key, old, -1)
+    if new is None:
+        txn.delete(key)
+    else:
+        txn.put(key, new)
+        _count(tally, key, new, 1)
+
+
+def _keys(txn: Any, prefix: bytes) -> list[bytes]:
+    found = []
+    cursor = txn.cursor()
+    for key in cursor.iternext(values=False) if cursor.set_range(prefix) else ():
+        if not key.startswith(prefix):
+            break
+        found.append(key)
+    return found
+
+
+_opened: list[Database] = []
+
+
+def call(folder: str, marker: str | None, method: str, *args: object) -> object:
+    """The helper's entry point. The first call opens the database."""
+    if not _opened:
+        _opened.append(Database(folder, marker))
+    return getattr(_opened[0], method)(*args)

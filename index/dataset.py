@@ -1,0 +1,221 @@
+"""A source and its index together: brings the one up to date with the other.
+
+This is the door to the package for `vfs` and `tools`. Calls for different files may overlap.
+"""
+
+import os
+import stat
+import time
+from contextlib import closing
+from typing import NamedTuple
+
+from .checks import Checks, basis_of
+from .entry import Entry
+from .errors import Error, IndexDamaged
+from .kernel import NATIVE
+from .location import locate
+from .names import is_shard_name
+from .runners import Cluster, Local, Runner, allowed_cores
+from .schedule import Progress, Schedule, Work
+from .source import Stat
+from .store import Rows, Store
+from .tree import Cover, Listing, Tree
+
+
+class IndexOptions(NamedTuple):
+    folder: str | None = None
+    jobs: int | None = None
+    rescan: bool = False
+    time_budget: float | None = None
+    exclude: tuple[str, ...] = ()
+    checks: Checks = Checks()
+    frozen: bool = False
+    scheduler: str | None = None
+    max_loss: float | None = None
+    allow_empty: bool = False
+    stored: bool = True  # else the index lives in memory
+
+
+class Catalog(NamedTuple):
+    """The source at one moment."""
+
+    listing: Listing
+    entries: dict[str, Entry]  # for every file and failure in the listing
+    scanned: int  # how many files this run read
+    unchecked: dict[str, Entry]  # the same before content checks
+
+
+class Dataset:
+    def __init__(self, source: str, options: IndexOptions, cover: Cover | None = None) -> None:
+        self.options = options
+        self.tree = Tree(source, options.exclude, cover)
+        self.suspects: set[str] = set()  # those that this process knows of, saved or not
+        self._first_run = True
+        try:
+            location = None
+            if options.stored:
+                location = locate(self.tree.source, options.folder, options.frozen, self.tree.cover)
+                self.tree.hidden.add(location.folder)
+        except Error:
+            self.tree.close()
+            raise
+        self.store = Store(location, options.checks.key)
+
+    def close(self, wait: bool = True) -> None:
+        self.store.close(wait)
+        self.tree.close()
+
+    def update(self, progress: Progress | None = None) -> Catalog:
+        """Scan what is new, changed or suspect, and forget what is gone."""
+        try:
+            catalog = self._update(progress)
+        except IndexDamaged:
+            if self.options.frozen:
+                raise
+            catalog = self._update(progress)
+        self._first_run = False
+        return catalog
+
+    def refresh(self, path: str, found: Stat) -> Entry:
+        """Index one file again, whatever the index says of it."""
+        work = [Work(Entry(path, found.size, found.mtime, "partial"))]
+        entries = self._run("scanning", work, None)
+        self.suspects.discard(path)
+        return {**entries, **self._check(entries, {}, None)}[path]
+
+    def mark_suspect(self, path: str) -> None:
+        if path not in self.suspects and not self.options.frozen:
+            self.suspects.add(path)
+            self.store.mark_suspect(path)
+
+    def _update(self, progress: Progress | None) -> Catalog:
+        started = time.monotonic()
+        self.store.start_loading()
+        listing = self.tree.walk()
+        rows = self.store.load()
+        entries, stale = self._compare(listing, rows)
+        if self.options.frozen:
+            return self._frozen(listing, rows, entries, stale)
+        gone = [path for path in rows.scanned if path not in entries and self._gone(path, listing)]
+        for path in gone:
+            self.store.forget(path)
+        work = [self._work_for(path, listing.files[path], rows) for path in stale]
+        if self.options.rescan and self._first_run:
+            known = (entries[path] for path in rows.scanned.keys() & entries.keys() - set(stale))
+            oldest_first = sorted(known, key=lambda entry: (entry.verified, entry.path))
+            work += [Work(Entry(*e[:3], "partial"), True, True) for e in oldest_first if e.verified]
+        budget = self.options.time_budget
+        deadline = None if budget is None else started + budget
+        scanned = self._run("scanning", work, progress, deadline)
+        self.suspects.difference_update(scanned)
+        entries.update(scanned)
+        checked = self._check(entries, rows.checked, progress)
+        self.store.commit()
+        if self._first_run and (rows.has_garbage or gone or scanned.keys() & rows.scanned.keys()):
+            self.store.sweep()
+        return Catalog(
+            listing, {**entries, **checked} if checked else entries, len(scanned), entries
+        )
+
+    def _compare(self, listing: Listing, rows: Rows) -> tuple[dict[str, Entry], list[str]]:
+        """An entry for every path, and the files for which the index has none that still holds."""
+        entries, stale = {}, []
+        frozen = self.options.frozen
+        suspects = rows.suspects | self.suspects
+        for path, found in listing.files.items():
+            known = rows.scanned.get(path)
+            if not stat.S_ISREG(found.mode):
+                entries[path] = Entry(path, 0, 0, "other", "special")
+            elif known and known.size == found.size and (frozen or known.mtime == found.mtime):
+                entries[path] = known
+                if not frozen and (known.kind == "partial" or known.retry or path in suspects):
+                    stale.append(path)
+            else:
+                entries[path] = Entry(path, found.size, found.mtime, "unindexed")
+                stale.append(path)
+        for path, cause in listing.failures.items():
+            entries[path] = Entry(path, 0, 0, "unreadable", note=cause)
+        return entries, stale
+
+    def _gone(self, path: str, listing: Listing) -> bool:
+        """Not merely out of sight: another mount may share this index, with other options."""
+        if self.tree.excludes(path):
+            return False
+        while path := os.path.dirname(path):
+            if path in listing.failures:
+                return False
+        return True
+
+    def _work_for(self, path: str, found: Stat, rows: Rows) -> Work:
+        known = rows.scanned.get(path)
+        same = known is not None and (known.size, known.mtime) == (found.size, found.mtime)
+        if known and same and known.kind == "partial":
+            return Work(known)
+        return Work(Entry(path, found.size, found.mtime, "partial"), fresh=same)
+
+    def _frozen(
+        self, listing: Listing, rows: Rows, entries: dict[str, Entry], stale: list[str]
+    ) -> Catalog:
+        for path in stale:
+            known = rows.scanned.get(path)
+            if known and known.kind == "other" and not is_shard_name(path):
+                entries[path] = Entry(*entries[path][:3], "other", "unknown")
+            else:
+                note = f"the index has it at {known.size:,} bytes" if known else "not in the index"
+                entries[path] = entries[path]._replace(note=note)
+        for path in rows.scanned.keys() - entries.keys():
+            if rows.scanned[path].is_shard and not self.tree.excludes(path):
+                note = "it is in the index, but not in the source"
+                entries[path] = Entry(*rows.scanned[path][:3], "unreadable", note=note)
+        if not self.options.checks.example:
+            return Catalog(listing, entries, 0, entries)
+        checked = self._reusable(entries, rows.checked)
+        if any(e.kind == "shard" and e.path not in checked for e in entries.values()):
+            cause = "this index was not published with these content checks"
+            raise Error(self.options.folder, cause, "Give `tfrecordfs publish` the same checks.")
+        return Catalog(listing, {**entries, **checked}, 0, entries)
+
+    def _reusable(self, entries: dict[str, Entry], stored: dict[str, Entry]) -> dict[str, Entry]:
+        return {
+            path: result
+            for path, result in stored.items()
+            if path in entries and result.basis == basis_of(entries[path])
+        }
+
+    def _check(
+        self, entries: dict[str, Entry], stored: dict[str, Entry], progress: Progress | None
+    ) -> dict[str, Entry]:
+        if not self.options.checks.example:
+            return {}
+        results = self._reusable(entries, stored)
+        work = [Work(e) for e in entries.values() if e.kind == "shard" and e.path not in results]
+        if work and not self.options.scheduler:
+            _require_tensorflow()
+        return {**results, **self._run("checking", work, progress)}
+
+    def _run(
+        self,
+        label: str,
+        work: list[Work],
+        progress: Progress | None,
+        deadline: float | None = None,
+    ) -> dict[str, Entry]:
+        if not work:
+            return {}
+        with closing(self._runner(label == "checking")) as runner:
+            schedule = Schedule(self.tree, self.store, runner, self.options.checks, progress)
+            return schedule.run(label, work, deadline)
+
+    def _runner(self, tensorflow: bool) -> Runner:
+        if self.options.scheduler and self._first_run:
+            return Cluster(self.options.scheduler)
+        jobs = self.options.jobs or allowed_cores()
+        return Local(jobs, processes=tensorflow or (jobs > 1 and not NATIVE))
+
+
+def _require_tensorflow() -> None:
+    from importlib.util import find_spec
+
+    if find_spec("tensorflow") is None:
+        advice = "Install the extra: pip install '.[tf]' in the tfrecordfs checkout."
+        raise Error(None, "content checks need TensorFlow, which is not installed", advice)

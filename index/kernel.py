@@ -1,0 +1,16 @@
+"""Chooses the inner loops: C where pip could build it, otherwise Python."""
+
+import os
+
+try:
+    if os.environ.get("TFRECORDFS_PURE_PYTHON"):
+        raise ImportError
+    from ._native import CRC_ENGINE, crc32c, find_header, walk
+
+    NATIVE = True
+except ImportError:
+    from .pykernel import CRC_ENGINE, crc32c, find_header, walk
+
+    NATIVE = False
+
+__all__ = ["CRC_ENGINE", "NATIVE", "crc32c", "find_header", "walk"]

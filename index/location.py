@@ -1,0 +1,176 @@
+"""Where an index lives, and whether a folder may be used for one.
+
+A marker file's *name* says that a folder is ours and in which format, so no damage to the content
+of a file can make a newer index or a stranger's folder look like something to rebuild.
+"""
+
+import logging
+import os
+import re
+import stat
+from collections.abc import Iterator
+from hashlib import blake2b
+from typing import NamedTuple
+
+from .database import DATA
+from .errors import Error, UsageError, cause_of
+from .mounts import holding, within
+from .text import quote
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+WRITABLE, PUBLISHED = "index", "published"
+
+_MARKER = re.compile(r"tfrecordfs-(index|published)-(\d+)")
+_REMOTE = re.compile(r"nfs.*|cifs|smb.*|lustre|gpfs|ceph|9p|afs|beegfs|panfs|wekafs|fuse(\..*)?")
+
+
+class Location(NamedTuple):
+    folder: str
+    source: str
+    frozen: bool = False
+
+    @property
+    def marker(self) -> str:
+        return marker_path(self.folder, WRITABLE)
+
+    def prepare(self) -> None:
+        """Make the folder an index if it is new or empty, and refuse it if it is not ours."""
+        sort = sort_of(self.folder)
+        if self.frozen:
+            if sort != PUBLISHED or not os.path.exists(os.path.join(self.folder, DATA)):
+                advice = "Make one with `tfrecordfs publish SOURCE DEST`, and pass DEST to --index."
+                raise Error(self.folder, "this is not a published index", advice)
+        elif sort == PUBLISHED:
+            advice = "Add --frozen to use it, or `tfrecordfs publish` to bring it up to date."
+            raise Error(self.folder, "this index is published, and never changes", advice)
+        elif sort is None:
+            try:
+                os.makedirs(self.folder, 0o700, exist_ok=True)
+                with open(self.marker, "wb", opener=private) as marker:
+                    marker.write(os.fsencode(self.source))
+            except OSError as error:
+                cause = f"can't make an index here: {cause_of(error)}"
+                raise Error(self.folder, cause, "Choose another folder with --index.") from None
+
+
+def private(path: str, flags: int) -> int:
+    """An `opener` for files that only their owner may read."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def marker_path(folder: str, sort: str) -> str:
+    return os.path.join(folder, f"tfrecordfs-{sort}-{FORMAT}")
+
+
+def sort_of(folder: str) -> str | None:
+    """WRITABLE, PUBLISHED, or None for a folder that is missing or empty."""
+    advice = "It was left alone. Choose a new or empty folder."
+    try:
+        names = [name for name in os.listdir(folder) if name != "lost+found"]
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise Error(folder, f"can't use it for an index: {cause_of(error)}", advice) from None
+    markers = [match for name in names if (match := _MARKER.fullmatch(name))]
+    if names and not markers:
+        raise Error(folder, "this folder holds something other than a tfrecordfs index", advice)
+    for marker in markers:
+        if int(marker[2]) > FORMAT:
+            cause = f"this index has format {marker[2]}, and this tfrecordfs reads up to {FORMAT}"
+            advice = "It was left alone. Upgrade tfrecordfs, or choose another folder with --index."
+            raise Error(folder, cause, advice)
+    return markers[0][1] if markers else None
+
+
+def locate(source: str, index: str | None, frozen: bool, mountpoint: str | None) -> Location:
+    """The index for a source, given by its real path."""
+    if index is None:
+        if frozen:
+            advice = "Pass the folder that `tfrecordfs publish` wrote to --index."
+            raise UsageError(None, "--frozen needs a published index", advice)
+        cache = cache_folder(source, mountpoint or source)
+        return Location(os.path.join(cache, name_for(source)), source)
+    folder = os.path.realpath(index)
+    if not frozen:
+        refuse_inside(source, folder, "the index")
+        if remote := _remote_type(folder):
+            log.warning(
+                "%s is on %s, where LMDB's locks may not work. Use it from one host only, "
+                "or share an index with `tfrecordfs publish`.",
+                quote(folder),
+                remote,
+            )
+    return Location(folder, source, frozen)
+
+
+def refuse_inside(source: str, path: str, what: str) -> None:
+    if within(path, source):
+        cause = f"{what} can't be inside the source, which is never written to"
+        raise UsageError(path, cause, "Choose a folder outside it.")
+
+
+def name_for(path: str) -> str:
+    """A short file name that is particular to a path, and reminds people of it."""
+    digest = blake2b(os.fsencode(path), digest_size=8).hexdigest()
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '_', os.path.basename(path))[:40]}-{digest}"
+
+
+def cache_candidates() -> Iterator[str]:
+    """The user's cache folder, then the local fallbacks."""
+    from platformdirs import user_cache_dir
+
+    try:
+        yield os.path.realpath(user_cache_dir("tfrecordfs"))
+    except RuntimeError:  # no home folder at all
+        yield "~/.cache/tfrecordfs"
+    shared = (os.environ.get("TMPDIR"), "/var/tmp", "/tmp", "/dev/shm")
+    for parent in dict.fromkeys(os.path.realpath(folder) for folder in shared if folder):
+        yield os.path.join(parent, f"tfrecordfs-{os.geteuid()}")
+
+
+def cache_folder(*avoid: str, quiet: bool = False) -> str:
+    """A private, local, writable folder that is not inside any path in `avoid`."""
+    usual, *fallbacks = cache_candidates()
+    if not (problem := _unsuitable(usual, avoid)):
+        return usual
+    for folder in fallbacks:
+        if not _unsuitable(folder, avoid):
+            if not quiet:
+                log.warning(
+                    "The cache folder %s %s; using %s.", quote(usual), problem, quote(folder)
+                )
+            return folder
+    advice = "Set XDG_CACHE_HOME or --index to a writable local folder."
+    raise Error(usual, f"the cache folder {problem}, and no fallback will do", advice)
+
+
+def is_ours(folder: str) -> bool:
+    """In a shared folder, someone else may have made ours first, or put a link there."""
+    try:
+        found = os.lstat(folder)
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o22
+
+
+def _unsuitable(folder: str, avoid: tuple[str, ...]) -> str | None:
+    if not os.path.isabs(folder):
+        return "is missing, as there is no home folder"
+    if any(within(folder, path) for path in avoid):
+        return "is inside the source or the mount point"
+    if remote := _remote_type(folder):
+        return f"is on a network filesystem ({remote})"
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+    except OSError as error:
+        return f"can't be made ({cause_of(error)})"
+    if not os.access(folder, os.W_OK):
+        return "is read-only"
+    return None if is_ours(folder) else "is not private to this user"
+
+
+def _remote_type(path: str) -> str | None:
+    mount = holding(path)
+    return mount.type if mount and _REMOTE.fullmatch(mount.type) else None

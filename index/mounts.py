@@ -1,0 +1,61 @@
+"""The kernel's table of mounts. Reading it never touches a mount, so it can't hang on one."""
+
+import os
+import re
+from typing import NamedTuple
+
+from .text import printable
+
+OUR_TYPE = "fuse.tfrecordfs"
+
+
+class Mounted(NamedTuple):
+    id: int
+    device: str
+    point: str
+    type: str
+    source: str
+    options: list[str]
+
+    @property
+    def owner(self) -> int:
+        """The user who made a FUSE mount."""
+        return next((int(o[8:]) for o in self.options if o.startswith("user_id=")), 0)
+
+
+def mounts() -> list[Mounted]:
+    """In the order they were made, so that the last at a point is the one on top."""
+    try:
+        with open("/proc/self/mountinfo", "rb") as table:
+            lines = table.read().split(b"\n")[:-1]
+    except OSError:
+        return []
+    found = []
+    for line in lines:
+        fields = [os.fsdecode(re.sub(rb"\\([0-7]{3})", _octal, f)) for f in line.split(b" ")]
+        kind, source, options = fields[-3:]
+        found.append(
+            Mounted(int(fields[0]), fields[2], fields[4], kind, source, options.split(","))
+        )
+    return found
+
+
+def _octal(match: re.Match[bytes]) -> bytes:
+    return bytes([int(match[1], 8)])
+
+
+def within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def holding(path: str) -> Mounted | None:
+    """The mount that a real path is on."""
+    above = [mount for mount in mounts() if within(path, mount.point)]
+    return max(reversed(above), key=lambda mount: len(mount.point), default=None)
+
+
+def in_place_over(source: str) -> Mounted | None:
+    """A mount of ours that lies over its own source, if this path is in one."""
+    mount = holding(os.path.realpath(source))
+    in_place = mount and mount.type == OUR_TYPE and mount.source == printable(mount.point)
+    return mount if in_place else None

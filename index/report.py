@@ -1,0 +1,259 @@
+"""What was kept and lost, as plain values. Text and JSON are both made from these."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+from . import page, tfds
+from .dataset import Catalog, Dataset
+from .entry import Entry
+from .errors import LossError
+from .layout import Reason, Skip
+from .names import is_partial_download, is_shard_name, join, place_in_series, set_of
+from .sniff import CONTENTS
+from .text import count, quote
+
+_MOST_MISSING = 1000  # of one series
+_ZERO_DIGITS = str.maketrans("123456789", "0" * 9)
+_CONTENT = {Reason.BAD_EXAMPLE, Reason.MISSING_FEATURE, Reason.BAD_IMAGE}
+_HARMLESS = {Reason.BAD_STREAM_HEADER, Reason.BAD_TRAILER}
+
+
+class FileReport(NamedTuple):
+    path: str
+    kind: str
+    encoding: str
+    size: int
+    records: int
+    kept_bytes: int  # of the records with their framing, after inflating
+    lost_bytes: int
+    skipped: tuple[Skip, ...]
+    uncounted_loss: bool  # records may have been lost, and there is no telling how many
+    content: str
+    diagnosis: str
+    advice: str
+
+    @property
+    def damaged(self) -> bool:
+        """Whether a better copy of the file would give more."""
+        return any(skip.reason not in _CONTENT for skip in self.skipped)
+
+
+class SetReport(NamedTuple):
+    name: str
+    shards: int
+    records: int
+    encodings: tuple[str, ...]
+    changed: bool  # it has fewer records than was intended, or may have
+
+
+class Totals(NamedTuple):
+    files: int
+    shards: int
+    damaged_shards: int
+    unusable_files: int
+    unreadable_files: int
+    unindexed_files: int
+    other_files: int
+    missing_shards: int
+    records: int
+    shard_bytes: int
+    lost_bytes: int
+    skipped_ranges: int
+    loss_percent: float
+    scanned_files: int
+
+
+class Report:
+    """The state of a source when it was indexed. It holds nothing open."""
+
+    def __init__(self, dataset: Dataset, catalog: Catalog) -> None:
+        self.source = dataset.tree.source
+        self._entries = entries = catalog.entries
+        self._options = dataset.options
+        self._skips: dict[str, tuple[Skip, ...]] = {}
+        self._odd = [e for e in entries.values() if e.kind != "shard" or e.skips]
+        for entry in self._odd:
+            if entry.skips:
+                with dataset.store.decoding():
+                    found = [s for data in dataset.store.pages(entry) for s in page.skips(data)]
+                self._skips[entry.path] = tuple(sorted(found, key=_position))
+        self.sets: list[SetReport] = []
+        self.missing: list[str] = []
+        self.corrected_tfds: list[str] = []
+        self._shard_folders: set[str] = set()
+        self._group(catalog)
+        for entry in self._odd:
+            if tfds.is_info(entry.path):
+                audit = tfds.audit(dataset.tree, entry.path, entries)
+                self.missing += audit.missing
+                self.corrected_tfds += [entry.path] if audit.corrected else []
+        absent = {p for p in self.missing if p not in entries and not dataset.tree.excludes(p)}
+        self.missing = sorted(absent)
+        self.totals = self._add_up(catalog.scanned)
+
+    @cached_property
+    def files(self) -> list[FileReport]:
+        """Every file, by path."""
+        return [self._file(self._entries[path]) for path in sorted(self._entries)]
+
+    @cached_property
+    def problems(self) -> list[FileReport]:
+        """The files that lost something or are left out, worst first."""
+        found = [self._file(entry) for entry in self._odd if entry.kind != "other"]
+        return sorted(found, key=lambda file: (-file.lost_bytes / max(file.size, 1), file.path))
+
+    @cached_property
+    def strays(self) -> list[FileReport]:
+        """Files beside shards that a glob could mistake for one."""
+        beside = (e for e in self._odd if e.path.rpartition("/")[0] in self._shard_folders)
+        return [self._file(entry) for entry in sorted(beside) if entry.kind == "other"]
+
+    def to_json(self) -> dict[str, Any]:
+        files = [
+            {**file._asdict(), "skipped": [_skip_json(skip) for skip in file.skipped]}
+            for file in self.files
+        ]
+        return {
+            "format": 1,
+            "source": self.source,
+            "files": files,
+            "sets": [{**each._asdict(), "encodings": list(each.encodings)} for each in self.sets],
+            "missing": self.missing,
+            "corrected_tfds": self.corrected_tfds,
+            "totals": self.totals._asdict(),
+        }
+
+    def enforce(self) -> None:
+        """Raise LossError if more is lost than the options allow."""
+        require_loss_within(self.source, self.totals.loss_percent, self._options.max_loss)
+        if self._options.allow_empty:
+            return
+        if empty := [each.name for each in self.sets if not each.records]:
+            names = ", ".join(map(quote, empty[:3])) + (", ..." if empty[3:] else "")
+            advice = "Mend the files named above, or pass --exclude GLOB or --allow-empty."
+            raise LossError(
+                self.source, f"{count(len(empty), 'set')} with no records: {names}", advice
+            )
+        if not self.totals.records:
+            advice = "Check the path and --exclude, or pass --allow-empty."
+            raise LossError(self.source, "there are no TFRecord records here", advice)
+
+    def _group(self, catalog: Catalog) -> None:
+        entries = catalog.entries
+        for folder, names in sorted(catalog.listing.children.items()):
+            # Names are grouped by shape first, which is much faster than a regular expression each.
+            shapes: dict[str, list[Entry]] = defaultdict(list)
+            prefix = join(folder, "")
+            for name, shape in zip(
+                names, "/".join(names).translate(_ZERO_DIGITS).split("/"), strict=False
+            ):
+                entry = entries.get(prefix + name)
+                if entry and (entry.kind == "shard" or _meant_as_shard(entry)):
+                    shapes[shape].append(entry)
+            sets: dict[str, list[Entry]] = defaultdict(list)
+            for shape, members in shapes.items():
+                sets[set_of(prefix + shape)] += members
+                self._shard_folders.add(folder)
+            for name, members in sorted(sets.items()):
+                missing = list(_missing_from_series([entry.path for entry in members]))
+                self.missing += missing
+                encodings = {entry.encoding for entry in members if entry.records}
+                self.sets.append(
+                    SetReport(
+                        name if members[1:] else members[0].path,
+                        len(members),
+                        sum(entry.records for entry in members),
+                        tuple(sorted(encodings)),
+                        bool(missing) or any(e.skips or e.kind != "shard" for e in members),
+                    )
+                )
+
+    def _add_up(self, scanned: int) -> Totals:
+        kinds: Counter[str] = Counter(entry.kind for entry in self._odd)
+        shards = [entry for entry in self._entries.values() if entry.kind == "shard"]
+        wasted = [entry for entry in self._odd if entry.kind != "shard" and _meant_as_shard(entry)]
+        size = sum(entry.size for entry in shards) + sum(entry.size for entry in wasted)
+        lost = sum(file.lost_bytes for file in self.problems)
+        return Totals(
+            files=len(self._entries),
+            shards=len(shards),
+            damaged_shards=kinds["shard"],
+            unusable_files=kinds["unusable"],
+            unreadable_files=kinds["unreadable"],
+            unindexed_files=kinds["unindexed"],
+            other_files=kinds["other"],
+            missing_shards=len(self.missing),
+            records=sum(entry.records for entry in shards),
+            shard_bytes=size,
+            lost_bytes=lost,
+            skipped_ranges=sum(len(file.skipped) for file in self.problems),
+            loss_percent=100 * lost / size if size else 0.0,
+            scanned_files=scanned,
+        )
+
+    def _file(self, entry: Entry) -> FileReport:
+        skipped, lost = self._skips.get(entry.path, ()), entry.lost
+        if entry.kind != "shard" and _meant_as_shard(entry):
+            skipped, lost = (Skip(0, entry.size, _why_left_out(entry)),), entry.size
+        uncounted = any(skip.reason not in _CONTENT | _HARMLESS for skip in skipped)
+        kept = (entry.records, entry.kept) if entry.kind == "shard" else (0, 0)
+        known = (entry.path, entry.kind, entry.encoding, entry.size, *kept)
+        return FileReport(*known, lost, skipped, uncounted, entry.content, *_diagnose(entry))
+
+
+def require_loss_within(source: str | None, percent: float, limit: float | None) -> None:
+    if limit is not None and percent > limit:
+        cause = f"{percent:.3g}% of the shard bytes are lost, and --max-loss is {limit:g}%"
+        raise LossError(source, cause, "Replace the damaged files, or raise --max-loss.")
+
+
+def _position(skip: Skip) -> tuple[bool, int]:
+    return skip.decompressed, skip.offset
+
+
+def _meant_as_shard(entry: Entry) -> bool:
+    return entry.is_shard or (entry.kind != "other" and is_shard_name(entry.path))
+
+
+def _why_left_out(entry: Entry) -> Reason:
+    if entry.kind == "unusable":
+        return Reason.OTHER_FORMAT if CONTENTS[entry.content].container else Reason.NO_RECORDS
+    return Reason.UNREADABLE if entry.kind == "unreadable" else Reason.NOT_INDEXED
+
+
+def _diagnose(entry: Entry) -> tuple[str, str]:
+    """What the file is, and the next step."""
+    if entry.kind == "unreadable":
+        return f"unreadable: {entry.note}", "check its permissions and its storage; it is left out"
+    if entry.kind == "unindexed":
+        return f"not served: {entry.note}", "restore the file, or run `tfrecordfs publish` again"
+    if entry.kind != "shard":
+        return CONTENTS[entry.content][:2]
+    if entry.basis and entry.skips and not entry.records:
+        keys = f"their keys are {entry.note}" if entry.note else "none has any key"
+        return "every record fails the content checks", f"check the key that you gave: {keys}"
+    if is_partial_download(entry.path):
+        return CONTENTS["partial_download"][:2]
+    if entry.members > 1:
+        return f"{entry.members:,} compressed members", "they are served as one"
+    return "", ""
+
+
+def _skip_json(skip: Skip) -> dict[str, Any]:
+    return {**skip._asdict(), "reason": skip.reason.value}
+
+
+def _missing_from_series(paths: list[str]) -> Iterator[str]:
+    first, last = place_in_series(paths[0]), place_in_series(paths[-1])
+    if not first or (last and first[::2] == last[::2] and len(paths) == int(first[3])):
+        return
+    series: dict[tuple[str, int, str, int], set[int]] = defaultdict(set)
+    for place in filter(None, map(place_in_series, paths)):
+        series[place[0], len(place[1]), place[2], int(place[3])].add(int(place[1]))
+    for (stem, width, ending, total), present in series.items():
+        low = 1 if total in present and 0 not in present else 0
+        absent = (number for number in range(low, low + total) if number not in present)
+        yield from (f"{stem}{number:0{width}}{ending}" for number in islice(absent, _MOST_MISSING))

@@ -1,0 +1,34 @@
+"""Names and quantities, made safe and short for people to read."""
+
+import os
+import shlex
+
+
+def quote(name: str) -> str:
+    """Untrusted text as one shell word, with nothing in it that a terminal would obey."""
+    if name.isprintable():
+        return shlex.quote(name)
+    escaped = (
+        char
+        if char.isprintable() and char not in "\\'"
+        else "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))
+        for char in name
+    )
+    return f"$'{''.join(escaped)}'"
+
+
+def printable(message: str) -> str:
+    """A message that may hold untrusted text, on one harmless line."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)
+
+
+def amount(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.95:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,31 @@
+"""A training script in the style of 2017, which knows nothing of tfrecordfs. It learns y = 3x."""
+
+import argparse
+
+import tensorflow.compat.v1 as tf
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--tfrecords", nargs="+")
+args = parser.parse_args()
+tf.disable_v2_behavior()
+
+_, record = tf.TFRecordReader().read(tf.train.string_input_producer(args.tfrecords, num_epochs=2))
+parsed = tf.parse_single_example(record, {key: tf.FixedLenFeature([], tf.int64) for key in "xy"})
+x, y = (tf.cast(parsed[key], tf.float32) for key in "xy")
+weight = tf.Variable(0.0)
+step = tf.train.GradientDescentOptimizer(0.005).minimize(tf.square(weight * x - y))
+
+with tf.Session() as session:
+    session.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
+    coordinator = tf.train.Coordinator()
+    threads = tf.train.start_queue_runners(session, coordinator)
+    steps = 0
+    try:
+        while True:
+            session.run(step)
+            steps += 1
+    except tf.errors.OutOfRangeError:
+        print(f"steps={steps} weight={session.run(weight):.2f}")
+    finally:
+        coordinator.request_stop()
+        coordinator.join(threads)

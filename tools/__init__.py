@@ -1,0 +1,1 @@
+"""The commands, their terminal output, the Python API and the service files."""

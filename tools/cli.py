@@ -1,0 +1,305 @@
+"""The command line: parses it, runs one command, and turns what it raises into an exit code.
+
+Start-up time counts, so a command's module is imported only when it is the one to run.
+"""
+
+import logging
+import os
+import signal
+import sys
+from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
+from importlib import import_module
+from typing import NamedTuple, NoReturn
+
+from tfrecordfs import __version__
+from tfrecordfs.index.errors import Error, cause_of
+from tfrecordfs.index.text import printable, quote
+
+from . import options
+from .options import CHECKS, INDEXING, LIMITS, MOUNTING, SERVING, Group
+
+_SCAN = (INDEXING, LIMITS, CHECKS)
+_JSON = ("--json", "print JSON, for programs")
+
+
+class Command(NamedTuple):
+    name: str
+    module: str
+    summary: str
+    operands: str
+    examples: tuple[str, ...]
+    groups: tuple[Group, ...] = ()
+    switches: tuple[tuple[str, ...], ...] = ()  # flags, then help
+
+
+COMMANDS = {
+    "read a dataset": (
+        Command(
+            "mount",
+            "mounting",
+            "index as needed, and serve the clean view",
+            "source mountpoint",
+            ("data /mnt/clean", "data data   # in place", "data /mnt/clean --encoding none"),
+            (*_SCAN, SERVING, MOUNTING),
+            (("-f", "--foreground", "stay in the foreground, and log to stderr"),),
+        ),
+        Command(
+            "run",
+            "run",
+            "mount privately for the life of one command",
+            "source",
+            (
+                "data -- python train.py --data_dir {}",
+                """data -- sh -c 'python train.py --tfrecords "$TFRECORDFS_MOUNT"/train*'""",
+            ),
+            (*_SCAN, SERVING, MOUNTING),
+        ),
+        Command(
+            "export",
+            "export",
+            "write the clean view to a folder, with no FUSE",
+            "source dest",
+            ("data /scratch/clean", "data /scratch/clean --copy"),
+            (*_SCAN, SERVING.without("--on-damage")),
+            (("--copy", "copy unchanged files too, instead of linking to them"),),
+        ),
+        Command(
+            "cat",
+            "cat",
+            "stream verified records to stdout, as one shard",
+            "shard+",
+            ("data/train-* > train.tfrecord", "- < damaged.tfrecord > clean.tfrecord"),
+            (LIMITS, CHECKS, SERVING.without("--on-damage", "--other-files")),
+        ),
+    ),
+    "look at a dataset": (
+        Command(
+            "index",
+            "indexing",
+            "scan what is new or changed, and print the summary",
+            "source",
+            ("data --max-loss 0.1", "data --rescan --time-budget 2h"),
+            _SCAN,
+            (_JSON,),
+        ),
+        Command(
+            "report",
+            "indexing",
+            "what was lost, where and why, and what to do",
+            "source",
+            ("data", "data --damaged > fetch-again.txt"),
+            _SCAN,
+            (
+                _JSON,
+                ("--all", "list every file and every range, not only the worst"),
+                ("--damaged", "list only the paths of damaged and missing shards"),
+                ("-0", "--null", "end each of those paths with NUL, not a newline"),
+            ),
+        ),
+        Command(
+            "publish",
+            "indexing",
+            "write an immutable index, for mounts with --frozen",
+            "source dest",
+            ("/data/set /data/set.index",),
+            (INDEXING.without("--frozen"), LIMITS, CHECKS),
+        ),
+    ),
+    "manage a mount": (
+        Command(
+            "status",
+            "mounting",
+            "what a mount has served, healed and substituted",
+            "mountpoint",
+            ("/mnt/clean --json",),
+            switches=(_JSON,),
+        ),
+        Command(
+            "reload",
+            "mounting",
+            "take in added, changed and removed files",
+            "mountpoint",
+            ("/mnt/clean",),
+        ),
+        Command(
+            "unmount",
+            "mounting",
+            "unmount, or clear a dead mount",
+            "mountpoint",
+            ("/mnt/clean",),
+            switches=(("--lazy", "detach a busy mount now; open files go on working"),),
+        ),
+    ),
+    "set up": (
+        Command("doctor", "doctor", "check that this machine can mount", "", ("",)),
+        Command(
+            "cache",
+            "cache",
+            "list or remove cached indexes",
+            "list|remove? source*",
+            ("", "remove /data/old", "remove --gone"),
+            switches=(
+                _JSON,
+                ("--gone", "remove those whose source no longer exists"),
+                ("--all", "remove all that are not in use"),
+            ),
+        ),
+        Command(
+            "completion",
+            "install",
+            "print a shell completion script",
+            "bash|zsh|tcsh",
+            ("bash > ~/.local/share/bash-completion/completions/tfrecordfs",),
+        ),
+        Command(
+            "service",
+            "install",
+            "print the systemd template unit",
+            "",
+            ("| sudo tee /etc/systemd/system/tfrecordfs@.service",),
+        ),
+    ),
+}
+_OPERANDS = {
+    "source": "a folder of shards, or one shard",
+    "mountpoint": "the folder where the clean view appears",
+    "dest": "the folder to write",
+    "shard": "a shard, or - for standard input",
+}
+_FOOTNOTE = """\
+`tfrecordfs COMMAND --help` has each command's options and examples. An option can also be
+set by a variable: TFRECORDFS_MAX_LOSS for --max-loss, and so on.
+
+exit codes: 0 done, 1 failed, 2 wrong usage, 3 too much lost or no records, 4 no FUSE"""
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
+
+
+def build_parser(only: str | None = None, for_completion: bool = False) -> ArgumentParser:
+    """With `only`, the other commands' options are not built."""
+    overview = "\n\n".join(
+        "\n".join([f"{title}:", *(f"  {each.name:<12}{each.summary}" for each in commands)])
+        for title, commands in COMMANDS.items()
+    )
+    parser = _Parser(
+        prog="tfrecordfs",
+        usage="tfrecordfs [-q | -v] COMMAND ...",
+        description=f"Serve only the verified records of TFRecord shards.\n\n{overview}",
+        epilog=f"example:\n  tfrecordfs run data -- python train.py --data_dir {{}}\n\n{_FOOTNOTE}",
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version and the scanner")
+    _add_verbosity(parser, False)
+    subparsers = parser.add_subparsers(
+        dest="command", metavar="COMMAND", help=None if for_completion else SUPPRESS
+    )
+    every = [command for commands in COMMANDS.values() for command in commands]
+    for command in [each for each in every if each.name == only] or every:
+        examples = "\n".join(
+            f"  tfrecordfs {command.name} {each}".rstrip() for each in command.examples
+        )
+        subparser = subparsers.add_parser(
+            command.name,
+            prog=f"tfrecordfs {command.name}",
+            help=command.summary,
+            description=f"{command.summary[0].upper()}{command.summary[1:]}.",
+            epilog=f"examples:\n{examples}",
+            formatter_class=RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        _add_arguments(subparser, command)
+    return parser
+
+
+def _add_arguments(parser: ArgumentParser, command: Command) -> None:
+    parser.set_defaults(module=command.module)
+    usage = ["%(prog)s [options]"]
+    for operand in command.operands.split():
+        name = operand.rstrip("+*?")
+        count = operand[len(name) :] or None
+        if "|" in name:
+            parser.add_argument("choice", choices=name.split("|"), nargs=count)
+        else:
+            action = parser.add_argument(
+                name, metavar=name.upper(), nargs=count, help=_OPERANDS[name]
+            )
+            vars(action)["complete"] = {
+                "bash": "_shtab_compgen_files",
+                "zsh": "_files",
+                "tcsh": "f",
+            }  # for shtab
+            name = name.upper()
+        usage.append({None: "{}", "+": "{}...", "*": "[{}...]", "?": "[{}]"}[count].format(name))
+    parser.usage = " ".join(usage) + (" -- COMMAND..." if command.name == "run" else "")
+    for *flags, meaning in command.switches:
+        parser.add_argument(*flags, action="store_true", help=meaning)
+    _add_verbosity(parser, SUPPRESS)
+    options.add_groups(parser, command.groups)
+
+
+def _add_verbosity(parser: ArgumentParser, default: object) -> None:
+    for flags, meaning in (
+        (("-q", "--quiet"), "print only what was asked for, and errors"),
+        (("-v", "--verbose"), "say more"),
+    ):
+        parser.add_argument(*flags, action="store_true", default=default, help=meaning)
+
+
+class _Plain(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f"tfrecordfs: {printable(record.message)}"
+
+
+def dispatch(argv: list[str]) -> int:
+    name = next((word for word in argv if not word.startswith("-")), None)
+    cut = argv.index("--") if name == "run" and "--" in argv else len(argv)
+    parser = build_parser(name)
+    args = parser.parse_args(argv[:cut])
+    args.child = argv[cut + 1 :]
+    if args.version:
+        from tfrecordfs.index.kernel import CRC_ENGINE, NATIVE
+
+        scanner = "C extension" if NATIVE else "pure Python"
+        print(f"tfrecordfs {__version__} (scanner: {scanner}, CRC: {CRC_ENGINE})")
+        return 0
+    if args.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Plain())
+    logger = logging.getLogger("tfrecordfs")
+    logger.addHandler(handler)
+    logger.setLevel("ERROR" if args.quiet else "DEBUG" if args.verbose else "WARNING")
+    options.complete(args)
+    code: int | None = getattr(import_module(f"{__package__}.{args.module}"), args.command)(args)
+    return code or 0
+
+
+def main(argv: list[str] | None = None) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            code = dispatch(sys.argv[1:] if argv is None else argv)
+        finally:
+            sys.stdout.flush()
+    except Error as error:
+        print(f"tfrecordfs: {printable(str(error))}", file=sys.stderr)
+        code = error.exit_code
+    except KeyboardInterrupt:
+        print("tfrecordfs: interrupted; what was indexed so far is kept.", file=sys.stderr)
+        code = 128 + signal.SIGINT
+    except BrokenPipeError:
+        code = 0
+    except OSError as error:
+        subject = f"{quote(os.fsdecode(error.filename))}: " if error.filename else ""
+        advice = "Put that right, and run the command again."
+        print(f"tfrecordfs: {subject}{printable(cause_of(error))}. {advice}", file=sys.stderr)
+        code = 1
+    sys.stderr.flush()
+    os._exit(code)  # there is nothing left to save, and freeing a large catalog takes time

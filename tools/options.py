@@ -1,0 +1,176 @@
+"""The options that commands share. Each is defined once, so it means the same everywhere.
+
+Each can also be set by a variable: `--max-loss` by TFRECORDFS_MAX_LOSS, and so on.
+"""
+
+import os
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tfrecordfs.index.errors import UsageError
+
+_YES = ("1", "true", "yes", "on")
+
+
+def _number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isascii() and text.isdigit() and low <= int(text) <= high):
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def _percent(text: str) -> float:
+    try:
+        if 0 <= (value := float(text.removesuffix("%"))) <= 100:
+            return value
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a percentage from 0 to 100, such as 0.5")
+
+
+def _duration(text: str) -> float:
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd]?)", text)):
+        raise ArgumentTypeError(f"{text!r} is not a duration such as 90s, 30m or 2h")
+    return float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1)
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not host:
+        raise ArgumentTypeError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9464")
+    return host.strip("[]"), _number(0, 65535)(port)
+
+
+class Option(NamedTuple):
+    flag: str
+    value: str | tuple[str, ...] | None  # its name in the help, or its choices; None for a switch
+    help: str
+    parse: Callable[[str], object] = str
+    repeats: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.flag[2:].replace("-", "_")
+
+    def add_to(self, add: Callable[..., object]) -> None:
+        if self.value is None:
+            add(self.flag, action="store_true", default=None, help=self.help)
+        elif isinstance(self.value, tuple):
+            add(self.flag, choices=self.value, help=self.help)
+        else:
+            action = "append" if self.repeats else "store"
+            add(self.flag, metavar=self.value, type=self.parse, action=action, help=self.help)
+
+    def convert(self, origin: str, text: str) -> object:
+        """One value that comes from a variable or a keyword argument, named `origin`."""
+        choices = self.value or (*_YES, "0", "false", "no", "off")
+        try:
+            if isinstance(choices, str):
+                return self.parse(text)
+            if text.lower() not in choices:
+                raise ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
+        except ArgumentTypeError as error:
+            raise UsageError(origin, str(error), "Correct it, or leave it unset.") from None
+        return text.lower() if self.value else text.lower() in _YES
+
+    def from_environment(self) -> object:
+        variable = f"TFRECORDFS_{self.name.upper()}"
+        if not (text := os.environ.get(variable)):
+            return None
+        if self.repeats:
+            return [self.convert(variable, each) for each in text.split(":") if each]
+        return self.convert(variable, text)
+
+
+class Group(NamedTuple):
+    title: str
+    options: tuple[Option, ...]
+
+    def without(self, *flags: str) -> "Group":
+        return Group(self.title, tuple(each for each in self.options if each.flag not in flags))
+
+
+INDEXING = Group(
+    "indexing",
+    (
+        Option("--index", "DIR", "keep the index here, not in the cache folder"),
+        Option(
+            "--jobs", "N", "workers to scan with (default: all allowed cores)", _number(1, 1024)
+        ),
+        Option("--exclude", "GLOB", "leave out matching paths or names; repeatable", repeats=True),
+        Option("--rescan", None, "read every file again, least recently verified first"),
+        Option("--time-budget", "TIME", "start no rescan after this long, such as 30m", _duration),
+        Option("--scheduler", "ADDRESS", "scan on this Dask cluster"),
+        Option("--frozen", None, "use a published --index as it is: never scan or write"),
+    ),
+)
+LIMITS = Group(
+    "limits (exit code 3)",
+    (
+        Option("--max-loss", "PERCENT", "fail if more of the shards' bytes is lost", _percent),
+        Option("--allow-empty", None, "accept a set, or a source, with no records"),
+    ),
+)
+CHECKS = Group(
+    "content checks (need TensorFlow)",
+    (
+        Option("--check-example", None, "drop records that are no Example or SequenceExample"),
+        Option("--require-feature", "KEY", "drop records without KEY; repeatable", repeats=True),
+        Option(
+            "--check-image", "KEY", "drop records whose KEY won't decode; repeatable", repeats=True
+        ),
+    ),
+)
+SERVING = Group(
+    "what is served",
+    (
+        Option("--encoding", ("keep", "none", "gzip", "zlib"), "of every shard (default: keep)"),
+        Option(
+            "--other-files",
+            ("unlisted", "show", "hide"),
+            "files beside shards (default: unlisted, but they open by exact name)",
+        ),
+        Option("--replica", "DIR", "heal bad reads from this copy; repeatable", repeats=True),
+        Option(
+            "--on-damage",
+            ("substitute", "fail"),
+            "for a record that goes bad after indexing: serve a stand-in (default), or EIO",
+        ),
+    ),
+)
+MOUNTING = Group(
+    "the mount",
+    (
+        Option("--allow-other", None, "let other users read what they may in the source"),
+        Option("--binding", ("fusepy", "mfusepy"), "default: mfusepy where libfuse 3 is present"),
+        Option("--metrics", "HOST:PORT", "serve Prometheus metrics", _address),
+        Option("--log", "FILE", "the daemon's log (default: in the cache folder)"),
+        Option(
+            "--read-ahead",
+            "KIB",
+            "the kernel's read-ahead, which only root can set (default: 4096; 0 leaves it alone)",
+            _number(0, 1 << 20),
+        ),
+    ),
+)
+ALL = (*INDEXING.options, *LIMITS.options, *CHECKS.options, *SERVING.options, *MOUNTING.options)
+
+
+def add_groups(parser: ArgumentParser, groups: tuple[Group, ...]) -> None:
+    for group in groups:
+        section = parser.add_argument_group(group.title)
+        for option in group.options:
+            option.add_to(section.add_argument)
+
+
+def complete(args: Namespace) -> None:
+    """Fill in, from the environment, the options that the command takes and was not given."""
+    for option in ALL:
+        if option.name not in args:
+            setattr(args, option.name, None)
+        elif getattr(args, option.name) is None:
+            setattr(args, option.name, option.from_environment())

@@ -1,0 +1,40 @@
+"""Serve only the verified records of TFRecord shards. docs/api.md describes these names.
+
+They are the whole public API: the subpackages are internal, and may change in any release.
+"""
+
+TYPE_CHECKING = False  # importing `typing` for this would slow every command and helper
+if TYPE_CHECKING:
+    from tfrecordfs.tools.api import (
+        Error,
+        FuseUnavailable,
+        LossError,
+        Report,
+        Shard,
+        UsageError,
+        build_index,
+        mount,
+        open_shard,
+    )
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from tfrecordfs.tools import api
+
+        return getattr(api, name)
+
+
+__version__ = "0.1.0"
+__all__ = [
+    "Error",
+    "FuseUnavailable",
+    "LossError",
+    "Report",
+    "Shard",
+    "UsageError",
+    "build_index",
+    "mount",
+    "open_shard",
+]

@@ -1,0 +1,3 @@
+from tfrecordfs.tools.cli import main
+
+main()

@@ -1,0 +1,200 @@
+"""Serves a file that is loaded, and so verified, a piece at a time. Any thread may read.
+
+The kernel asks for less than a piece at once, so a loaded piece is held until all of it has been
+delivered. One `Cache` bounds what all readers hold together, and loads ahead of sequential ones.
+Only a piece's own lock is held during I/O, and no reader ever waits for the prefetch queue.
+"""
+
+import threading
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Protocol
+
+_HELD_LIMIT = 80 << 20
+_PREFETCH_LIMIT = 32 << 20
+_STALE_SECONDS = 20.0
+_PREFETCH_THREADS = 32
+_SLOW_SECONDS = 0.003  # a load this slow is waiting for storage, and more in flight will help
+_DEEP = 8
+
+
+class Reader(Protocol):
+    """An open file of the view. It fills every request to the end of the file, or raises."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read_into(self, buffer: memoryview, offset: int) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class _Slot:
+    __slots__ = ("data", "lock", "made", "size", "undelivered")
+
+    def __init__(self, size: int) -> None:
+        self.lock = threading.Lock()
+        self.data: memoryview | None = None
+        self.size = self.undelivered = size
+        self.made = time.monotonic()
+
+
+class Cache:
+    def __init__(self) -> None:
+        self.slots: dict[tuple[Pieces, int], _Slot] = {}  # oldest first
+        self._held = 0
+        self._lock = threading.Lock()
+        self._queue: SimpleQueue[tuple[Pieces, int, _Slot] | None] = SimpleQueue()
+        self._threads = 0
+        self._queued = 0
+
+    def slot(self, owner: "Pieces", number: int, size: int) -> _Slot:
+        with self._lock:
+            if slot := self.slots.get((owner, number)):
+                return slot
+            self._evict(_HELD_LIMIT - size, time.monotonic())
+            return self._add(owner, number, size)
+
+    def prefetch(self, owner: "Pieces", number: int, size: int) -> None:
+        with self._lock:
+            self._evict(_PREFETCH_LIMIT - size, time.monotonic() - _STALE_SECONDS)
+            if (owner, number) in self.slots or self._held + size > _PREFETCH_LIMIT:
+                return
+            self._queue.put((owner, number, self._add(owner, number, size)))
+            self._queued += 1
+            if self._threads < min(self._queued, _PREFETCH_THREADS):
+                self._threads += 1
+                threading.Thread(target=self._work, name="prefetch", daemon=True).start()
+
+    def drop(self, owner: "Pieces", number: int) -> None:
+        with self._lock:
+            if slot := self.slots.pop((owner, number), None):
+                self._held -= slot.size
+
+    def drop_all(self, owner: "Pieces") -> None:
+        with self._lock:
+            for key in [key for key in self.slots if key[0] is owner]:
+                self._held -= self.slots.pop(key).size
+
+    def close(self) -> None:
+        for _ in range(self._threads):
+            self._queue.put(None)
+
+    def _add(self, owner: "Pieces", number: int, size: int) -> _Slot:
+        slot = self.slots[owner, number] = _Slot(size)
+        self._held += size
+        return slot
+
+    def _evict(self, limit: int, made_before: float) -> None:
+        while self._held > limit and self.slots[key := next(iter(self.slots))].made <= made_before:
+            self._held -= self.slots.pop(key).size
+
+    def _work(self) -> None:
+        while task := self._queue.get():
+            if self.slots.get(task[:2]) is task[2]:
+                with suppress(Exception):  # the reader will meet it again, and then it counts
+                    task[0].fill(task[1], task[2])
+            del task
+            with self._lock:
+                self._queued -= 1
+
+
+class Pieces:
+    """Piece `n` is bytes `starts[n]` to `starts[n + 1]`, and `load(n)` returns it whole.
+
+    `ordered` is for a `load` that is cheap only in sequence. Requests that come a little out of
+    order then load the pieces that they pass over, instead of going back for them later.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        starts: Sequence[int],
+        load: Callable[[int], bytes | bytearray],
+        release: Callable[[], None] = lambda: None,
+        ordered: bool = False,
+    ) -> None:
+        self.starts = starts
+        self.size = starts[-1]
+        self._cache = cache
+        self._load = load
+        self._release = release
+        self._ordered = ordered
+        self._lock = threading.Lock()
+        self._users = 1  # the owner, and each load in progress
+        self._frontier = 0  # just past the piece loaded last
+        self._reached = 0  # the piece that the reader has got to
+        self._depth = 1
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        wanted = min(len(buffer), self.size - offset)
+        number = bisect_right(self.starts, offset) - 1
+        done = 0
+        while done < wanted:
+            if number != self._reached:
+                self._move_to(number)
+            slot = self._cache.slots.get((self, number)) or self._slot(number)
+            data = slot.data or self.fill(number, slot)
+            skip = offset + done - self.starts[number]
+            size = min(wanted - done, slot.size - skip)
+            buffer[done : done + size] = data[skip : skip + size]
+            slot.undelivered -= size
+            if slot.undelivered <= 0:
+                self._cache.drop(self, number)
+            done += size
+            number += 1
+        return done
+
+    def preload(self, number: int) -> None:
+        self.fill(number, self._slot(number))
+
+    def fill(self, number: int, slot: _Slot) -> memoryview:
+        if self._ordered and number - _DEEP <= self._frontier:
+            while (earlier := self._frontier) < number:
+                self.preload(earlier)
+                self._frontier = max(self._frontier, earlier + 1)
+        with slot.lock:
+            if slot.data is None:
+                self._use(1)
+                try:
+                    started = time.monotonic()
+                    data = self._load(number)
+                    slow = time.monotonic() - started > _SLOW_SECONDS and not self._ordered
+                finally:
+                    self._use(-1)
+                if len(data) != slot.size:
+                    raise RuntimeError(f"piece {number} has {len(data)} bytes, not {slot.size}")
+                slot.data = memoryview(data)
+                self._frontier = number + 1
+                self._depth = min(2 * self._depth, _DEEP) if slow else max(self._depth - 1, 2)
+            return slot.data
+
+    def close(self) -> None:
+        self._cache.drop_all(self)
+        self._use(-1)
+
+    def _slot(self, number: int) -> _Slot:
+        return self._cache.slot(self, number, self.starts[number + 1] - self.starts[number])
+
+    def _move_to(self, number: int) -> None:
+        step = number - self._reached
+        if -_DEEP < step < 0:
+            return  # a request that was overtaken
+        self._reached = number
+        if step == 1:
+            for ahead in range(number + 1, min(number + 1 + self._depth, len(self.starts) - 1)):
+                if (self, ahead) not in self._cache.slots:
+                    self._cache.prefetch(self, ahead, self.starts[ahead + 1] - self.starts[ahead])
+
+    def _use(self, change: int) -> None:
+        """The source stays open until the last load ends, which may be after `close`."""
+        with self._lock:
+            if not self._users:
+                raise ValueError("read of a closed file")
+            self._users += change
+            last = not self._users
+        if last:
+            self._release()

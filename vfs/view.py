@@ -1,0 +1,295 @@
+"""The clean tree: lookup, list and open. The mount, `export`, `cat` and the API all read this.
+
+Paths are relative, and the top folder is "". Names and attributes are those of the last update,
+and looking at them never touches the source. Opening a file does, and indexes it again if it has
+changed. Any thread may call.
+"""
+
+import errno
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from hashlib import blake2b
+from weakref import WeakValueDictionary
+
+from tfrecordfs.index.dataset import Catalog, Dataset
+from tfrecordfs.index.entry import Entry
+from tfrecordfs.index.errors import Error, IndexDamaged, UsageError, cause_of
+from tfrecordfs.index.names import join, split
+from tfrecordfs.index.report import Report
+from tfrecordfs.index.source import SourceFile, Stat, attempts
+from tfrecordfs.index.text import amount, count, quote
+from tfrecordfs.index.window import WINDOW
+
+from . import sidecars
+from .access import Caller, acting_as
+from .context import Context
+from .node import Node, unchanged
+from .options import ViewOptions
+from .pieces import Reader
+
+log = logging.getLogger(__name__)
+
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.ELOOP)
+_REFUSED = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE)
+
+
+class File:
+    """An open file. It has the same size and bytes until it is closed."""
+
+    def __init__(self, context: Context, node: Node, reader: Reader) -> None:
+        self.node = node
+        self.size = node.size
+        self._stats = context.stats
+        self._reader = reader
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Fill `buffer` as far as the file goes, or raise EIO."""
+        started = time.monotonic()
+        try:
+            done = self._reader.read_into(buffer, offset)
+        except (OSError, Error) as error:
+            self._stats.failed()
+            log.error("%s: read failed (EIO): %s", quote(self.node.path), cause_of(error))
+            raise OSError(errno.EIO, cause_of(error), self.node.path) from error
+        self._stats.served(done, time.monotonic() - started)
+        return done
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The whole file, in order. Each chunk is valid until the next."""
+        buffer = memoryview(bytearray(min(WINDOW, self.size)))
+        for offset in range(0, self.size, WINDOW):
+            yield buffer[: self.read_into(buffer, offset)]
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+class View:
+    def __init__(self, dataset: Dataset, catalog: Catalog, options: ViewOptions) -> None:
+        self.dataset = dataset
+        self.options = options._replace(replicas=tuple(map(self._replica, options.replicas)))
+        self.context = Context(dataset, self.options)
+        self.stats = self.context.stats
+        # Told the paths whose nodes have been replaced or removed.
+        self.on_change: Callable[[list[str]], None] = lambda paths: None
+        self._nodes: dict[str, Node] = {}
+        self._lock = threading.RLock()  # over the tree, never held for I/O on a shard
+        self._changing = threading.Lock()
+        self._refreshing: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._adopt(catalog)
+
+    def close(self) -> None:
+        self.context.close()
+
+    def lookup(self, path: str) -> Node:
+        if node := self._nodes.get(path):
+            return node
+        with self._lock:
+            if path in self._listing.folders:
+                node = Node(self.context, path, self._listing.folders[path], None, None)
+            elif (entry := self._entries.get(path)) and self._served(entry, listed=False):
+                stat = self._listing.files[path]
+                node = Node(self.context, path, stat, entry, self._sidecars.get(path))
+            else:
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+            return self._nodes.setdefault(path, node)
+
+    def peek(self, path: str) -> Node | None:
+        try:
+            return self.lookup(path)
+        except FileNotFoundError:
+            return None
+
+    def is_current(self, node: Node) -> bool:
+        return self._nodes.get(node.path) is node
+
+    def names(self, folder: str, caller: Caller | None = None, unlisted: bool = False) -> list[str]:
+        """The names in a folder, sorted. `unlisted` adds those that only open by exact name."""
+        if caller:
+            with acting_as(caller):
+                os.close(os.open(self.dataset.tree.locate(folder), os.O_RDONLY | os.O_DIRECTORY))
+        with self._lock:
+            if folder not in self._listing.children:
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
+            prefix = join(folder, "")
+            return [
+                name
+                for name in self._listing.children[folder]
+                if (entry := self._entries.get(prefix + name)) is None
+                or self._served(entry, listed=not unlisted)
+            ]
+
+    def open(self, path: str, caller: Caller | None = None, may_grow: bool = False) -> File:
+        """With `may_grow`, a file that has only become longer is not indexed again."""
+        node = self.lookup(path)
+        if node.entry is None:
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        try:
+            return self._open(node, caller, may_grow, force=False)
+        except IndexDamaged:
+            if self.dataset.options.frozen:
+                raise
+            return self._open(node, caller, may_grow, force=True)
+
+    def reload(self) -> Report:
+        """Take in added, changed and removed files, unless too much would then be lost."""
+        catalog = self.dataset.update()
+        report = Report(self.dataset, catalog)
+        report.enforce()
+        with self._changing:
+            self._adopt(catalog)
+        return report
+
+    def fingerprint(self) -> str:
+        """Equal for views with the same names, the same shards and the same sizes of the rest."""
+        digest = blake2b(repr(self.options[:2]).encode(), digest_size=16)
+        for path, entry in sorted(self._entries.items()):
+            if self._served(entry, listed=False):
+                content = f"{entry.kind} {entry.pages} {entry.blocks} {entry.size}"
+                digest.update(os.fsencode(f"{path}\0{content}\0"))
+        return digest.hexdigest()
+
+    # What is served
+
+    def _replica(self, folder: str) -> str:
+        try:
+            return self.dataset.tree.resolve(os.path.abspath(folder))
+        except OSError as error:
+            advice = "Give --replica a folder with the same tree as the source."
+            raise UsageError(folder, f"can't use the replica: {cause_of(error)}", advice) from None
+
+    def _served(self, entry: Entry, listed: bool) -> bool:
+        if entry.kind != "other":
+            return entry.is_shard
+        if entry.content == "special" or self._sidecars.get(entry.path, entry) is None:
+            return False
+        policy = self.options.other_files
+        if policy == "show" or (policy == "unlisted" and not listed):
+            return True
+        return not self._has_shards(split(entry.path)[0])
+
+    def _has_shards(self, folder: str) -> bool:
+        if folder not in self._shard_folders:
+            inside = (self._entries.get(join(folder, n)) for n in self._listing.children[folder])
+            self._shard_folders[folder] = any(entry and entry.is_shard for entry in inside)
+        return self._shard_folders[folder]
+
+    def _adopt(self, catalog: Catalog, refreshed: str | None = None) -> None:
+        """Serve a new catalog. Nodes that it leaves as they were stay, with their cached pages."""
+        self.context.entries = catalog.entries
+        planned = sidecars.plan(self.context, lambda entry: unchanged(entry, self.options))
+        with self._lock:
+            doubtful = (
+                [*self._nodes] if refreshed is None else [refreshed, *self._sidecars, *planned]
+            )
+            self._catalog, self._listing, self._entries = catalog, catalog.listing, catalog.entries
+            self._sidecars: dict[str, sidecars.Sidecar | None] = planned
+            self._shard_folders: dict[str, bool] = {}
+            outdated = [
+                p for p in dict.fromkeys(doubtful) if p in self._nodes and self._outdated(p)
+            ]
+            for path in outdated:
+                del self._nodes[path]
+            self.on_change(outdated)
+
+    def _outdated(self, path: str) -> bool:
+        node, entry = self._nodes[path], self._entries.get(path)
+        found = self._listing.files.get(path) if node.entry else self._listing.folders.get(path)
+        if found is None or found[:6] != node.stat[:6]:
+            return True
+        if node.entry is None:
+            return False
+        if entry is None or not entry.same_content(node.entry) or not self._served(entry, False):
+            return True
+        wounds = node.wounds
+        wounded = wounds is not None and (wounds.rewritten or bool(wounds.stand_ins))
+        return self._sidecars.get(path) != node.sidecar or (wounded and entry is not node.entry)
+
+    # Opening
+
+    def _open(self, node: Node, caller: Caller | None, may_grow: bool, force: bool) -> File:
+        with ExitStack() as opened:
+            file = self._open_source(node.path, caller, opened)
+            if file and (force or not _describes(node, file.stat, may_grow)):
+                node, file = self._catch_up(node, file, caller, opened)
+            return File(self.context, node, node.open(file))
+
+    def _open_source(
+        self, path: str, caller: Caller | None, opened: ExitStack
+    ) -> SourceFile | None:
+        """None if it can't be opened. A listed file must open: some readers retry for ever."""
+        for _ in attempts():
+            try:
+                with acting_as(caller):
+                    return opened.enter_context(SourceFile(self.dataset.tree.locate(path)))
+            except OSError as error:
+                failure = error
+                if error.errno in _GONE + _REFUSED:
+                    break
+        if caller or failure.errno in _REFUSED:
+            raise failure
+        log.error("%s: can't open the source: %s", quote(path), cause_of(failure))
+        return None
+
+    def _catch_up(
+        self, node: Node, file: SourceFile, caller: Caller | None, opened: ExitStack
+    ) -> tuple[Node, SourceFile | None]:
+        """Index a changed file. Returns its node, and an open file that the node describes."""
+        path = node.path
+        with self._lock:
+            turn = self._refreshing.setdefault(path, threading.Lock())
+        with turn:
+            latest = self.lookup(path)
+            if latest is not node and _describes(latest, file.stat, may_grow=False):
+                return latest, file
+            for _ in attempts():
+                entry = self._index_again(latest, file.stat)
+                after = self._open_source(path, caller, opened)
+                if after is None or entry.kind not in ("shard", "unusable", "other"):
+                    break
+                # `file` is still open, so its inode number can't have gone to another file.
+                same = after.stat.inode == file.stat.inode and after.size >= entry.size
+                if same and (entry.is_shard or after.stat[:2] == (entry.size, entry.mtime)):
+                    with self._changing:
+                        self._entries[path] = entry
+                        self._listing.files[path] = after.stat._replace(
+                            size=entry.size, mtime=entry.mtime
+                        )
+                        self._adopt(self._catalog, refreshed=path)
+                        return self.lookup(path), after
+                file = after
+        log.error(
+            "%s has changed, and can't be served: %s",
+            quote(path),
+            entry.note or "it won't hold still",
+        )
+        if caller:
+            raise OSError(errno.EIO, "the file has changed")
+        return latest, None
+
+    def _index_again(self, node: Node, found: Stat) -> Entry:
+        old = node.entry
+        assert old
+        if self.dataset.options.frozen:
+            if old.is_shard and found.size != old.size:
+                return old._replace(kind="unindexed", note="it differs from the frozen index")
+            return old._replace(size=found.size, mtime=found.mtime)
+        entry = self.dataset.refresh(node.path, found)
+        if entry.kind == "other" and old.is_shard:  # its reader is expecting records
+            entry = entry._replace(kind="unusable", lost=entry.size, pages="", records=0, kept=0)
+        if entry.is_shard:
+            kept, lost = count(entry.records, "record"), amount(entry.lost)
+            log.warning("%s was indexed again: %s, %s skipped.", quote(node.path), kept, lost)
+        return entry
+
+
+def _describes(node: Node, found: Stat, may_grow: bool) -> bool:
+    if node.wounds and node.wounds.rewritten:
+        return False
+    if may_grow and node.entry and node.entry.is_shard and found.size > node.stat.size:
+        return found.inode == node.stat.inode
+    return found.version == node.stat.version
