@@ -39,6 +39,8 @@ class Database:
         if marker:
             self._users = os.open(marker, os.O_RDONLY)
             fcntl.flock(self._users, fcntl.LOCK_SH)
+        elif not os.path.getsize(self._path):
+            raise Damaged("the file is empty")
         with self._errors():
             self._env = self._open(folder, readonly=self._frozen, lock=not self._frozen)
             self._identity = os.stat(self._path)

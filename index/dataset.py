@@ -14,7 +14,6 @@ from .entry import Entry
 from .errors import Error, IndexDamaged
 from .kernel import NATIVE
 from .location import locate
-from .names import is_shard_name
 from .runners import Cluster, Local, Runner, allowed_cores
 from .schedule import Progress, Schedule, Work
 from .source import Stat
@@ -157,16 +156,15 @@ class Dataset:
         self, listing: Listing, rows: Rows, entries: dict[str, Entry], stale: list[str]
     ) -> Catalog:
         for path in stale:
-            known = rows.scanned.get(path)
-            if known and known.kind == "other" and not is_shard_name(path):
-                entries[path] = Entry(*entries[path][:3], "other", "unknown")
-            else:
-                note = f"the index has it at {known.size:,} bytes" if known else "not in the index"
-                entries[path] = entries[path]._replace(note=note)
+            known, entry = rows.scanned.get(path), entries[path]
+            note = f"the index has it at {known.size:,} bytes" if known else "not in the index"
+            entries[path] = entry._replace(
+                note=note, lost=entry.size if known and known.is_shard else 0
+            )
         for path in rows.scanned.keys() - entries.keys():
-            if rows.scanned[path].is_shard and not self.tree.excludes(path):
+            if (known := rows.scanned[path]).is_shard and not self.tree.excludes(path):
                 note = "it is in the index, but not in the source"
-                entries[path] = Entry(*rows.scanned[path][:3], "unreadable", note=note)
+                entries[path] = Entry(*known[:3], "unreadable", lost=known.size, note=note)
         if not self.options.checks.example:
             return Catalog(listing, entries, 0, entries)
         checked = self._reusable(entries, rows.checked)

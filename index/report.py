@@ -215,7 +215,9 @@ def _position(skip: Skip) -> tuple[bool, int]:
 
 
 def _meant_as_shard(entry: Entry) -> bool:
-    return entry.is_shard or (entry.kind != "other" and is_shard_name(entry.path))
+    return entry.is_shard or (
+        entry.kind != "other" and (entry.lost > 0 or is_shard_name(entry.path))
+    )
 
 
 def _why_left_out(entry: Entry) -> Reason:

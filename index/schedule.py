@@ -188,7 +188,8 @@ class Schedule:
         if isinstance(error, Changed):
             self._submit(_Task(file), survey, file.entry.path, False, False)
         elif isinstance(error, OSError | ChildDied):
-            file.entry = Entry(*file.entry[:3], "unreadable", note=cause_of(error))
+            lost = file.entry.size if file.entry.records else 0  # it is known to be a shard
+            file.entry = Entry(*file.entry[:3], "unreadable", lost=lost, note=cause_of(error))
             self._finish(file)
         else:
             raise error

@@ -48,16 +48,25 @@ def attempts() -> Iterator[None]:
 
 
 def open_regular(path: str) -> tuple[int, Stat]:
-    """Open a file for reading, without hanging if it has become a FIFO."""
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-    try:
-        found = Stat.of(os.fstat(fd))
-        if not stat.S_ISREG(found.mode):
-            raise OSError(errno.EINVAL, "not a regular file")
-    except OSError:
+    """Open a file for reading, without hanging if it has become a FIFO.
+
+    Some FUSE filesystems answer fstat by path, so a file replaced just after we open it would lend
+    us its successor's size and mtime. The inode number from before the open shows that.
+    """
+    for last in (False, False, True):
+        before = os.stat(path)
+        if not stat.S_ISREG(before.st_mode):
+            break
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            found = Stat.of(os.fstat(fd))
+        except OSError:
+            os.close(fd)
+            raise
+        if stat.S_ISREG(found.mode) and (found.inode == before.st_ino or last):
+            return fd, found
         os.close(fd)
-        raise
-    return fd, found
+    raise OSError(errno.EINVAL, "not a regular file")
 
 
 class SourceFile:
@@ -109,7 +118,9 @@ class SourceFile:
         with suppress(OSError), mmap.mmap(-1, span or 1) as aligned, memoryview(aligned) as view:
             direct = os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_DIRECT)
             try:
-                if os.preadv(direct, [aligned], offset - skip) >= skip + len(buffer):
+                # Some FUSE filesystems open by path even so, which may be another file by now.
+                same = Stat.of(os.fstat(direct)).version == self.stat.version
+                if same and os.preadv(direct, [aligned], offset - skip) >= skip + len(buffer):
                     buffer[:] = view[skip : skip + len(buffer)]
                     return len(buffer)
             finally:

@@ -215,7 +215,7 @@ class _Survey:
         if encoding == "none" and content == "unknown" and self._named:
             verdict = self._compressed("gzip")  # the head may be lost, and a later member whole
             return verdict if verdict.kind == "shard" else _recordless(self._blank, content)
-        if verdict and verdict.content:
+        if verdict and verdict.content and content == "unknown":
             return verdict
         if content == "zeros" and not _all_zeros(source):
             content = "unknown"

@@ -70,6 +70,14 @@ def faulty(data, tmp_path):
         yield tmp_path / "faulty", inject
 
 
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=512k", "none", disk], check=True)
+    yield disk
+    subprocess.run(["umount", "-l", disk], check=True)
+
+
 @pytest.fixture(scope="session")
 def tf1():
     python = os.environ.get("TF1_PYTHON")

@@ -30,7 +30,8 @@ class Faulty:
         return {"st_mtime": found.st_mtime_ns, **{key: getattr(found, key) for key in keys}}
 
     def readdir(self, path, handle):
-        return [".", "..", *os.listdir(self.source + path)]
+        with os.scandir(self.source + path) as entries:
+            return [(entry.name, {"st_ino": entry.inode()}, 0) for entry in entries]
 
     def open(self, path, info):
         info.fh = os.open(self.source + path, os.O_RDONLY)
@@ -74,7 +75,7 @@ class Faulty:
 
 @contextlib.contextmanager
 def mounted(source, point):
-    """Yields a function that sets the rules."""
+    """Yields a function that sets the rules. Its `stop` kills the filesystem."""
     rules = f"{point}.rules"
 
     def inject(*new):
@@ -91,6 +92,7 @@ def mounted(source, point):
             while not os.path.ismount(point):
                 assert process.poll() is None and time.monotonic() < deadline
                 time.sleep(0.01)
+            inject.stop = process.kill
             yield inject
         finally:
             subprocess.run(["fusermount3", "-uz", point], timeout=30)

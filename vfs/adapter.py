@@ -7,10 +7,8 @@ fill libfuse's own buffer, and replaces the bindings' handling of exceptions wit
 
 import ctypes
 import errno
-import itertools
 import logging
 import os
-import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -21,9 +19,10 @@ from tfrecordfs.index.text import printable
 
 from .access import Caller
 from .binding import Binding
-from .inodes import Inodes
+from .handles import Handles, Requester
+from .inodes import RETRY_PATIENCE, Inodes
 from .node import Node
-from .view import File, View
+from .view import View
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +38,11 @@ _CALLBACKS = [
     "releasedir",
     "rename",
 ]
+# With no path for an open file, libfuse holds no lock on its name during a slow read.
+_FEATURES = ["use_ns", "flag_nullpath_ok", "flag_nopath"]
 # Readers take some others, such as ERANGE, for the end of the file, or retry them for ever.
 _MEANT = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.EROFS, errno.ESTALE, errno.EIO}
 _CACHE_SECONDS = 60  # we tell the kernel of every change, so this is only a backstop
-_RETRY_SECONDS = 30.0
 _READDIR_PLUS, _FILL_DIR_PLUS = 1, 2
 _CAP_AUTO_INVAL_DATA, _CAP_READDIRPLUS_AUTO = 1 << 12, 1 << 14
 _WRITABLE = 0x200
@@ -58,16 +58,13 @@ class Handlers:
         self._binding = binding
         self._view = view
         self._on_init = on_init
-        self._numbers = itertools.count(1)
-        self._files: dict[int, File] = {}
-        self._uncached: set[int] = set()
+        self._handles = Handles(view)
         self._listings: dict[int, tuple[str, list[str]]] = {}
-        self._told_to_retry: dict[int, float] = {}  # by the caller's thread
-        self.inodes = Inodes(view, lambda: [file.node for file in list(self._files.values())])
+        self.inodes = Inodes(view, self._handles.inodes)
 
     @property
     def open_files(self) -> int:
-        return len(self._files)
+        return len(self._handles.open)
 
     def run(self, mountpoint: str, source: str) -> None:
         """Mount, and serve until unmounted or signalled. Raises RuntimeError as the bindings do."""
@@ -86,7 +83,7 @@ class Handlers:
             options["nonempty"] = bool(os.listdir(mountpoint))
         elif self._binding.version >= (3, 12):
             options["max_threads"] = 512  # so that reads which hang can't take them all
-        operations = SimpleNamespace(use_ns=True, **dict.fromkeys(_CALLBACKS, True))
+        operations = SimpleNamespace(**dict.fromkeys(_CALLBACKS + _FEATURES, True))
         self._binding.module.FUSE.__init__(
             self, operations, _as_latin1(mountpoint), encoding="latin-1", foreground=True, **options
         )
@@ -111,16 +108,19 @@ class Handlers:
         if self._binding.version[0] == 3:
             # Versions never change under an inode, and `ls -l` should need no second round.
             connection.contents.want &= ~(_CAP_AUTO_INVAL_DATA | _CAP_READDIRPLUS_AUTO)
-            config.contents.use_ino = True
+            config.contents.use_ino = config.contents.nullpath_ok = True
         # These two are at the same place in every layout of fuse_conn_info since 2.9.
         words = ctypes.cast(connection, ctypes.POINTER(ctypes.c_uint32))
         words[7], words[8] = 256, 192  # max_background and congestion_threshold
         self._on_init(self._binding.module._libfuse.fuse_get_context().contents.fuse)
 
     def fgetattr(self, path: bytes, stat: Any, info: Any) -> None:
-        file = self._files.get(info.contents.fh) if info else None
-        cached = file is not None and info.contents.fh not in self._uncached
-        node = file.node if file and cached else self.inodes.node(_relative(path))
+        if info:
+            node = self._handles.open[info.contents.fh].inode
+        elif self._handles.parked and self._is_retrying(_relative(path)):
+            node = self.inodes.node(_relative(path), RETRY_PATIENCE)
+        else:
+            node = self.inodes.node(_relative(path))
         _fill(stat.contents, node)
 
     def statfs(self, path: bytes, result: Any) -> None:
@@ -135,50 +135,35 @@ class Handlers:
         info = info_pointer.contents
         if info.flags & (os.O_ACCMODE | os.O_TRUNC):
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-        thread = self._binding.module.fuse_get_context()[2]
-        retrying = time.monotonic() < self._told_to_retry.get(thread, 0.0)
-        bound = self.inodes.node(_relative(path), wait=False)
-        file = self._view.open(bound.path, self._caller(), may_grow=retrying)
-        if file.node is not bound and not retrying:
-            # This inode is being retired. ESTALE has the kernel look the path up again, once.
-            file.close()
-            now = time.monotonic()
-            pending = {t: end for t, end in self._told_to_retry.copy().items() if end > now}
-            self._told_to_retry = {**pending, thread: now + _RETRY_SECONDS}
-            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
-        if thread:  # callers in other PID namespaces are all 0
-            self._told_to_retry.pop(thread, None)
-        info.fh = next(self._numbers)
+        inode = self.inodes.node(_relative(path), patience=0)
+        info.fh = self._handles.add(inode, self._requester(), self._caller())
         info.keep_cache = True
-        if file.node is not bound:  # it changed yet again: go around this inode's size and cache
-            info.direct_io = True
-            self._uncached.add(info.fh)
-        self._files[info.fh] = file
+        # Under another version's inode, a file must go around that inode's size and cache.
+        info.direct_io = self._handles.open[info.fh].file.node is not inode
 
-    def read(self, path: bytes, buffer: Any, size: int, offset: int, info: Any) -> int:
-        handle = info.contents.fh
-        if handle in self._uncached and not info.contents.lock_owner:
+    def read(self, path: None, buffer: Any, size: int, offset: int, info: Any) -> int:
+        file, inode = self._handles.open[info.contents.fh]
+        if file.node is not inode and not info.contents.lock_owner:  # only direct reads have one
             raise RuntimeError("a file that kept changing was mapped; open it again")
-        file = self._files[handle]
         done = file.read_into(_view_of(buffer, size, _WRITABLE), offset)
         if done != max(0, min(size, file.size - offset)):
             raise RuntimeError("a short read, which the kernel would take for the end of the file")
         return done
 
-    def release(self, path: bytes, info: Any) -> None:
-        self._uncached.discard(info.contents.fh)
-        self._files.pop(info.contents.fh).close()
+    def release(self, path: None, info: Any) -> None:
+        self._handles.remove(info.contents.fh)
 
     def opendir(self, path: bytes, info: Any) -> None:
-        folder = _relative(path)
-        names = self._view.names(folder, self._caller())
-        info.contents.fh = number = next(self._numbers)
-        self._listings[number] = folder, [".", "..", *names]
+        self._view.check_listing(_relative(path), self._caller())
+        info.contents.fh = number = next(self._handles.numbers)
+        self._listings[number] = _relative(path), []
 
     def _readdir(
-        self, path: bytes, buffer: Any, add: Any, offset: int, info: Any, flags: int | None = None
+        self, path: None, buffer: Any, add: Any, offset: int, info: Any, flags: int | None = None
     ) -> None:
         folder, names = self._listings[info.contents.fh]
+        if offset == 0 or not names:
+            names[:] = [".", "..", *self._view.names(folder)]
         dots = {".": folder, "..": os.path.dirname(folder)}
         extra = () if flags is None else (_FILL_DIR_PLUS if flags & _READDIR_PLUS else 0,)
         stat = self._binding.module.c_stat()
@@ -192,16 +177,23 @@ class Handlers:
             if add(buffer, os.fsencode(name), stat, position + 1, *extra):
                 break
 
-    def releasedir(self, path: bytes, info: Any) -> None:
+    def releasedir(self, path: None, info: Any) -> None:
         del self._listings[info.contents.fh]
 
     def _rename(self, old: bytes, new: bytes, flags: int = 0) -> None:
         """Only `Inodes` gets here: the kernel refuses to rename on a read-only mount."""
         self.inodes.renaming(_relative(old), os.fsdecode(os.path.basename(new)))
 
+    def _requester(self) -> Requester:
+        return Requester(*self._binding.module.fuse_get_context())
+
+    def _is_retrying(self, path: str) -> bool:
+        requester = self._requester()
+        return bool(requester.thread) and (requester, path) in self._handles.parked
+
     def _caller(self) -> Caller | None:
         """Whose rights to use, if not our own."""
-        uid, gid, _ = self._binding.module.fuse_get_context()
+        uid, gid, _ = self._requester()
         if not self._view.options.allow_other or os.geteuid() or not uid:
             return None
         groups = (ctypes.c_uint * 1024)()

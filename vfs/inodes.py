@@ -27,7 +27,9 @@ from .view import View
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 0.5  # seconds that a lookup waits for a retirement which it may itself be holding up
+# Seconds to wait for a retirement. A request for attributes may itself be what holds it up, and
+# looks just like a lookup. The lookup of a retried open is known to be one, and can wait longer.
+_PATIENCE, RETRY_PATIENCE = 0.25, 20.0
 _IN_TRANSIT = 0.05  # seconds for an answer that we gave to get through libfuse
 _MOST_RETIRED = 256  # kept beyond those that are open
 
@@ -52,24 +54,27 @@ class Inodes:
         self._count = 0
         self._jobs: SimpleQueue[Callable[[Session], object]] = SimpleQueue()
         view.on_change = self._outdate
-        view.context.on_substitution = lambda path: self._jobs.put(partial(self._forget, path))
 
     def start(self, session: Session) -> None:
+        def forget(path: str) -> None:  # this waits for reads of the file, so it gets a thread
+            threading.Thread(target=_forget, args=(session, path), daemon=True).start()
+
+        self._view.context.on_substitution = forget
         threading.Thread(target=self._work, args=(session,), name="inodes", daemon=True).start()
 
-    def node(self, path: str, wait: bool = True) -> Node:
+    def node(self, path: str, patience: float = _PATIENCE) -> Node:
         """The version that the kernel has for a path, which is then bound to it."""
         while True:
             with self._lock:
                 node, retirement = self._bound.get(path), self._retiring.get(path)
                 if retirement is None and node:
                     return node
-                if retirement and node and not retirement.begun and not (wait and node.entry):
+                if retirement and node and not retirement.begun and not (patience and node.entry):
                     retirement.answered = time.monotonic()
                     return node
             if retirement:
-                retirement.done.wait(_PATIENCE)
-                wait = False
+                retirement.done.wait(patience or _PATIENCE)
+                patience = 0
             elif self._prefix in path:
                 return self._retired_node(path)
             else:
@@ -146,13 +151,15 @@ class Inodes:
         self._bound[path] = node
         return True
 
-    def _forget(self, path: str, session: Session) -> None:
-        with suppress(OSError):
-            session.forget_content(session.node_id(os.fsencode(path)))
-
     def _prune(self) -> None:
         if len(self._retired) > 2 * _MOST_RETIRED:
             in_use = set(self._open_nodes())
             for name, node in list(self._retired.items())[:-_MOST_RETIRED]:
                 if node not in in_use:
                     del self._retired[name]
+
+
+def _forget(session: Session, path: str) -> None:
+    """Cached pages may hold part of a record that now has a stand-in."""
+    with suppress(OSError):
+        session.forget_content(session.node_id(os.fsencode(path)))

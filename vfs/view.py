@@ -107,11 +107,14 @@ class View:
     def is_current(self, node: Node) -> bool:
         return self._nodes.get(node.path) is node
 
-    def names(self, folder: str, caller: Caller | None = None, unlisted: bool = False) -> list[str]:
-        """The names in a folder, sorted. `unlisted` adds those that only open by exact name."""
+    def check_listing(self, folder: str, caller: Caller | None) -> None:
+        """Raise unless the caller could list the folder in the source."""
         if caller:
             with acting_as(caller):
                 os.close(os.open(self.dataset.tree.locate(folder), os.O_RDONLY | os.O_DIRECTORY))
+
+    def names(self, folder: str, unlisted: bool = False) -> list[str]:
+        """The names in a folder, sorted. `unlisted` adds those that only open by exact name."""
         with self._lock:
             if folder not in self._listing.children:
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
@@ -123,17 +126,16 @@ class View:
                 or self._served(entry, listed=not unlisted)
             ]
 
-    def open(self, path: str, caller: Caller | None = None, may_grow: bool = False) -> File:
-        """With `may_grow`, a file that has only become longer is not indexed again."""
+    def open(self, path: str, caller: Caller | None = None) -> File:
         node = self.lookup(path)
         if node.entry is None:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         try:
-            return self._open(node, caller, may_grow, force=False)
+            return self._open(node, caller, force=False)
         except IndexDamaged:
             if self.dataset.options.frozen:
                 raise
-            return self._open(node, caller, may_grow, force=True)
+            return self._open(node, caller, force=True)
 
     def reload(self) -> Report:
         """Take in added, changed and removed files, unless too much would then be lost."""
@@ -211,10 +213,10 @@ class View:
 
     # Opening
 
-    def _open(self, node: Node, caller: Caller | None, may_grow: bool, force: bool) -> File:
+    def _open(self, node: Node, caller: Caller | None, force: bool) -> File:
         with ExitStack() as opened:
             file = self._open_source(node.path, caller, opened)
-            if file and (force or not _describes(node, file.stat, may_grow)):
+            if file and (force or not _describes(node, file.stat)):
                 node, file = self._catch_up(node, file, caller, opened)
             return File(self.context, node, node.open(file))
 
@@ -244,7 +246,7 @@ class View:
             turn = self._refreshing.setdefault(path, threading.Lock())
         with turn:
             latest = self.lookup(path)
-            if latest is not node and _describes(latest, file.stat, may_grow=False):
+            if latest is not node and _describes(latest, file.stat):
                 return latest, file
             for _ in attempts():
                 entry = self._index_again(latest, file.stat)
@@ -275,7 +277,7 @@ class View:
         old = node.entry
         assert old
         if self.dataset.options.frozen:
-            if old.is_shard and found.size != old.size:
+            if found.size != old.size:
                 return old._replace(kind="unindexed", note="it differs from the frozen index")
             return old._replace(size=found.size, mtime=found.mtime)
         entry = self.dataset.refresh(node.path, found)
@@ -287,9 +289,7 @@ class View:
         return entry
 
 
-def _describes(node: Node, found: Stat, may_grow: bool) -> bool:
+def _describes(node: Node, found: Stat) -> bool:
     if node.wounds and node.wounds.rewritten:
         return False
-    if may_grow and node.entry and node.entry.is_shard and found.size > node.stat.size:
-        return found.inode == node.stat.inode
     return found.version == node.stat.version

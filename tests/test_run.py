@@ -1,0 +1,187 @@
+"""`run`, and the Python API."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from driver import COMMAND, cli, status
+from kit import (
+    MIB,
+    compress,
+    examples,
+    is_mounted,
+    is_running,
+    needs_root,
+    rot,
+    shard,
+    spoil,
+    wait_for,
+    without,
+    write,
+)
+
+import tfrecordfs
+
+PAYLOADS = examples(20)
+CLEAN = shard(without(PAYLOADS, 3))
+WAITING = [
+    "sh",
+    "-c",
+    'trap "exit 7" TERM INT USR1 HUP; echo "$TFRECORDFS_MOUNT"; while sleep 0.05; do :; done',
+]
+
+
+@pytest.fixture
+def source(data):
+    return write(data, {"train-0": spoil(PAYLOADS, 3), "train.txt": b"a stray file"})
+
+
+def test_arguments_environment_streams_and_exit_code(source):
+    program = (
+        "import os, sys; print(sys.argv[1:], os.environ['TFRECORDFS_MOUNT'], input()); exit(5)"
+    )
+    command = [sys.executable, "-c", program, "--dir={}/x", "$HOME *", "--", "-q"]
+    result = cli("run", source, "--", *command, input="typed\n", code=5)
+    point = result.stdout.split()[-2]
+    assert result.stdout == f"{[f'--dir={point}/x', '$HOME *', '--', '-q']} {point} typed\n"
+    lost = len(PAYLOADS[3]) + 16
+    last = f"tfrecordfs: {lost} B dropped, 0 reads healed, 0 records substituted, 0 reads failed.\n"
+    assert result.stderr.endswith(last)
+    assert not is_mounted(point) and not os.path.exists(point)
+
+
+def test_the_documented_form_for_a_glob(source):
+    result = cli(
+        "run", "-q", source, "--", "sh", "-c", 'cat "$TFRECORDFS_MOUNT"/train*', text=False
+    )
+    assert (result.stdout, result.stderr) == (CLEAN, b"")
+
+
+def test_the_last_line_tells_of_stand_ins_even_when_quiet(data):
+    write(data, {"a": shard(examples(20, 50))})
+    program = f"import kit, sys; kit.rot(kit.Path(r'{data}/a'), 20); open(sys.argv[1], 'rb').read()"
+    command = [sys.executable, "-c", program, "{}/a"]
+    line = cli("run", "-q", data, "--", *command, cwd=Path(__file__).parent).stderr
+    assert "1 record substituted" in line and "stand-ins" in Path(line.split()[-1]).read_text()
+
+
+def test_commands_that_cannot_run_or_are_killed(source):
+    assert "can't run it" in cli("run", source, "--", "no-such-command", code=127).stderr
+    cli("run", source, "--", source / "train.txt", code=126)
+    cli("run", source, "--", "sh", "-c", "kill -9 $$", code=137)
+    cli("run", source, code=2)
+    assert cli("run", source, "--max-loss", 0, "--", "echo", "ran", code=3).stdout == ""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
+def test_signals_are_forwarded(source, number):
+    command = [COMMAND, "run", "-q", source, "--", *WAITING]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL, text=True, start_new_session=True
+    ) as job:
+        point = job.stdout.readline().strip()
+        assert is_mounted(point)
+        job.send_signal(number)
+        assert job.wait(30) == 7
+    assert not is_mounted(point)
+
+
+def test_it_unmounts_when_killed_or_when_the_command_leaves_a_holder(source, tmp_path):
+    command = [
+        COMMAND,
+        "run",
+        "-q",
+        source,
+        "--",
+        "sh",
+        "-c",
+        "cd {}; sleep 60 >&- 2>&- & echo $! {}; read x",
+    ]
+    for ending in ("kill", "finish"):
+        with subprocess.Popen(
+            command, stdout=-1, stdin=-1, text=True, env={**os.environ, "TMPDIR": str(tmp_path)}
+        ) as job:
+            holder, point = job.stdout.readline().split()
+            daemon = status(point)["pid"]
+            job.kill() if ending == "kill" else job.stdin.close()
+            wait_for(lambda: not is_mounted(point) and not is_running(daemon))  # noqa: B023
+        os.kill(int(holder), signal.SIGKILL)
+
+
+@needs_root
+def test_as_pid_1_it_reaps_orphans_and_forwards_signals(source):
+    script = """
+trap 'exit 7' TERM
+(sleep 0.1 &); sleep 0.5
+grep -l '^State:.Z' /proc/[0-9]*/status
+wc -c < {}/train-0
+kill -TERM 1; sleep 20 >&- 2>&- & wait
+"""
+    prefix = ["unshare", "--pid", "--fork", "--mount-proc"]
+    assert (
+        cli("run", source, "--", "sh", "-c", script, prefix=prefix, code=7).stdout
+        == f"{len(CLEAN)}\n"
+    )
+
+
+def test_many_at_once(source):
+    command = [COMMAND, "run", "-q", source, "--", "sh", "-c", "sleep 0.5; cat {}/train-0"]
+    jobs = [subprocess.Popen(command, stdout=-1, stderr=-1) for _ in range(8)]
+    assert [job.communicate(timeout=100) for job in jobs] == [(CLEAN, b"")] * 8
+
+
+def test_api_index_and_report(source, tmp_path):
+    report = tfrecordfs.build_index(source, index=tmp_path / "index", exclude="*.txt", max_loss=1)
+    (file,) = report.files
+    assert (file.path, file.records, file.skipped[0].reason) == ("train-0", 19, "bad_payload")
+    assert report.to_json()["totals"]["records"] == report.totals.records == 19
+    with pytest.raises(tfrecordfs.LossError):
+        report.enforce()
+    with pytest.raises(tfrecordfs.Error, match="No such file"):
+        tfrecordfs.build_index(tmp_path / "absent")
+    with pytest.raises(tfrecordfs.UsageError, match="jobs"):
+        tfrecordfs.build_index(source, jobs=0)
+    with pytest.raises(TypeError, match="job"):
+        tfrecordfs.build_index(source, job=1)
+
+
+@pytest.mark.parametrize("encoding", ["none", "gzip"])
+def test_api_records(data, encoding):
+    payloads = [b"", *examples(9000), *examples(1, 3 * MIB), b"last"]
+    write(data, {"sub/a": compress(spoil(payloads, 5), encoding, level=1), "text": b"text"})
+    kept = without(payloads, 5)
+    with (
+        tfrecordfs.open_shard(data / "sub/a") as alone,
+        tfrecordfs.open_shard(data, "sub/a") as records,
+    ):
+        assert len(records) == len(kept) and list(records) == list(alone) == kept
+        for number in (-1, 0, 8000, -2, 5):
+            assert records[number] == kept[number]
+        assert records[3:7] == kept[3:7]
+        with pytest.raises(IndexError):
+            records[len(kept)]
+    with pytest.raises(tfrecordfs.Error, match="not a shard: text"):
+        tfrecordfs.open_shard(data, "text")
+
+
+def test_api_records_are_checked_on_read(source):
+    with (
+        tfrecordfs.open_shard(source, "train-0") as records,
+        pytest.raises(OSError, match="mismatch"),
+    ):
+        rot(source / "train-0", 20)
+        records[0]
+
+
+def test_api_mount(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ZeroDivisionError), tfrecordfs.mount("data", other_files="show") as point:
+        assert (point / "train-0").read_bytes() == CLEAN and len(os.listdir(point)) == 2
+        raise ZeroDivisionError
+    assert not point.exists()
+    with pytest.raises(tfrecordfs.LossError), tfrecordfs.mount(source, "mnt", max_loss=0):
+        pytest.fail("it mounted")
+    assert not is_mounted(tmp_path / "mnt")

@@ -1,0 +1,212 @@
+"""The index survives damage, kills, full disks and company."""
+
+import fcntl
+import os
+import random
+import shutil
+import subprocess
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from driver import COMMAND, cli, report, status
+from kit import compress, examples, flip, needs_root, replace, rot, shard, spoil, without, write
+
+from tfrecordfs.index import location
+from tfrecordfs.index.dataset import Dataset, IndexOptions
+from tfrecordfs.index.report import Report
+
+FIXTURES = Path(__file__).with_name("fixtures")
+PAYLOADS = examples(50)
+
+
+@pytest.fixture
+def source(data):
+    return write(data, {f"{n}.tfrecord": spoil(examples(50, first=n), n) for n in range(40)})
+
+
+def described(source, folder):
+    with closing(Dataset(str(source), IndexOptions(str(folder)))) as dataset:
+        catalog = dataset.update()
+        return catalog.scanned, Report(dataset, catalog).files
+
+
+def test_any_damage_to_the_index_is_noticed_or_harmless(source, tmp_path, caplog):
+    _, truth = described(source, index := tmp_path / "index")
+    good = (index / "data.mdb").read_bytes()
+    rng = random.Random(0)
+    used = [at for at in range(8192, len(good)) if good[at]]
+    ruins = [good[:cut] for cut in (100, 4096, 8192, 12288, len(good) - 4096)] + [bytes(len(good))]
+    ruins += [good[:at] + bytes(4096) + good[at + 4096 :] for at in range(8192, len(good), 4096)]
+    ruins += [flip(good, rng.choice(used), rng.randrange(8)) for _ in range(40)]
+    ruins += [flip(good, at + rng.randrange(8, 40), 3) for at in range(0, len(good), 4096)]
+    rebuilt = 0
+    for ruin in ruins:
+        (index / "data.mdb").write_bytes(ruin)
+        caplog.clear()
+        scanned, files = described(source, index)
+        assert files == truth
+        assert ("is damaged" in caplog.text) == bool(scanned)
+        rebuilt += bool(scanned)
+    assert rebuilt > len(ruins) / 2
+
+
+@pytest.mark.parametrize(
+    "ruin", [lambda file: os.truncate(file, 8192), lambda file: shutil.rmtree(file.parent)]
+)
+def test_a_mount_outlives_its_index(source, cache, mount, ruin):
+    point = mount(source)
+    ruin(next(cache.glob("*/data.mdb")))
+    for number in (3, 4):
+        expected = shard(without(examples(50, first=number), number))
+        assert (point / f"{number}.tfrecord").read_bytes() == expected
+    cli("reload", point)
+    assert status(point)["failed_reads"] == 0 and report(source)["totals"]["scanned_files"] == 0
+
+
+def snapshot(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_newer_format_and_a_strangers_folder_are_left_alone(source, tmp_path):
+    cli("index", source, "--index", newer := tmp_path / "newer")
+    (newer / "tfrecordfs-index-1").rename(newer / "tfrecordfs-index-2")
+    stranger = write(tmp_path / "stranger", {"data.mdb": b"someone else's"})
+    for folder, message in ((newer, "has format 2"), (stranger, "something other than")):
+        before = snapshot(folder)
+        assert message in cli("index", source, "--index", folder, code=1).stderr
+        assert snapshot(folder) == before
+    assert "inside the source" in cli("index", source, "--index", source / "i", code=2).stderr
+
+
+def test_kill_9_at_any_moment(data, tmp_path):
+    write(data, {f"{n}.tfrecord": shard(PAYLOADS) for n in range(1500)})
+    started = time.monotonic()
+    cli("index", data, "--index", tmp_path / "timing")
+    whole = time.monotonic() - started
+    for step in range(10):
+        with subprocess.Popen([COMMAND, "index", "-q", data, "--rescan"]) as indexer:
+            time.sleep(whole * (0.2 + step / 10))
+            indexer.kill()
+    result = cli("index", data)
+    assert "75,000 records" in result.stdout and "damaged" not in result.stderr
+
+
+def test_many_indexers_at_once(source):
+    command = [COMMAND, "index", source, "--rescan"]
+    indexers = [subprocess.Popen(command, stdout=-1, stderr=-2, text=True) for _ in range(6)]
+    for indexer in indexers:
+        output = indexer.communicate(timeout=100)[0]
+        assert "1,960 records in 40 shards" in output and "damaged" not in output
+    assert report(source)["totals"]["scanned_files"] == 0
+
+
+def test_a_mount_keeps_its_view_when_another_process_indexes(data, mount):
+    point = mount(write(data, {"a.tfrecord": shard(PAYLOADS)}))
+    rot(data / "a.tfrecord", 20)
+    assert [report(data, "--rescan")["totals"]["records"] for _ in "12"] == [49, 49]
+    rot(data / "a.tfrecord", 20)
+    assert (point / "a.tfrecord").read_bytes() == shard(PAYLOADS)
+    with open(status(point)["log"]) as log:
+        assert "indexed again" not in log.read()
+
+
+def fill(disk):
+    with open(disk / "filler", "wb", buffering=0) as filler, pytest.raises(OSError, match="space"):
+        while True:
+            filler.write(bytes(4096))
+
+
+@needs_root
+@pytest.mark.parametrize("indexed_before", [False, True])
+def test_a_full_disk_leaves_a_usable_index(source, small_disk, indexed_before):
+    index = ["--index", small_disk / "index"]
+    if indexed_before:
+        cli("index", source, *index)
+    fill(small_disk)
+    write(source, {"new": shard(os.urandom(2) for _ in range(50_000))})
+    assert "No space left" in cli("index", source, *index, code=1).stderr
+    (small_disk / "filler").unlink()
+    assert report(source, *index)["totals"]["scanned_files"] == (1 if indexed_before else 41)
+
+
+@needs_root
+def test_a_mount_goes_on_when_the_disk_of_its_index_fills(source, small_disk, mount):
+    point = mount(source, "--index", small_disk / "index")
+    fill(small_disk)
+    replace(source / "1.tfrecord", new := shard(os.urandom(2) for _ in range(50_000)))
+    assert (point / "1.tfrecord").read_bytes() == new
+
+
+@needs_root
+@pytest.mark.parametrize("why", ["read-only", "network", "can't be made", "inside the source"])
+def test_an_unfit_cache_folder_gets_a_fallback(source, tmp_path, small_disk, faulty, why):
+    (small_disk / "tfrecordfs").mkdir()
+    subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
+    home = {"read-only": small_disk, "network": faulty[0], "can't be made": "/dev/null/x"}
+    (fallback := tmp_path / "tmp").mkdir()
+    env = {"XDG_CACHE_HOME": str(home.get(why, source / "cache")), "TMPDIR": str(fallback)}
+    if why == "network":
+        source = write(tmp_path / "elsewhere", {"a": shard(PAYLOADS)})
+    message = cli("index", source, env=env).stderr
+    assert why in message and f"using {fallback}/tfrecordfs-0" in message
+    assert report(source, env=env)["totals"]["scanned_files"] == 0
+
+
+def test_a_fallback_that_others_could_have_made_is_not_used(tmp_path, monkeypatch):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "link").symlink_to("theirs")
+    (tmp_path / "open").mkdir()
+    (tmp_path / "open").chmod(0o777)
+    candidates = ["/dev/null/x", *(str(tmp_path / name) for name in ("link", "open", "safe"))]
+    monkeypatch.setattr(location, "cache_candidates", lambda: iter(candidates))
+    assert location.cache_folder() == candidates[-1]
+
+
+def test_index_and_log_are_private(source, cache, mount):
+    mount(source, umask=0)
+    paths = [cache, *cache.rglob("*")]
+    assert len(paths) > 4 and not [path for path in paths if path.stat().st_mode & 0o077]
+
+
+def test_cache_lists_and_removes(source, tmp_path, mount):
+    env = {"TMPDIR": str(tmp_path)}
+    cli("index", gone := write(tmp_path / "gone", {"a": shard(PAYLOADS)}))
+    shutil.rmtree(gone)
+    point = mount(source)
+    assert f"{gone}  (the source is gone)" in cli("cache", env=env).stdout
+    assert "in use" in cli("cache", "remove", source, code=1).stderr
+    cli("unmount", point)
+    with open(next(tmp_path.glob("cache/*/data-*/tfrecordfs-index-1"))) as marker:
+        fcntl.flock(marker, fcntl.LOCK_EX)  # until the daemon's helper has gone
+    cli("cache", "remove", source, gone)
+    assert str(tmp_path) not in cli("cache", "--json").stdout
+    assert "no cached index" in cli("cache", "remove", source, code=1).stderr
+
+
+def format_1_source(folder):
+    """The files that tests/fixtures/format-1 was made from. They must never change."""
+    payloads = [b"%d" % number * number for number in range(60)]
+    files = {
+        "plain.tfrecord": spoil(payloads, 7),
+        "stored.gz": compress(shard(payloads), "gzip", level=0)[:-8],
+        "page.tfrecord": b"<html>",
+        "notes.txt": b"text",
+    }
+    for name in write(folder, files).iterdir():
+        os.utime(name, ns=(0, 1_700_000_000_000_000_000))
+    return payloads
+
+
+@pytest.mark.parametrize("sort", ["index", "published"])
+def test_an_index_of_format_1_opens_whole(data, tmp_path, mount, sort):
+    payloads = format_1_source(data)
+    index = write(tmp_path / "index", {f"tfrecordfs-{sort}-1": b""})
+    shutil.copy(FIXTURES / "format-1" / f"{sort}.mdb", index / "data.mdb")
+    args = ["--index", index, "--allow-empty", *(["--frozen"] if sort == "published" else [])]
+    totals = report(data, *args)["totals"]
+    assert (totals["scanned_files"], totals["records"], totals["unusable_files"]) == (0, 119, 1)
+    point = mount(data, *args, "--encoding", "none")
+    assert (point / "plain.tfrecord").read_bytes() == shard(without(payloads, 7))
+    assert (point / "stored.gz").read_bytes() == shard(payloads)
