@@ -85,8 +85,14 @@ HARDWARE_TARGET static uint32_t update_hardware(uint32_t start, const uint8_t *p
         }
         crc = past_lane(past_lane(past_lane(crc) ^ first) ^ second) ^ third;
     }
-    for (; n >= 8; p += 8, n -= 8) crc = STEP8(crc, load64(p));
-    while (n--) crc = STEP1(crc, *p++);
+    if (n < 8) {
+        while (n--) crc = STEP1(crc, *p++);
+        return (uint32_t)crc;
+    }
+    /* The odd bytes go first, as one word with leading zeros: a loop over them would mispredict. */
+    size_t odd_bits = n % 8 * 8;
+    crc = STEP8(0, (load64(p) ^ crc) << 1 << (63 - odd_bits)) ^ crc >> odd_bits;
+    for (p += n % 8; n >= 8; p += 8, n -= 8) crc = STEP8(crc, load64(p));
     return (uint32_t)crc;
 }
 #endif

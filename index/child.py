@@ -5,10 +5,11 @@ A helper ends when its pipe closes, and so never outlives its last user. One thr
 
 import os
 import pickle
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
@@ -18,19 +19,23 @@ class ChildDied(Exception):
 
 
 class Child:
-    def __init__(self) -> None:
-        import subprocess
+    # Set by the command, whose process is ours. A fork is ready ten times sooner than a new Python.
+    may_fork = False
 
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _MAIN, *map(os.path.abspath, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            start_new_session=True,  # Ctrl-C is for the parent to handle
-        )
-        assert self._process.stdin and self._process.stdout
-        self._requests, self._replies = self._process.stdin, self._process.stdout
+    def __init__(self) -> None:
+        their_input, requests = os.pipe()
+        replies, their_output = os.pipe()
+        null = os.open(os.devnull, os.O_WRONLY)
+        streams = list(enumerate((their_input, their_output, null)))
+        if self.may_fork and len(os.listdir("/proc/self/task")) == 1:
+            self._pid: int | None = os.fork() or _become_helper(streams)
+        else:
+            argv = [sys.executable, "-c", _MAIN, *map(os.path.abspath, sys.path)]
+            actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in streams]
+            self._pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=actions, setsid=True)
+        for _, fd in streams:
+            os.close(fd)
+        self._requests, self._replies = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
 
     def send(self, function: Callable[..., Any], *args: object, emits: bool = False) -> None:
         """Start a call. If it `emits`, its first argument is a way to send items back early."""
@@ -43,9 +48,7 @@ class Child:
             try:
                 kind, value = pickle.load(self._replies)
             except (EOFError, pickle.UnpicklingError):
-                code = self._process.wait()
-                how = f"signal {-code}" if code < 0 else f"exit code {code}"
-                raise ChildDied(f"a helper process ended with {how}") from None
+                raise ChildDied(f"a helper process ended{self._reap()}") from None
             if kind == "return":
                 return value
             if kind == "raise":
@@ -60,15 +63,39 @@ class Child:
             self._requests.close()
         self._replies.close()
         if wait:
-            self._process.wait()
-        else:
-            self._process.returncode = 0
+            self._reap()
 
     def kill(self) -> None:
-        self._process.kill()
+        with suppress(ChildProcessError):  # after a fork it is not our child, and its id not ours
+            if self._pid and not os.waitid(
+                os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
+            ):
+                os.kill(self._pid, signal.SIGKILL)
+
+    def _reap(self) -> str:
+        pid, self._pid = self._pid, None
+        with suppress(ChildProcessError):
+            if pid:
+                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                return f" with signal {-code}" if code < 0 else f" with exit code {code}"
+        return ""
 
 
-def serve() -> None:
+def _become_helper(streams: list[tuple[int, int]]) -> NoReturn:
+    try:
+        os.setsid()  # Ctrl-C is for the parent to handle
+        for target, fd in streams:
+            os.dup2(fd, target)
+        serve()
+    finally:
+        os._exit(1)
+
+
+def serve() -> NoReturn:
+    """Requests come on descriptor 0 and replies go on 1. Nothing else of the parent's is kept."""
+    os.chdir("/")
+    os.closerange(3, 1 + max(map(int, os.listdir("/proc/self/fd"))))
+    requests = os.fdopen(0, "rb")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not get into the replies
 
@@ -81,7 +108,7 @@ def serve() -> None:
 
     while True:
         try:
-            function, args, emits = pickle.load(sys.stdin.buffer)
+            function, args, emits = pickle.load(requests)
         except (EOFError, pickle.UnpicklingError):
             os._exit(0)
         if emits:

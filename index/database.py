@@ -82,10 +82,11 @@ class Database:
 
         def work(txn: Any) -> None:
             tally = self._tally(txn)
+            empty = not any(tally)  # then keys come in order, and LMDB can fill its pages
             for key, payload in sorted(changes.items(), key=lambda change: change[0]):
                 every = key[PATH_KEY:] == b"*"
                 for each in _keys(txn, key[:PATH_KEY]) if every else [key]:
-                    _change(txn, tally, each, payload)
+                    _change(txn, tally, each, payload, empty)
             txn.put(_TALLY_KEY, _seal(_TALLY_KEY, _TALLY.pack(*tally)))
 
         self._transact(work, write=True)
@@ -192,7 +193,7 @@ def _count(tally: list[int], key: bytes, value: bytes, step: int) -> None:
     tally[at + 1] ^= int.from_bytes(value[:4], "little")
 
 
-def _change(txn: Any, tally: list[int], key: bytes, payload: bytes | None) -> None:
+def _change(txn: Any, tally: list[int], key: bytes, payload: bytes | None, append: bool) -> None:
     old, new = txn.get(key), None if payload is None else _seal(key, payload)
     if old == new:
         return
@@ -201,7 +202,8 @@ def _change(txn: Any, tally: list[int], key: bytes, payload: bytes | None) -> No
     if new is None:
         txn.delete(key)
     else:
-        txn.put(key, new)
+        if not (append and txn.put(key, new, append=True)):
+            txn.put(key, new)
         _count(tally, key, new, 1)
 
 

@@ -97,7 +97,7 @@ def encode(segments: list[Segment], skips: list[Skip]) -> Page:
         end = offset + size
     sections = [
         _planes(b"".join(rows), 20),
-        _planes(b"".join(segment.lengths for segment in segments), 4),
+        _planes(b"".join(segment.lengths for segment in segments), 4, trim=True),
         json.dumps(skips, separators=(",", ":")).encode() if skips else b"",
     ]
     tags = b"".join(segment.tags for segment in segments)
@@ -120,8 +120,8 @@ def extents(data: bytes) -> list[Extent]:
 
 def segments(data: bytes) -> list[Segment]:
     table = extents(data)
-    lengths = _rows(_section(data, 1), 4)
     tags = data[_bounds(data)[-1] :]
+    lengths = _rows(_section(data, 1).ljust(4 * len(tags), b"\0"), 4)
     firsts = [0, *accumulate(extent.records for extent in table)]
     if not len(lengths) == 4 * len(tags) == 4 * firsts[-1]:
         raise ValueError("record counts disagree")
@@ -164,9 +164,15 @@ def _section(data: bytes, number: int) -> bytes:
     return section
 
 
-def _planes(rows: bytes, width: int) -> bytes:
-    """Every row's first byte, then every row's second, and so on: like bytes deflate well."""
-    return b"".join(rows[at::width] for at in range(width))
+def _planes(rows: bytes, width: int, trim: bool = False) -> bytes:
+    """Every row's first byte, then every row's second, and so on: like bytes deflate well.
+
+    `trim` leaves off the last planes while they are all zero.
+    """
+    planes = [rows[at::width] for at in range(width)]
+    while trim and planes and planes[-1] == bytes(len(planes[-1])):
+        planes.pop()
+    return b"".join(planes)
 
 
 def _rows(planes: bytes, width: int) -> bytes:

@@ -179,7 +179,7 @@ class Schedule:
                 return
             file.entry = extended(file.entry, ready)
             file.healed |= ready.healed
-            self._count(file, ready.end - start)
+            self._count(file, ready.end - file.counted)
             self._store.put(file.entry)
         self._finish(file)
 

@@ -5,7 +5,7 @@ import mmap
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ SECTOR = 4096
 SUSPECT_MACHINE = "this machine's memory, or its mount of the source, is suspect"
 
 _MOST_BAD_SECTORS = 256
+_PROGRESS_STEP = 16 << 20
 _FILLER = b"\xa5"  # not zero, which could complete a record that can't in fact be read
 
 
@@ -98,6 +99,13 @@ class SourceFile:
             if again.stat.version == self.stat.version:
                 os.dup2(again.fd, self.fd, inheritable=False)
 
+    def is_cached(self, offset: int) -> bool:
+        """False too where the filesystem won't say, as network and FUSE filesystems won't."""
+        try:
+            return os.preadv(self.fd, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
+        except (OSError, AttributeError):
+            return False
+
     def forget(self, offset: int = 0, size: int = 0) -> None:
         """Ask the kernel to drop its copy of a range, or of the whole file."""
         with suppress(OSError):
@@ -156,16 +164,27 @@ class Patient:
     A `doubting` one reads past the page cache, and believes only what it has read twice.
     """
 
-    def __init__(self, file: SourceFile, doubting: bool = False) -> None:
+    def __init__(
+        self,
+        file: SourceFile,
+        doubting: bool = False,
+        progress: Callable[[int], None] | None = None,
+    ) -> None:
         self.size = file.size
         self.holes: set[int] = set()
         self.healed = False
         self._file = file
         self._doubting = doubting
+        self._progress = progress
+        self._untold = 0
         self._blocks: Blocks | None = None
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         wanted = max(0, min(len(buffer), self.size - offset))
+        self._untold += wanted
+        if self._progress and self._untold >= _PROGRESS_STEP:
+            self._progress(self._untold)
+            self._untold = 0
         if not self._doubting and not self.holes:
             with suppress(OSError):
                 if self._file.read_into(buffer, offset) == wanted:

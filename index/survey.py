@@ -107,7 +107,7 @@ def _recordless(entry: Entry, content: str, encoding: Encoding = "none") -> Entr
 
 def _scan_span(emit: Emit, file: SourceFile, start: int, guess: bool) -> Span:
     stop = min(start - start % SPAN + SPAN, file.size)
-    source = Patient(file)
+    source = Patient(file, progress=emit)
     if guess:
         found = Scanner(source).next_record(start, stop)
         if found is None:
@@ -172,7 +172,7 @@ class _Survey:
         self._checksums: list[tuple[int, int, int]] = []
 
     def run(self) -> Entry:
-        entry = self._identify(Patient(self._file))
+        entry = self._identify(Patient(self._file, progress=self._outlet))
         if entry.kind == "unusable" or (self._named and entry.kind == "other"):
             entry = self._identify(Patient(self._file, doubting=True))
             self.healed |= entry.kind in ("shard", "partial")
@@ -244,15 +244,13 @@ class _Survey:
         return entry
 
     def _scan_stream(self, encoding: Encoding, careful: bool) -> Entry:
-        source = Patient(self._file, doubting=careful)
+        source = Patient(self._file, careful, self._outlet)
         crcs: dict[int, int] = {}
 
         def load(offset: int) -> bytearray:
             data = read(source, offset, min(WINDOW, source.size - offset))
             if source.holes:
                 raise OSError(errno.EIO, "it has bad sectors")
-            if offset not in crcs:
-                self._outlet(len(data))
             if crcs.setdefault(offset, crc := crc32c(data)) != crc and not careful:
                 raise StreamDamaged
             return data

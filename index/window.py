@@ -67,6 +67,7 @@ class Blocks:
 
     def _block(self, number: int) -> memoryview:
         if self._held[0] != number:
+            self._held = -1, memoryview(b"")  # so that two are never held at once
             self._held = number, memoryview(self._load(number * WINDOW))
         return self._held[1]
 

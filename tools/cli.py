@@ -7,11 +7,12 @@ import logging
 import os
 import signal
 import sys
-from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
+from argparse import SUPPRESS, ArgumentParser, HelpFormatter, RawDescriptionHelpFormatter
 from importlib import import_module
 from typing import NamedTuple, NoReturn
 
 from tfrecordfs import __version__
+from tfrecordfs.index.child import Child
 from tfrecordfs.index.errors import Error, cause_of
 from tfrecordfs.index.text import printable, quote
 
@@ -173,6 +174,12 @@ set by a variable: TFRECORDFS_MAX_LOSS for --max-loss, and so on.
 exit codes: 0 done, 1 failed, 2 wrong usage, 3 too much lost or no records, 4 no FUSE"""
 
 
+def _help_format(prog: str) -> HelpFormatter:
+    """argparse would import shutil, on every run, only to learn the width."""
+    columns = os.get_terminal_size().columns if os.isatty(1) else 0
+    return RawDescriptionHelpFormatter(prog, max_help_position=28, width=(columns or 100) - 2)
+
+
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
@@ -189,7 +196,7 @@ def build_parser(only: str | None = None, for_completion: bool = False) -> Argum
         usage="tfrecordfs [-q | -v] COMMAND ...",
         description=f"Serve only the verified records of TFRecord shards.\n\n{overview}",
         epilog=f"example:\n  tfrecordfs run data -- python train.py --data_dir {{}}\n\n{_FOOTNOTE}",
-        formatter_class=RawDescriptionHelpFormatter,
+        formatter_class=_help_format,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="store_true", help="print the version and the scanner")
@@ -208,7 +215,7 @@ def build_parser(only: str | None = None, for_completion: bool = False) -> Argum
             help=command.summary,
             description=f"{command.summary[0].upper()}{command.summary[1:]}.",
             epilog=f"examples:\n{examples}",
-            formatter_class=RawDescriptionHelpFormatter,
+            formatter_class=_help_format,
             allow_abbrev=False,
         )
         _add_arguments(subparser, command)
@@ -280,6 +287,7 @@ def dispatch(argv: list[str]) -> int:
 
 
 def main(argv: list[str] | None = None) -> NoReturn:
+    Child.may_fork = True
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -1,7 +1,6 @@
 """Shows how far a scan has got: a live bar on a terminal, and plain lines elsewhere."""
 
 import time
-from datetime import timedelta
 from typing import IO, TYPE_CHECKING
 
 from tfrecordfs.index.text import amount
@@ -27,7 +26,7 @@ class Meter:
         if now < self._due:
             return
         rate = done / (now - self._started)
-        left = timedelta(seconds=round((total - done) / rate)) if rate else "?"
+        left = _clock(round((total - done) / rate)) if rate else "?"
         figures = f"{amount(done)} of {amount(total)}, {amount(rate)}/s, {left} left"
         if self._stream.isatty():
             self._draw(label, done / max(total, 1), figures)
@@ -57,3 +56,7 @@ class Meter:
             self._bar.start()
         task = self._bar.task_ids[0]
         self._bar.update(task, description=label, completed=share, figures=figures, refresh=True)
+
+
+def _clock(seconds: int) -> str:
+    return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"

@@ -9,6 +9,7 @@ import ctypes
 import errno
 import logging
 import os
+import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -58,6 +59,8 @@ class Handlers:
         self._binding = binding
         self._view = view
         self._on_init = on_init
+        self._threads_last = binding.version >= (3, 12)  # before that, libfuse ends idle ones
+        self._thread = threading.local()
         self._handles = Handles(view)
         self._listings: dict[int, tuple[str, list[str]]] = {}
         self.inodes = Inodes(view, self._handles.inodes)
@@ -82,7 +85,7 @@ class Handlers:
         if self._binding.version[0] == 2:
             options["nonempty"] = bool(os.listdir(mountpoint))
         elif self._binding.version >= (3, 12):
-            options["max_threads"] = 512  # so that reads which hang can't take them all
+            options["max_threads"] = 128  # so that reads which hang can't take them all
         operations = SimpleNamespace(**dict.fromkeys(_CALLBACKS + _FEATURES, True))
         self._binding.module.FUSE.__init__(
             self, operations, _as_latin1(mountpoint), encoding="latin-1", foreground=True, **options
@@ -111,7 +114,7 @@ class Handlers:
             config.contents.use_ino = config.contents.nullpath_ok = True
         # These two are at the same place in every layout of fuse_conn_info since 2.9.
         words = ctypes.cast(connection, ctypes.POINTER(ctypes.c_uint32))
-        words[7], words[8] = 256, 192  # max_background and congestion_threshold
+        words[7], words[8] = 64, 64  # max_background and congestion_threshold
         self._on_init(self._binding.module._libfuse.fuse_get_context().contents.fuse)
 
     def fgetattr(self, path: bytes, stat: Any, info: Any) -> None:
@@ -142,6 +145,9 @@ class Handlers:
         info.direct_io = self._handles.open[info.fh].file.node is not inode
 
     def read(self, path: None, buffer: Any, size: int, offset: int, info: Any) -> int:
+        if self._threads_last and not self._thread.__dict__:
+            # Without this extra claim, ctypes makes and destroys a thread state for every call.
+            self._thread.state = ctypes.pythonapi.PyGILState_Ensure()
         file, inode = self._handles.open[info.contents.fh]
         if file.node is not inode and not info.contents.lock_owner:  # only direct reads have one
             raise RuntimeError("a file that kept changing was mapped; open it again")

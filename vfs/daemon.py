@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
+from tfrecordfs.index import heap
 from tfrecordfs.index.errors import Error, FuseUnavailable, cause_of
 from tfrecordfs.index.mounts import Mounted
 from tfrecordfs.index.text import quote
@@ -187,13 +188,8 @@ def _tune_process() -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # Have glibc reuse freed segment buffers, from one pool, and not map and zero new ones.
-    with suppress(AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        for setting, value in ((-1, 32 << 20), (-3, 4 << 20), (-8, 1)):  # trim, mmap, arenas
-            mallopt(setting, value)
+    heap.reuse_buffers()
     gc.freeze()
-    gc.enable()
 
 
 def notify_systemd() -> None:

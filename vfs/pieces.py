@@ -13,11 +13,12 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Protocol
 
-_HELD_LIMIT = 80 << 20
+from tfrecordfs.index.runners import allowed_cores
+
+_HELD_LIMIT = 72 << 20
 _PREFETCH_LIMIT = 32 << 20
 _STALE_SECONDS = 20.0
 _PREFETCH_THREADS = 32
-_SLOW_SECONDS = 0.003  # a load this slow is waiting for storage, and more in flight will help
 _DEEP = 8
 
 
@@ -46,10 +47,16 @@ class Cache:
     def __init__(self) -> None:
         self.slots: dict[tuple[Pieces, int], _Slot] = {}  # oldest first
         self._held = 0
+        self._cores = allowed_cores()
         self._lock = threading.Lock()
         self._queue: SimpleQueue[tuple[Pieces, int, _Slot] | None] = SimpleQueue()
         self._threads = 0
         self._queued = 0
+
+    def has_idle_core(self) -> bool:
+        """A guess: each reader keeps two cores busy, its own and one of ours."""
+        with self._lock:
+            return 2 * len({owner for owner, _ in self.slots}) <= self._cores
 
     def slot(self, owner: "Pieces", number: int, size: int) -> _Slot:
         with self._lock:
@@ -107,6 +114,7 @@ class Pieces:
 
     `ordered` is for a `load` that is cheap only in sequence. Requests that come a little out of
     order then load the pieces that they pass over, instead of going back for them later.
+    `at_hand(n)` says whether a piece would load without waiting for storage.
     """
 
     def __init__(
@@ -116,6 +124,7 @@ class Pieces:
         load: Callable[[int], bytes | bytearray],
         release: Callable[[], None] = lambda: None,
         ordered: bool = False,
+        at_hand: Callable[[int], bool] = lambda number: True,
     ) -> None:
         self.starts = starts
         self.size = starts[-1]
@@ -123,6 +132,7 @@ class Pieces:
         self._load = load
         self._release = release
         self._ordered = ordered
+        self._at_hand = at_hand
         self._lock = threading.Lock()
         self._users = 1  # the owner, and each load in progress
         self._frontier = 0  # just past the piece loaded last
@@ -160,16 +170,13 @@ class Pieces:
             if slot.data is None:
                 self._use(1)
                 try:
-                    started = time.monotonic()
                     data = self._load(number)
-                    slow = time.monotonic() - started > _SLOW_SECONDS and not self._ordered
                 finally:
                     self._use(-1)
                 if len(data) != slot.size:
                     raise RuntimeError(f"piece {number} has {len(data)} bytes, not {slot.size}")
                 slot.data = memoryview(data)
                 self._frontier = number + 1
-                self._depth = min(2 * self._depth, _DEEP) if slow else max(self._depth - 1, 2)
             return slot.data
 
     def close(self) -> None:
@@ -184,10 +191,18 @@ class Pieces:
         if -_DEEP < step < 0:
             return  # a request that was overtaken
         self._reached = number
-        if step == 1:
-            for ahead in range(number + 1, min(number + 1 + self._depth, len(self.starts) - 1)):
-                if (self, ahead) not in self._cache.slots:
-                    self._cache.prefetch(self, ahead, self.starts[ahead + 1] - self.starts[ahead])
+        last = len(self.starts) - 2
+        if step != 1 or number == last:
+            return
+        if not self._ordered and not self._at_hand(number + 1):
+            self._depth = min(
+                2 * self._depth or 2, _DEEP
+            )  # more in flight hides the storage's delay
+        else:  # loading takes only processor time, so ahead is better only on an idle core
+            self._depth = (1 + self._ordered) * self._cache.has_idle_core()
+        for ahead in range(number + 1, min(number + self._depth, last) + 1):
+            if (self, ahead) not in self._cache.slots:
+                self._cache.prefetch(self, ahead, self.starts[ahead + 1] - self.starts[ahead])
 
     def _use(self, change: int) -> None:
         """The source stays open until the last load ends, which may be after `close`."""

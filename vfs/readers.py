@@ -56,9 +56,9 @@ class PassThrough:
 
 def verbatim(source: Verified) -> Reader:
     """An intact compressed shard, byte for byte."""
-    size = source.entry.size
     load = _file_blocks(source)
-    return _pieces(source, [*range(0, size, WINDOW), size], lambda number: load(number * WINDOW))
+    starts = [*range(0, source.entry.size, WINDOW), source.entry.size]
+    return _pieces(source, starts, starts, lambda number: load(starts[number]))
 
 
 def records(source: Verified, extents: Extents, checksums: Checksums | None) -> Reader:
@@ -74,12 +74,24 @@ def records(source: Verified, extents: Extents, checksums: Checksums | None) -> 
         def load(number: int) -> bytes:
             return source.fetch(*extents[number])
 
-    if not checksums:
-        return _pieces(source, extents.starts, load, compressed)
-    return Stored(_pieces(source, extents.starts, checksums.watching(load), compressed), checksums)
+    load = checksums.watching(load) if checksums else load
+    stream = _pieces(source, extents.starts, extents.offsets, load, ordered=compressed)
+    return Stored(stream, checksums) if checksums else stream
 
 
-def _pieces(source: Verified, starts: Sequence[int], load: Load, ordered: bool = False) -> Pieces:
+def _pieces(
+    source: Verified,
+    starts: Sequence[int],
+    offsets: Sequence[int],
+    load: Load,
+    ordered: bool = False,
+) -> Pieces:
+    """`starts` are where the pieces are in the view, and `offsets` where they are in the source."""
+
+    def at_hand(number: int) -> bool:
+        last_byte = offsets[number] + starts[number + 1] - starts[number] - 1
+        return source.file is not None and source.file.is_cached(last_byte)
+
     def condemning(number: int) -> bytes | bytearray:
         try:
             return load(number)
@@ -87,7 +99,7 @@ def _pieces(source: Verified, starts: Sequence[int], load: Load, ordered: bool =
             source.condemn()
             raise
 
-    return Pieces(source.context.cache, starts, condemning, source.close, ordered)
+    return Pieces(source.context.cache, starts, condemning, source.close, ordered, at_hand)
 
 
 def _file_blocks(source: Verified) -> Callable[[int], bytes]:

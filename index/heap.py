@@ -1,0 +1,30 @@
+"""Settings of the allocator and the garbage collector that matter to speed."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+
+
+def reuse_buffers() -> None:
+    """By default glibc unmaps each freed segment buffer, and the kernel zeroes the next."""
+    import ctypes
+
+    with suppress(AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_TRIM_THRESHOLD, 32 << 20)
+        mallopt(_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_ARENA_MAX, 1)
+
+
+@contextmanager
+def bulk() -> Iterator[None]:
+    """For making a few objects per file, which the collector would go over again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,45 @@
+"""Prints the tables of docs/performance.md. Run it through tools/dev/bench.sh, on an idle machine."""
+
+import argparse
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import indexing
+import reading
+import scale
+from rig import Rig
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        indexing.index,
+        indexing.search,
+        indexing.size,
+        reading.passes,
+        reading.queue,
+        reading.parallel,
+        reading.slow,
+        reading.inflating,
+        reading.memory,
+        scale.many,
+        scale.large,
+    )
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--data", type=Path, help="make the data here, and keep it (about 13 GB)")
+args = parser.parse_args()
+if unknown := set(args.parts) - set(PARTS):
+    parser.error(f"no such part: {', '.join(unknown)}")
+
+with tempfile.TemporaryDirectory(prefix="tfrecordfs-bench-") as scratch:
+    folder = (args.data or Path(scratch) / "data").resolve()
+    with closing(Rig(folder, Path(scratch), args.rounds)) as rig:
+        print("| what | result | as root, tuned | must | aim | behind the result |")
+        print("|---|---|---|---|---|---|", flush=True)
+        for name in args.parts or PARTS:
+            for row in PARTS[name](rig):
+                print(f"| {' | '.join(row)} |", flush=True)

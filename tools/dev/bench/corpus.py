@@ -1,0 +1,87 @@
+"""The benchmark's data. Record sizes vary by a fifth either way, as those of real data do."""
+
+import ctypes
+import mmap
+import os
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from isal import igzip
+
+from tfrecordfs.index.framing import frame
+
+
+class Recipe(NamedTuple):
+    record: int
+    shards: int
+    size: int
+    gzip: bool = False
+
+
+RECIPES = {
+    "110 kB": Recipe(110_000, 64, 2_000_000_000),
+    "1 kB": Recipe(1000, 16, 1_000_000_000),
+    "100 B": Recipe(100, 16, 256_000_000),
+    "one shard": Recipe(110_000, 1, 2_000_000_000),
+    "gzip": Recipe(1000, 64, 512_000_000, gzip=True),
+}
+_FEW_SYMBOLS = bytes(b"eeeetttaaoinsr \0"[byte % 16] for byte in range(256))
+
+
+class Corpus(NamedTuple):
+    folder: Path
+    records: int
+    size: int  # after inflating
+
+    def files(self, root: Path | None = None, most: int | None = None) -> list[str]:
+        return [
+            str((root or self.folder) / name) for name in sorted(os.listdir(self.folder))[:most]
+        ]
+
+
+def lengths(recipe: Recipe) -> list[int]:
+    """Of the records of each shard."""
+    rng = random.Random(0)
+    count = recipe.size // recipe.shards // (recipe.record + 16)
+    return [rng.randint(recipe.record * 4 // 5, recipe.record * 6 // 5) for _ in range(count)]
+
+
+def make(name: str, root: Path) -> Corpus:
+    recipe = RECIPES[name]
+    sizes = lengths(recipe)
+    folder = root / name.replace(" ", "-")
+    if not folder.exists():
+        (draft := root / "draft").mkdir(parents=True, exist_ok=True)
+        for number in range(recipe.shards):
+            path = draft / f"train-{number:05}-of-{recipe.shards:05}"
+            with igzip.open(path, "wb") if recipe.gzip else open(path, "wb") as file:
+                for chunk in _chunks(sizes, number, recipe.gzip):
+                    file.write(chunk)
+        draft.rename(folder)
+        os.sync()
+    return Corpus(
+        folder, len(sizes) * recipe.shards, (sum(sizes) + 16 * len(sizes)) * recipe.shards
+    )
+
+
+@contextmanager
+def warm(folder: Path) -> Iterator[None]:
+    """Keep a folder's files in the page cache; for certain, if we may lock memory."""
+    with ExitStack() as maps:
+        for path in folder.iterdir():
+            with open(path, "rb") as file:
+                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+                maps.enter_context(mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ))
+        ctypes.CDLL(None).mlockall(1)  # MCL_CURRENT
+        yield
+
+
+def _chunks(sizes: list[int], seed: int, compressible: bool) -> Iterator[bytes]:
+    rng = random.Random(seed)
+    order = rng.sample(sizes, len(sizes))
+    for first in range(0, len(order), 500):
+        payloads = (rng.randbytes(size) for size in order[first : first + 500])
+        yield b"".join(frame(p.translate(_FEW_SYMBOLS) if compressible else p) for p in payloads)

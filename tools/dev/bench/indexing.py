@@ -1,0 +1,111 @@
+"""How fast the index is built, and how large it is."""
+
+import os
+import random
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from corpus import RECIPES
+from rig import Rig, Row, rate, times
+
+from tfrecordfs.index.framing import frame
+from tfrecordfs.index.layout import Segment
+from tfrecordfs.index.scanner import Scanner
+from tfrecordfs.index.source import SourceFile
+
+_TARGETS = {
+    "110 kB": ("1.5x", "3x"),
+    "1 kB": ("3x", "8x"),
+    "100 B": ("8x", "25x"),
+    "gzip": ("1.5x", "3x"),
+}
+
+
+def index(rig: Rig) -> Iterator[Row]:
+    later = []
+    for name in RECIPES:
+        data = rig.corpus(name)
+        peers = {
+            jobs: partial(rig.index, data.folder, data.records, "--jobs", jobs) for jobs in (1, 2)
+        }
+        if name in _TARGETS:
+            peers[0] = partial(rig.epoch, data, compression="GZIP" if name == "gzip" else "")
+        took = rig.medians(peers)
+        if name in _TARGETS:
+            detail = f"{rate(data.size, took[1])} and {rate(data.size, took[0])} MB/s"
+            what = f"`index --jobs 1` against a tf.data pass, {name}"
+            yield Row(what, times(took[0] / took[1]), "", *_TARGETS[name], detail)
+        detail = f"{took[2]:.2f} and {took[1]:.2f} s"
+        later.append(
+            Row(
+                f"`--jobs 2` against `--jobs 1`, {name}",
+                times(took[1] / took[2]),
+                "",
+                "1.6x",
+                "1.9x",
+                detail,
+            )
+        )
+    yield from later
+
+
+def search(rig: Rig) -> Iterator[Row]:
+    clean = rig.corpus("1 kB")
+    for name in ("random junk", "zeros"):
+        folder = rig.data / name.replace(" ", "-")
+        if not folder.exists():
+            folder.mkdir()
+            with open(folder / "shard", "wb") as file:
+                file.write(frame(b"first"))
+                for number in range(1000):
+                    file.write(
+                        bytes(10**6) if name == "zeros" else random.Random(number).randbytes(10**6)
+                    )
+                file.write(frame(b"last"))
+            os.sync()
+        rig.keep_warm(folder)
+        took = rig.medians(
+            {
+                "junk": partial(_scan, folder, 2),
+                "clean": partial(_scan, clean.folder, clean.records),
+                "whole": partial(rig.index, folder, 2, "--jobs", 1),
+            }
+        )
+        ratio = 1e9 / took["junk"] / (clean.size / took["clean"])
+        detail = f"{rate(1e9, took['junk'])} and {rate(clean.size, took['clean'])} MB/s; "
+        detail += f"the whole command, which reads it again from disk, {rate(1e9, took['whole'])}"
+        yield Row(
+            f"searching {name} against scanning 1 kB records",
+            times(ratio),
+            "",
+            "0.5x",
+            "1x",
+            detail,
+        )
+
+
+def _scan(folder: Path, expected: int) -> float:
+    started, records = time.perf_counter(), 0
+    for path in folder.iterdir():
+        with SourceFile(str(path)) as file:
+            records += sum(
+                len(each.tags) for each in Scanner(file).scan() if isinstance(each, Segment)
+            )
+    if records != expected:
+        raise AssertionError(f"{folder} gave {records} records")
+    return time.perf_counter() - started
+
+
+def size(rig: Rig) -> Iterator[Row]:
+    for name in ("110 kB", "1 kB", "100 B"):
+        data = rig.corpus(name)
+        rig.index(data.folder, data.records)
+        used = (rig.scratch / "index" / "data.mdb").stat().st_size
+        allowed = 4 * data.records + 1000 * RECIPES[name].shards
+        detail = (
+            f"{used / 1000:,.0f} kB for {data.records:,} records in {RECIPES[name].shards} shards"
+        )
+        what = f"index size against 4 B a record plus 1 kB a shard, {name}"
+        yield Row(what, times(used / allowed), "", "at most 1x", "0.5x", detail)

@@ -1,0 +1,150 @@
+"""How fast TensorFlow reads through the mount. Every first pass gets a new mount."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from corpus import Corpus
+from rig import TUNINGS, Rig, Row, rate, timed, times
+
+Epoch = Callable[[Path], float]
+_BINDFS_MODES = ((), ("--multithreaded",))
+
+
+def _through(rig: Rig, source: Path, tuning: int, epoch: Epoch, *options: str) -> float:
+    with rig.mounted(source, tuning, *options):
+        return epoch(rig.point)
+
+
+def _through_bindfs(rig: Rig, source: Path, tuning: int, epoch: Epoch, *options: str) -> float:
+    with rig.bindfs(source, tuning, *options):
+        return epoch(rig.point)
+
+
+def _peers(rig: Rig, source: Path, epoch: Epoch, bindfs: bool) -> dict[Any, Any]:
+    peers: dict[Any, Any] = {"raw": partial(epoch, source)}
+    for tuning in TUNINGS:
+        peers["ours", tuning] = partial(_through, rig, source, tuning, epoch)
+        for mode in _BINDFS_MODES if bindfs else ():
+            peers[mode, tuning] = partial(_through_bindfs, rig, source, tuning, epoch, *mode)
+    return peers
+
+
+def _row(
+    what: str, size: float, took: dict[Any, float], targets: tuple[str, str], ours: str = "ours"
+) -> Row:
+    """Against bindfs, in its faster mode and tuned alike, if the first target says so."""
+    cells = []
+    for tuning in TUNINGS:
+        cell = f"{times(took['raw'] / took[ours, tuning])} raw"
+        if "bindfs" in targets[0]:
+            peer = min(took[mode, tuning] for mode in _BINDFS_MODES)
+            cell = f"{times(peer / took[ours, tuning])} bindfs, {cell}"
+        cells.append(cell)
+    detail = f"{rate(size, took[ours, 0])} MB/s; raw {rate(size, took['raw'])}"
+    return Row(what, cells[0], "".join(cells[1:]), *targets, detail)
+
+
+def passes(rig: Rig) -> Iterator[Row]:
+    def twice(data: Corpus, tuning: int) -> dict[Any, float]:
+        with rig.mounted(data.folder, tuning):
+            return {(name, tuning): rig.epoch(data, rig.point) for name in ("ours", "second")}
+
+    for name in ("110 kB", "1 kB"):
+        data = rig.corpus(name)
+        peers = _peers(rig, data.folder, partial(rig.epoch, data), bindfs=True)
+        took = rig.medians(
+            peers | {("ours", tuning): partial(twice, data, tuning) for tuning in TUNINGS}
+        )
+        yield _row(f"tf.data, first pass, {name}", data.size, took, ("1.0x bindfs", "0.9x raw"))
+        yield _row(
+            f"tf.data, second pass, {name}", data.size, took, ("0.9x raw", "1.0x raw"), "second"
+        )
+
+
+def queue(rig: Rig) -> Iterator[Row]:
+    for name, most in (("110 kB", 32), ("1 kB", 4)):
+        data = rig.corpus(name)
+        epoch = partial(rig.epoch, data, legacy=True, most=most)
+        took = rig.medians(_peers(rig, data.folder, epoch, bindfs=False))
+        size = data.size * most / len(data.files())
+        yield _row(
+            f"TF 1.15's queue reader, first pass, {name}", size, took, ("0.9x raw", "1.0x raw")
+        )
+
+
+def parallel(rig: Rig) -> Iterator[Row]:
+    data = rig.corpus("110 kB")
+    took = rig.medians(_peers(rig, data.folder, partial(rig.epoch, data, parallel=16), bindfs=True))
+    yield _row(
+        "tf.data on 16 shards at once, 110 kB", data.size, took, ("1.0x bindfs", "1.5x bindfs")
+    )
+
+
+@contextmanager
+def _slowed(rig: Rig, source: Path) -> Iterator[Path]:
+    """The source behind the tests' faulty filesystem, which stalls every read."""
+    faultfs = Path(__file__).parents[3] / "tests" / "faultfs.py"
+    (rules := rig.scratch / "rules").write_text(json.dumps([{"fault": "stall", "seconds": 0.005}]))
+    (point := rig.scratch / "slow").mkdir()
+    with subprocess.Popen(
+        [sys.executable, faultfs, source, point, rules], stderr=subprocess.DEVNULL
+    ):
+        try:
+            while not point.is_mount():
+                time.sleep(0.01)
+            yield point
+        finally:
+            timed("fusermount3", "-uz", point)
+
+
+def slow(rig: Rig) -> Iterator[Row]:
+    data = rig.corpus("110 kB")
+    with _slowed(rig, data.folder) as source:
+        took = rig.medians(_peers(rig, source, partial(rig.epoch, data, most=4), bindfs=False))
+    yield _row(
+        "tf.data, a source with 5 ms added to every read",
+        data.size / 16,
+        took,
+        ("2x raw", "4x raw"),
+    )
+
+
+def inflating(rig: Rig) -> Iterator[Row]:
+    data = rig.corpus("gzip")
+    peers: dict[Any, Any] = {"raw": partial(rig.epoch, data, compression="GZIP")}
+    for tuning in TUNINGS:
+        epoch = partial(rig.epoch, data)
+        peers["ours", tuning] = partial(
+            _through, rig, data.folder, tuning, epoch, "--encoding", "none"
+        )
+    what = "`--encoding none` against tf.data inflating gzip itself"
+    yield _row(what, data.size, rig.medians(peers), ("1.0x raw", "2x raw"))
+
+
+def drain(path: str) -> int:
+    with open(path, "rb", buffering=0) as file:
+        return sum(map(len, iter(partial(file.read, 1 << 18), b"")))
+
+
+def memory(rig: Rig) -> Iterator[Row]:
+    def peak(data: Corpus, tuning: int) -> float:
+        with rig.mounted(data.folder, tuning, "--encoding", "none"), ThreadPoolExecutor(64) as pool:
+            if sum(pool.map(drain, data.files(rig.point))) != data.size:
+                raise AssertionError("the readers did not get every byte")
+            return rig.daemon_megabytes()
+
+    for name in ("110 kB", "gzip"):
+        data = rig.corpus(name)
+        peaks = rig.medians({tuning: partial(peak, data, tuning) for tuning in TUNINGS})
+        first, *tuned = (f"{peaks[tuning]:.0f} MB" for tuning in TUNINGS)
+        yield Row(
+            f"daemon's peak memory, 64 readers, {name}", first, "".join(tuned), "256 MB", "128 MB"
+        )
