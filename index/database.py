@@ -7,20 +7,25 @@ only ever runs in a helper process, which `store` starts and outlives. It keeps 
 import fcntl
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, TypeVar
 from zlib import crc32
+
+from .heap import bulk
 
 ROW, PAGE = b"r", b"p"
 PATH_KEY = 17  # ROW and a digest of the path; a row's key goes on to say which row it is
 DATA = "data.mdb"
 FULL_CHECK_BELOW = 256 << 20  # in a larger file, pages are checked as they are used
 
+_BATCH = 1000
 _TALLY_KEY = b"t"
 _TALLY = struct.Struct("<QIQI")  # rows and the XOR of their checksums; the same for pages
 
 Changes = dict[bytes, bytes | None]
+Digest = Callable[[list[bytes]], bytes]
 T = TypeVar("T")
 
 
@@ -50,21 +55,31 @@ class Database:
             if os.path.getsize(self._path) < needed:
                 raise Damaged("the file is cut short")
 
-    def load(self, wanted: Iterable[bytes]) -> tuple[dict[bytes, list[bytes]], int]:
-        """Check the file. Returns its rows of the `wanted` sorts, and how many pages it has."""
+    def load(self, digests: Mapping[bytes, Digest]) -> tuple[dict[bytes, list[bytes]], int]:
+        """Check the file. Returns its rows, and how many pages it has.
+
+        `digests` has a function for each sort of row that is wanted. It is given the rows a batch
+        at a time, and its results are returned in their place.
+        """
 
         def work(txn: Any) -> tuple[dict[bytes, list[bytes]], int]:
             tally = self._tally(txn)
-            rows: dict[bytes, list[bytes]] = {sort: [] for sort in wanted}
+            rows: dict[bytes, list[bytes]] = {sort: [] for sort in digests}
             for key, value in self._scan(txn, ROW, tally[:2]):
                 if (found := rows.get(key[PATH_KEY:])) is not None:
                     found.append(value[4:])
+            results = {}
+            for sort, found in rows.items():
+                found.sort()  # by path, the order of use: the caller's caches then miss far less
+                batches = range(0, len(found), _BATCH)
+                results[sort] = [digests[sort](found[at : at + _BATCH]) for at in batches]
             if self._identity.st_size < FULL_CHECK_BELOW:
                 for _ in self._scan(txn, PAGE, tally[2:]):
                     pass
-            return rows, tally[2]
+            return results, tally[2]
 
-        return self._transact(work)
+        with bulk():
+            return self._transact(work)
 
     def get(self, key: bytes) -> bytes | None:
         value = self._transact(lambda txn: txn.get(key))
@@ -114,9 +129,9 @@ class Database:
         with self._errors(), self._open(target, subdir=False, lock=False, sync=False) as env:
             env.set_mapsize(room + (64 << 20))
             keys = sorted({*pages, *rows})
-            for first in range(0, len(keys), 1000):
+            for first in range(0, len(keys), _BATCH):
                 with env.begin(write=True) as txn:
-                    for key in keys[first : first + 1000]:
+                    for key in keys[first : first + _BATCH]:
                         if (payload := rows.get(key) or self.get(key)) is None:
                             raise Damaged("a page is missing")
                         txn.put(key, value := _seal(key, payload), append=True)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from .checks import Checks, basis_of
 from .entry import Entry
 from .errors import Error, IndexDamaged
+from .heap import bulk
 from .kernel import NATIVE
 from .location import locate
 from .runners import Cluster, Local, Runner, allowed_cores
@@ -90,12 +91,13 @@ class Dataset:
     def _update(self, progress: Progress | None) -> Catalog:
         started = time.monotonic()
         self.store.start_loading()
-        listing = self.tree.walk()
-        rows = self.store.load()
-        entries, stale = self._compare(listing, rows)
+        with bulk():
+            listing = self.tree.walk()
+            rows = self.store.load()
+            entries, stale = self._compare(listing, rows)
         if self.options.frozen:
             return self._frozen(listing, rows, entries, stale)
-        gone = [path for path in rows.scanned if path not in entries and self._gone(path, listing)]
+        gone = [path for path in rows.scanned.keys() - entries.keys() if self._gone(path, listing)]
         for path in gone:
             self.store.forget(path)
         work = [self._work_for(path, listing.files[path], rows) for path in stale]
@@ -121,16 +123,16 @@ class Dataset:
         entries, stale = {}, []
         frozen = self.options.frozen
         suspects = rows.suspects | self.suspects
-        for path, found in listing.files.items():
+        for path, (size, mtime, _, mode, _, _, _, _) in listing.files.items():
             known = rows.scanned.get(path)
-            if not stat.S_ISREG(found.mode):
+            if not stat.S_ISREG(mode):
                 entries[path] = Entry(path, 0, 0, "other", "special")
-            elif known and known.size == found.size and (frozen or known.mtime == found.mtime):
+            elif known and known.size == size and (frozen or known.mtime == mtime):
                 entries[path] = known
                 if not frozen and (known.kind == "partial" or known.retry or path in suspects):
                     stale.append(path)
             else:
-                entries[path] = Entry(path, found.size, found.mtime, "unindexed")
+                entries[path] = Entry(path, size, mtime, "unindexed")
                 stale.append(path)
         for path, cause in listing.failures.items():
             entries[path] = Entry(path, 0, 0, "unreadable", note=cause)

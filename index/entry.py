@@ -1,6 +1,8 @@
 """The index's row for one file."""
 
 import json
+import marshal
+import sys
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -67,14 +69,28 @@ class Entry(NamedTuple):
 
 
 _TYPES = tuple(map(type, Entry("", 0, 0, "other")))
+_KIND, _ENCODING = map(Entry._fields.index, ("kind", "encoding"))
 
 
 def decode(rows: Sequence[bytes]) -> list[Entry]:
-    """Raises ValueError for what `Entry.encode` can't have written."""
+    return unpack(repack(rows))
+
+
+def repack(rows: Sequence[bytes]) -> bytes:
+    """The slow half of decoding, which the index's helper does while the source is being walked.
+
+    Raises ValueError for what `Entry.encode` can't have written.
+    """
     try:
         fields = json.loads(b"[%b]" % b",".join(rows))
         if not {tuple(map(type, row)) for row in fields} <= {_TYPES}:
             raise ValueError("wrong fields")
     except (TypeError, RecursionError) as error:
         raise ValueError("not a row") from error
-    return [tuple.__new__(Entry, row) for row in fields]
+    for row in fields:  # a few values, shared and not held once for every file
+        row[_KIND], row[_ENCODING] = sys.intern(row[_KIND]), sys.intern(row[_ENCODING])
+    return marshal.dumps(fields)
+
+
+def unpack(repacked: bytes) -> list[Entry]:
+    return [tuple.__new__(Entry, row) for row in marshal.loads(repacked)]

@@ -26,5 +26,8 @@ def bulk() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # count them as old, without the two passes that takes
+            gc.freeze()
+            gc.unfreeze()
         if enabled:
             gc.enable()

@@ -118,6 +118,11 @@ def extents(data: bytes) -> list[Extent]:
     return found
 
 
+def extents_only(data: bytes) -> bytes:
+    """As much of a page as `extents` needs."""
+    return data[: _bounds(data)[1]]
+
+
 def segments(data: bytes) -> list[Segment]:
     table = extents(data)
     tags = data[_bounds(data)[-1] :]

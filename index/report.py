@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from . import page, tfds
@@ -17,6 +18,7 @@ from .text import count, quote
 
 _MOST_MISSING = 1000  # of one series
 _ZERO_DIGITS = str.maketrans("123456789", "0" * 9)
+_SIZE, _RECORDS = attrgetter("size"), attrgetter("records")
 _CONTENT = {Reason.BAD_EXAMPLE, Reason.MISSING_FEATURE, Reason.BAD_IMAGE}
 _HARMLESS = {Reason.BAD_STREAM_HEADER, Reason.BAD_TRAILER}
 
@@ -144,19 +146,17 @@ class Report:
     def _group(self, catalog: Catalog) -> None:
         entries = catalog.entries
         for folder, names in sorted(catalog.listing.children.items()):
-            # Names are grouped by shape first, which is much faster than a regular expression each.
-            shapes: dict[str, list[Entry]] = defaultdict(list)
+            # Neighbours mostly differ only in which digits they have, so `set_of`, which is slow,
+            # is needed only where the shape of the names changes.
             prefix = join(folder, "")
-            for name, shape in zip(
-                names, "/".join(names).translate(_ZERO_DIGITS).split("/"), strict=False
-            ):
-                entry = entries.get(prefix + name)
-                if entry and (entry.kind == "shard" or _meant_as_shard(entry)):
-                    shapes[shape].append(entry)
+            shapes = "/".join(names).translate(_ZERO_DIGITS).split("/") if names else []
+            found = (entries.get(prefix + name) for name in names)
             sets: dict[str, list[Entry]] = defaultdict(list)
-            for shape, members in shapes.items():
-                sets[set_of(prefix + shape)] += members
-                self._shard_folders.add(folder)
+            for shape, run in groupby(shapes):
+                inside = islice(found, len(list(run)))
+                if shards := [e for e in inside if e and (e.kind == "shard" or _meant_as_shard(e))]:
+                    sets[set_of(prefix + shape)] += shards
+                    self._shard_folders.add(folder)
             for name, members in sorted(sets.items()):
                 missing = list(_missing_from_series([entry.path for entry in members]))
                 self.missing += missing
@@ -165,7 +165,7 @@ class Report:
                     SetReport(
                         name if members[1:] else members[0].path,
                         len(members),
-                        sum(entry.records for entry in members),
+                        sum(map(_RECORDS, members)),
                         tuple(sorted(encodings)),
                         bool(missing) or any(e.skips or e.kind != "shard" for e in members),
                     )
@@ -175,7 +175,7 @@ class Report:
         kinds: Counter[str] = Counter(entry.kind for entry in self._odd)
         shards = [entry for entry in self._entries.values() if entry.kind == "shard"]
         wasted = [entry for entry in self._odd if entry.kind != "shard" and _meant_as_shard(entry)]
-        size = sum(entry.size for entry in shards) + sum(entry.size for entry in wasted)
+        size = sum(map(_SIZE, shards)) + sum(entry.size for entry in wasted)
         lost = sum(file.lost_bytes for file in self.problems)
         return Totals(
             files=len(self._entries),
@@ -186,7 +186,7 @@ class Report:
             unindexed_files=kinds["unindexed"],
             other_files=kinds["other"],
             missing_shards=len(self.missing),
-            records=sum(entry.records for entry in shards),
+            records=sum(map(_RECORDS, shards)),
             shard_bytes=size,
             lost_bytes=lost,
             skipped_ranges=sum(len(file.skipped) for file in self.problems),

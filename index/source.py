@@ -7,6 +7,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
 from .window import WINDOW, Blocks
@@ -18,6 +19,9 @@ SUSPECT_MACHINE = "this machine's memory, or its mount of the source, is suspect
 _MOST_BAD_SECTORS = 256
 _PROGRESS_STEP = 16 << 20
 _FILLER = b"\xa5"  # not zero, which could complete a record that can't in fact be read
+_STAT_FIELDS = attrgetter(
+    *"st_size st_mtime_ns st_ino st_mode st_uid st_gid st_atime_ns st_ctime_ns".split()
+)
 
 
 class Stat(NamedTuple):
@@ -32,8 +36,7 @@ class Stat(NamedTuple):
 
     @classmethod
     def of(cls, st: os.stat_result) -> "Stat":
-        fields = (st.st_size, st.st_mtime_ns, st.st_ino, st.st_mode, st.st_uid, st.st_gid)
-        return tuple.__new__(cls, (*fields, st.st_atime_ns, st.st_ctime_ns))
+        return tuple.__new__(cls, _STAT_FIELDS(st))
 
     @property
     def version(self) -> tuple[int, int, int]:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from . import database
 from .child import Child, ChildDied
 from .database import DATA, PAGE, ROW, Changes, Damaged
-from .entry import Entry, decode
+from .entry import Entry, decode, repack, unpack
 from .errors import Error, IndexDamaged, cause_of
 from .location import Location
 from .page import DIGEST, Page, page_names
@@ -54,7 +54,7 @@ class Store:
         with self._lock:
             if self.location and not self._loading:
                 self._follow_replacement()
-                self._send("load", {_SCANNED, _SUSPECT, self._checks})
+                self._send("load", {_SCANNED: repack, self._checks: repack, _SUSPECT: _join})
                 self._loading = True
 
     def load(self) -> Rows:
@@ -63,12 +63,14 @@ class Store:
         with self._lock:
             self.start_loading()
             self._loading = False
-            rows, pages = self._receive()
             with self.decoding():
-                scanned = {entry.path: entry for entry in decode(rows[_SCANNED])}
-                checked = {e.path: e for e in decode(rows[self._checks])} if self._checks else {}
+                rows, pages = self._receive()
+        scanned, checked = (
+            {entry.path: entry for batch in rows.pop(sort, ()) for entry in unpack(batch)}
+            for sort in (_SCANNED, self._checks)
+        )
         named = sum(len(e.pages) + len(e.blocks) for e in (*scanned.values(), *checked.values()))
-        suspects = set(map(os.fsdecode, rows[_SUSPECT]))
+        suspects = set(os.fsdecode(_join(rows[_SUSPECT])).split("\0"))
         return Rows(scanned, checked, suspects, pages * DIGEST > named)
 
     def page(self, name: str) -> bytes:
@@ -220,6 +222,10 @@ class Store:
         assert self.location
         advice = "Check its space and permissions, or choose another folder with --index."
         return Error(self.location.folder, f"can't use the index: {cause_of(error)}", advice)
+
+
+def _join(paths: list[bytes]) -> bytes:
+    return b"\0".join(paths)
 
 
 def _row_key(path: str, sort: bytes) -> bytes:

@@ -169,6 +169,7 @@ class _Survey:
         self._split = split
         self._blank = Entry(path, file.size, file.stat.mtime, "partial")
         self._named = is_shard_name(path)
+        self._tables: list[bytes] = []
         self._checksums: list[tuple[int, int, int]] = []
 
     def run(self) -> Entry:
@@ -185,13 +186,14 @@ class _Survey:
     def still_true(self, entry: Entry) -> bool:
         """Whether all that was kept is still there, as it is when a writer only appends."""
         window = Window(self._file)
+        kept = [extent[:3] for table in self._tables for extent in page.extents(table)]
         return entry.kind != "shard" or all(
-            crc32c(window.view(offset, size)) == crc for offset, size, crc in self._checksums
+            crc32c(window.view(offset, size)) == crc for offset, size, crc in kept or self._checksums
         )
 
     def _emit_plain(self, item: Page | int) -> None:
         if isinstance(item, Page):
-            self._checksums += [extent[:3] for extent in page.extents(item.data)]
+            self._tables.append(page.extents_only(item.data))
         self._outlet(item)
 
     def _identify(self, source: Patient) -> Entry:

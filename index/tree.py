@@ -128,12 +128,12 @@ class Tree:
             raise Error(os.path.join(self.root, folder), cause, "Leave it out with --exclude.")
         above = (*above, real)
         skipped = {os.path.basename(path) for path in hidden if os.path.dirname(path) == real}
-        names, inner = [], []
+        names, inner, prefix = [], [], join(folder, "")
         fd = os.open(self.reach(real), os.O_RDONLY | os.O_DIRECTORY)
         try:
             own = Stat.of(os.fstat(fd))
             for name in sorted(os.listdir(fd)):
-                path = join(folder, name)
+                path = prefix + name
                 if name in skipped or (self._excluded and self.excludes(path)):
                     continue
                 try:

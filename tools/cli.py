@@ -309,5 +309,10 @@ def main(argv: list[str] | None = None) -> NoReturn:
         advice = "Put that right, and run the command again."
         print(f"tfrecordfs: {subject}{printable(cause_of(error))}. {advice}", file=sys.stderr)
         code = 1
+    finish(code)
+
+
+def finish(code: int) -> NoReturn:
+    """Exit at once. There is nothing left to save, and freeing a large catalog takes time."""
     sys.stderr.flush()
-    os._exit(code)  # there is nothing left to save, and freeing a large catalog takes time
+    os._exit(code)

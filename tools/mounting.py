@@ -9,6 +9,7 @@ from typing import Any
 from tfrecordfs.index.text import amount, count, quote
 from tfrecordfs.vfs import control, mountpoint
 
+from .cli import finish
 from .render import Terminal
 
 
@@ -25,7 +26,7 @@ def mount(args: Namespace) -> None:
 
         if not args.foreground:
             announce(f"Log: {quote(daemon.detach(view, options)[1])}")
-            return
+            finish(0)
         path = None
         if args.log:
             path, fd = logs.open_file(args.log, view.dataset.tree.source, options.point)

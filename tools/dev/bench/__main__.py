@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. Run it through tools/dev/bench.sh, on an idle machine."""
+"""Prints the tables of docs/performance.md. Run it through tools/dev/bench.sh."""
 
 import argparse
 import tempfile

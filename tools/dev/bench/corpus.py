@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import gzip
 import os
 import random
 from collections.abc import Iterator
@@ -9,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from isal import igzip
 
 from tfrecordfs.index.framing import frame
 
@@ -57,7 +57,7 @@ def make(name: str, root: Path) -> Corpus:
         (draft := root / "draft").mkdir(parents=True, exist_ok=True)
         for number in range(recipe.shards):
             path = draft / f"train-{number:05}-of-{recipe.shards:05}"
-            with igzip.open(path, "wb") if recipe.gzip else open(path, "wb") as file:
+            with gzip.open(path, "wb", 4) if recipe.gzip else open(path, "wb") as file:
                 for chunk in _chunks(sizes, number, recipe.gzip):
                     file.write(chunk)
         draft.rename(folder)

@@ -4,6 +4,7 @@ import os
 import random
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -49,6 +50,21 @@ def index(rig: Rig) -> Iterator[Row]:
             )
         )
     yield from later
+    yield _ceiling(rig)
+
+
+def _ceiling(rig: Rig) -> Row:
+    """What a second core is worth on this machine, with nothing shared and nothing serial."""
+    data = rig.corpus("110 kB")
+
+    def side_by_side(count: int) -> float:
+        started = time.perf_counter()
+        with ProcessPoolExecutor(count) as pool:
+            list(pool.map(_scan, [data.folder] * count, [data.records] * count))
+        return time.perf_counter() - started
+
+    took = rig.medians({count: partial(side_by_side, count) for count in (1, 2)})
+    return Row("for comparison: two independent scans against one", times(2 * took[1] / took[2]))
 
 
 def search(rig: Rig) -> Iterator[Row]:
@@ -99,7 +115,7 @@ def _scan(folder: Path, expected: int) -> float:
 
 
 def size(rig: Rig) -> Iterator[Row]:
-    for name in ("110 kB", "1 kB", "100 B"):
+    for name in ("110 kB", "1 kB", "100 B", "one shard"):
         data = rig.corpus(name)
         rig.index(data.folder, data.records)
         used = (rig.scratch / "index" / "data.mdb").stat().st_size

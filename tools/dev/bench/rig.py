@@ -52,9 +52,9 @@ def check_count(summary: str, records: int) -> None:
         raise AssertionError(f"expected {records} records: {summary}")
 
 
-def peak_megabytes(pid: int) -> float:
+def megabytes(pid: int, measure: str) -> float:
     status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6
+    return int(re.findall(rf"{measure}:\s+(\d+)", status)[0]) * 1024 / 1e6
 
 
 class Rig:
@@ -150,13 +150,13 @@ class Rig:
         return json.loads(timed(COMMAND, "status", self.point, "--json")[1])
 
     def daemon_megabytes(self) -> float:
-        """Peak resident memory of the daemon and of the helper that holds its index."""
+        """The daemon's peak resident memory, plus its index helper's less the mapped index."""
         state = self.status()
-        total = peak_megabytes(state["pid"])
+        total = megabytes(state["pid"], "VmHWM")
         for maps in Path("/proc").glob("[0-9]*/maps"):
             with suppress(OSError):
                 if f"{state['index']}/data.mdb" in maps.read_text():
-                    total += peak_megabytes(int(maps.parent.name))
+                    total += megabytes(int(maps.parent.name), "RssAnon")
         return total
 
     def _reader(self, python: str) -> "subprocess.Popen[str]":

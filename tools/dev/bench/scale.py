@@ -1,5 +1,6 @@
 """Very many shards, and very large shards and records."""
 
+import gzip
 import os
 import subprocess
 import sys
@@ -8,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from isal import igzip
 from reading import drain
 from rig import COMMAND, Rig, Row, check_count, timed, times
 
@@ -96,7 +96,7 @@ def _measure(rig: Rig, count: int) -> dict[Any, float]:
     return rig.medians(
         {
             "first index": partial(rig.index, folder, 4 * count),
-            "find": lambda: timed("find", folder, "-printf", "%s %T@\n")[0],
+            "find": lambda: timed("find", folder, "-printf", "%s\n")[0],
             "frozen mount": partial(mount, "frozen mount", "--index", published, "--frozen"),
             "remount": partial(mount, "remount"),
             "bindfs": bindfs,
@@ -115,7 +115,7 @@ def large(rig: Rig) -> Iterator[Row]:
     for number, (name, (chunks, records, compress)) in enumerate(cases.items()):
         (folder := rig.scratch / f"large-{number}").mkdir()
         path = folder / "shard"
-        with igzip.open(path, "wb") if compress else open(path, "wb") as file:
+        with gzip.open(path, "wb") if compress else open(path, "wb") as file:
             size = sum(map(file.write, chunks))
         indexer = _index_megabytes(folder, records)
         with rig.mounted(folder, 0, "--encoding", "none"):
