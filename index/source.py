@@ -20,7 +20,16 @@ _MOST_BAD_SECTORS = 256
 _PROGRESS_STEP = 16 << 20
 _FILLER = b"\xa5"  # not zero, which could complete a record that can't in fact be read
 _STAT_FIELDS = attrgetter(
-    *"st_size st_mtime_ns st_ino st_mode st_uid st_gid st_atime_ns st_ctime_ns".split()
+    *[
+        "st_size",
+        "st_mtime_ns",
+        "st_ino",
+        "st_mode",
+        "st_uid",
+        "st_gid",
+        "st_atime_ns",
+        "st_ctime_ns",
+    ]
 )
 
 

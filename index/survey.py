@@ -188,7 +188,8 @@ class _Survey:
         window = Window(self._file)
         kept = [extent[:3] for table in self._tables for extent in page.extents(table)]
         return entry.kind != "shard" or all(
-            crc32c(window.view(offset, size)) == crc for offset, size, crc in kept or self._checksums
+            crc32c(window.view(offset, size)) == crc
+            for offset, size, crc in kept or self._checksums
         )
 
     def _emit_plain(self, item: Page | int) -> None:

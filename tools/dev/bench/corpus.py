@@ -1,15 +1,14 @@
 """The benchmark's data. Record sizes vary by a fifth either way, as those of real data do."""
 
 import ctypes
-import mmap
 import gzip
+import mmap
 import os
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
-
 
 from tfrecordfs.index.framing import frame
 

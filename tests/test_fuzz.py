@@ -1,0 +1,13 @@
+"""The fuzz targets on seeded random input, and on what the fuzzer has found."""
+
+import random
+
+import pytest
+from fuzz_targets import SEEDS, TARGETS
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_random_input(name):
+    rng = random.Random(name)
+    for data in [*SEEDS, *(rng.randbytes(rng.randrange(200)) for _ in range(500))]:
+        TARGETS[name](data)

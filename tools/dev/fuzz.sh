@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# fuzz.sh scanner|codecs|decoder|kernels [SECONDS]
+# Fuzzes a target of tests/fuzz_targets.py. For `kernels`, the C is built with ASan and UBSan.
+set -euo pipefail
+source "$(dirname "$0")/setup.sh"
+
+need_project
+quietly pip install atheris pytest
+work=$(mktemp -d)
+echo "The corpus and any finding go to $work" >&2
+mkdir "$work/corpus"
+
+if [[ $1 == kernels ]]; then
+    need_packages clang
+    cp -r "$(python -c 'import tfrecordfs; print(*tfrecordfs.__path__)')" "$work"
+    include=$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+    checks=(-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -fsanitize-trap=undefined)
+    clang -O2 -g -shared -fPIC "${checks[@]}" -I"$include" "$root/index/_native.c" \
+        -o "$(echo "$work"/tfrecordfs/index/_native.*.so)"
+    LD_PRELOAD=$(python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
+    export LD_PRELOAD PYTHONPATH=$work PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0
+fi
+cd "$work"
+exec python "$root/tests/fuzz.py" "$1" corpus -max_total_time="${2:-600}" -max_len=1024 -timeout=20

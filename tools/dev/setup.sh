@@ -1,0 +1,76 @@
+# Sourced by the scripts beside it: installs what they need on Debian or Ubuntu.
+# Python environments go to .venv* in the checkout.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+export NO_GCE_CHECK=true TF_CPP_MIN_LOG_LEVEL=3 PIP_DISABLE_PIP_VERSION_CHECK=1
+
+# The tests start nginx and Samba themselves, on 127.0.0.1. Debian would start them on every address.
+install_without_starting='
+policy=/usr/sbin/policy-rc.d
+if [[ ! -e $policy ]]; then
+    trap "rm $policy" EXIT
+    printf "#!/bin/sh\nexit 101\n" >$policy && chmod +x $policy
+fi
+DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
+for name; do
+    case $name in
+    nginx*) systemctl disable nginx 2>/dev/null || true ;;
+    samba) systemctl disable smbd nmbd 2>/dev/null || true ;;
+    esac
+done'
+
+installed() {
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]
+}
+
+# need_packages NAME... Newer releases know some libraries as NAMEt64.
+need_packages() {
+    local name missing=() wanted=() as_root=()
+    for name; do
+        installed "$name" || installed "${name}t64" || missing+=("$name")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || as_root=(sudo)
+    echo "Installing ${missing[*]}" >&2
+    "${as_root[@]}" apt-get update -qq
+    for name in "${missing[@]}"; do
+        if [[ -n $(apt-cache pkgnames "${name}t64") ]]; then name+=t64; fi
+        wanted+=("$name")
+    done
+    "${as_root[@]}" bash -ec "$install_without_starting" bash "${wanted[@]}" >/dev/null
+}
+
+# need_project [EXTRAS] Installs the checkout as a user would, and puts its command on PATH.
+need_project() {
+    need_packages fuse3 python3-venv python3-dev gcc libc6-dev
+    [[ -x $root/.venv/bin/pip ]] || "${PYTHON:-/usr/bin/python3}" -m venv "$root/.venv"
+    echo "Installing tfrecordfs${1:+[$1]} in $root/.venv" >&2
+    rm -rf "$root/build" # setuptools would reuse what an earlier build left there
+    quietly "$root/.venv/bin/pip" install "$root${1:+[$1]}"
+    rm -rf "$root/build" "$root/tfrecordfs.egg-info"
+    PATH=$root/.venv/bin:$PATH
+}
+
+# TensorFlow 1.15 needs Python 3.7: pyenv's if there is one, or else conda-forge's.
+need_tensorflow_1() {
+    local folder=$root/.venv-tf1 python
+    export TF1_PYTHON=${TF1_PYTHON:-$folder/bin/python}
+    [[ $TF1_PYTHON != "$folder/bin/python" || -e $folder/done ]] && return 0
+    echo "Installing TensorFlow 1.15 in $folder" >&2
+    python=$(compgen -G "${PYENV_ROOT:-$HOME/.pyenv}/versions/3.7.*/bin/python" | tail -n 1) || true
+    if [[ -n $python ]]; then
+        "$python" -m venv "$folder"
+    else
+        quietly pip install py-rattler
+        python "$root/tools/dev/python37.py" "$folder"
+    fi
+    quietly "$TF1_PYTHON" -m pip install --upgrade pip
+    quietly "$TF1_PYTHON" -m pip install tensorflow==1.15.5 'protobuf<3.21'
+    touch "$folder/done"
+}
+
+# Shows a command's output only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1) || { echo "$output" >&2; return 1; }
+}
