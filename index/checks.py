@@ -18,7 +18,8 @@ from .inflate import Inflated
 from .kernel import crc32c
 from .layout import Segment, Skip
 from .source import Patient, SourceFile
-from .survey import Emit, Surveyed
+from .spans import Emit
+from .survey import Surveyed
 from .window import Source, read
 
 
@@ -96,7 +97,7 @@ class _Sieve:
             return data[start - first.offset : stop - first.offset]
 
         if any(crc32c(cut(offset, offset + size)) != crc for offset, size, crc, _, _ in batch):
-            raise OSError(errno.EIO, "it no longer matches the index; index it with --rescan")
+            raise OSError(errno.EIO, "it no longer matches the index")
         records = list(first.records())
         payloads = [bytes(cut(at + HEADER, at + size - FOOTER)) for at, size, _ in records]
         faults = self._judge.faults(payloads)

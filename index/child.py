@@ -35,7 +35,15 @@ class Child:
             self._pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=actions, setsid=True)
         for _, fd in streams:
             os.close(fd)
+        self.adopt()
         self._requests, self._replies = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
+
+    def adopt(self) -> None:
+        self._user = os.getpid()
+
+    def is_ours(self) -> bool:
+        """False in a fork, until it adopts the helper."""
+        return self._user == os.getpid()
 
     def send(self, function: Callable[..., Any], *args: object, emits: bool = False) -> None:
         """Start a call. If it `emits`, its first argument is a way to send items back early."""
@@ -57,6 +65,7 @@ class Child:
 
     def close(self, wait: bool = True) -> None:
         """Without `wait`, the helper goes on serving a fork of this process."""
+        wait = wait and self.is_ours()
         if wait:
             self.send(os._exit, 0)  # a fork may be holding the pipe open
         with suppress(BrokenPipeError):

@@ -4,8 +4,10 @@ LMDB trusts its file, and dies of SIGBUS or SIGABRT when that trust is misplaced
 only ever runs in a helper process, which `store` starts and outlives. It keeps one database open.
 """
 
+import errno
 import fcntl
 import os
+import resource
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -151,7 +153,9 @@ class Database:
             yield
         except self._lmdb.Error as error:
             code = getattr(error, "code", 0)
-            if isinstance(code, int) and code > 0 and code != 22:
+            # A damaged size in the file's header asks for a map that can't be had.
+            unlimited = resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
+            if code > 0 and code != errno.EINVAL and not (code == errno.ENOMEM and unlimited):
                 raise OSError(code, os.strerror(code)) from None
             raise Damaged(str(error).rpartition(": ")[2]) from None
         except (MemoryError, OverflowError, SystemError, struct.error):

@@ -15,6 +15,7 @@ from .errors import Error, IndexDamaged
 from .heap import bulk
 from .kernel import NATIVE
 from .location import locate
+from .names import is_partial_download
 from .runners import Cluster, Local, Runner, allowed_cores
 from .schedule import Progress, Schedule, Work
 from .source import Stat
@@ -127,6 +128,9 @@ class Dataset:
             known = rows.scanned.get(path)
             if not stat.S_ISREG(mode):
                 entries[path] = Entry(path, 0, 0, "other", "special")
+            elif is_partial_download(path) and path.rpartition(".")[0] in listing.files:
+                # Its records are in the finished file too, and must not be read twice.
+                entries[path] = Entry(path, size, mtime, "other", "partial_download")
             elif known and known.size == size and (frozen or known.mtime == mtime):
                 entries[path] = known
                 if not frozen and (known.kind == "partial" or known.retry or path in suspects):
@@ -191,7 +195,12 @@ class Dataset:
         work = [Work(e) for e in entries.values() if e.kind == "shard" and e.path not in results]
         if work and not self.options.scheduler:
             _require_tensorflow()
-        return {**results, **self._run("checking", work, progress)}
+        results.update(self._run("checking", work, progress))
+        # A check is the first to read a shard since its scan, and may be the first to meet rot.
+        failed = [Work(Entry(*e[:3], "partial"), True) for e in results.values() if not e.is_shard]
+        entries.update(again := self._run("scanning", failed, progress))
+        work = [Work(entry) for entry in again.values() if entry.kind == "shard"]
+        return {**results, **again, **self._run("checking", work, progress)}
 
     def _run(
         self,

@@ -36,6 +36,7 @@ class Entry(NamedTuple):
     lost: int = 0  # bytes of the file; in proportion, for bytes that were skipped after inflating
     blocks: str = ""  # compressed shards: the page with a CRC for each MiB of the file
     members: int = 0  # compressed shards: how many, or 0 if the compression itself is damaged
+    expected: Encoding = "none"  # for records that lay bare in a ruined stream: what it was
     note: str = ""
     scanned: int = 0
     basis: str = ""  # after content checks: the digest of the pages that were checked
@@ -55,6 +56,11 @@ class Entry(NamedTuple):
     def is_shard(self) -> bool:
         """Whether readers meet it as a shard, even an empty one."""
         return self.kind in ("shard", "unusable")
+
+    @property
+    def outward_encoding(self) -> Encoding:
+        """What its readers take it for."""
+        return self.expected if self.encoding == "none" else self.encoding
 
     @property
     def intact(self) -> bool:

@@ -11,9 +11,9 @@ from copy import copy
 from typing import Any
 
 from .entry import Encoding
-from .framing import claimed_length
+from .framing import HEADER, claimed_length
 from .layout import Reason, Skip
-from .window import WINDOW, Source, gather, read
+from .window import WINDOW, Memory, Source, gather, read
 
 GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\x03"
 ZLIB_HEADER = b"\x78\x9c"
@@ -37,6 +37,14 @@ def encoding_of(head: bytes | bytearray) -> Encoding:
         return "gzip"
     if len(head) >= 2 and head[0] & 0x8F == 8 and not head[1] & 0x20:
         return "none" if (head[0] << 8 | head[1]) % 31 else "zlib"
+    return "none"
+
+
+def encoding_despite_damage(head: bytes) -> Encoding:
+    """The encoding under which `head` starts with a record, even if its magic number is gone."""
+    for encoding in ("gzip", "zlib"):
+        if claimed_length(read(Inflated(Memory(head), encoding, True), 0, HEADER)) is not None:
+            return encoding
     return "none"
 
 

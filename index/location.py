@@ -9,6 +9,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ class Location(NamedTuple):
         elif sort == PUBLISHED:
             advice = "Add --frozen to use it, or `tfrecordfs publish` to bring it up to date."
             raise Error(self.folder, "this index is published, and never changes", advice)
-        elif sort is None:
+        elif sort is None or not self._is_for_our_source():
             try:
                 os.makedirs(self.folder, 0o700, exist_ok=True)
                 with open(self.marker, "wb", opener=private) as marker:
@@ -53,6 +54,28 @@ class Location(NamedTuple):
             except OSError as error:
                 cause = f"can't make an index here: {cause_of(error)}"
                 raise Error(self.folder, cause, "Choose another folder with --index.") from None
+
+    def _is_for_our_source(self) -> bool:
+        """Files of two sources can agree in name, size and mtime, so rows never pass between."""
+        with open(self.marker, "rb") as marker:
+            owner = os.fsdecode(marker.read(1 << 16))
+        if owner in ("", self.source):
+            return True
+        if os.path.lexists(owner):
+            cause = f"this is the index of another source, {quote(owner)}"
+            raise Error(self.folder, cause, "It was left alone. Give each source its own --index.")
+        log.warning(
+            "The index in %s was made for a path that is gone; rebuilding it.", quote(self.folder)
+        )
+        remove_database(self.folder)
+        return False
+
+
+def remove_database(folder: str) -> None:
+    """Processes that have it open keep what they have."""
+    for name in (DATA, "lock.mdb"):
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(folder, name))
 
 
 def private(path: str, flags: int) -> int:

@@ -7,7 +7,7 @@ _SHARD = re.compile(rf"(?:\.(?:tfrecords?|tfrec|record)|-\d+-of-\d+){_COMPRESSED
 _CHECKPOINT = re.compile(r"\.data-\d{5}-of-\d{5}\Z")
 _SERIES = re.compile(r"(.*-)([0-9]{1,9})(-of-([0-9]{1,9})(?![0-9]).*)", re.I | re.S)
 _DIGITS = re.compile(r"[0-9]+")
-_DOWNLOAD = re.compile(r"\.(?:part|partial|crdownload|download|gstmp|incomplete)\Z", re.I)
+_DOWNLOAD_SUFFIXES = (".part", ".partial", ".crdownload", ".download", ".gstmp", ".incomplete")
 
 OFFSET_INDEX_SUFFIXES = (".idx", ".index", ".tfindex")
 
@@ -28,7 +28,7 @@ def is_shard_name(path: str) -> bool:
 
 
 def is_partial_download(path: str) -> bool:
-    return bool(_DOWNLOAD.search(path))
+    return path.endswith(_DOWNLOAD_SUFFIXES)
 
 
 def set_of(path: str) -> str:
@@ -40,4 +40,8 @@ def set_of(path: str) -> str:
 def place_in_series(name: str) -> tuple[str, str, str, str] | None:
     """For `train-00003-of-00010.gz`: ("train-", "00003", "-of-00010.gz", "00010")."""
     match = _SERIES.fullmatch(name)
-    return (match[1], match[2], match[3], match[4]) if match else None
+    return (
+        (match[1], match[2], match[3], match[4])
+        if match and not is_partial_download(name)
+        else None
+    )

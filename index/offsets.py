@@ -28,4 +28,5 @@ def measure(path: str, source: Source) -> Totals | None:
     except (ValueError, IndexError):
         return None
     lines = sum(bytes(chunk).count(b"\n") for chunk in Window(source).chunks(0, size))
+    lines += read(source, size - 1, 1) != b"\n"
     return Totals(records=lines, kept=described)

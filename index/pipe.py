@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from .entry import Encoding
+from .errors import Error, cause_of
 from .framing import claimed_length
 from .inflate import LOOK_BACK, Inflated, encoding_of
-from .kernel import crc32c
+from .kernel import crc32c, find_header
 from .layout import Skip
 from .scanner import LOOK_AHEAD, Scanner
 from .sniff import CONTENTS, HEAD, identify
@@ -65,10 +66,27 @@ class _Backlog:
         return memoryview(block)
 
     def _spill(self, data: bytes | bytearray) -> int:
-        self._overflow = self._overflow or tempfile.TemporaryFile()  # noqa: SIM115
-        offset = self._overflow.seek(0, 2)
-        self._overflow.write(data)
+        try:
+            self._overflow = self._overflow or tempfile.TemporaryFile()  # noqa: SIM115
+            offset = self._overflow.seek(0, 2)
+            self._overflow.write(data)
+        except OSError as error:
+            cause = f"can't hold a large record or stretch of damage: {cause_of(error)}"
+            raise Error(tempfile.gettempdir(), cause, "Set TMPDIR to a folder with room.") from None
         return offset
+
+
+def _encoding(head: bytes) -> Encoding:
+    """There is no going back in a pipe, so its first MiB decides."""
+    if CONTENTS[identify(head[:HEAD])].container:
+        return "none"
+    for encoding in ("gzip", "zlib"):
+        inflated = read(Inflated(Memory(head), encoding, True), 0, WINDOW)
+        if find_header(inflated) >= 0 and (encoding_of(head) == encoding or find_header(head) < 0):
+            return encoding
+    magic = encoding_of(head)
+    inflates = magic != "none" and len(read(Inflated(Memory(head), magic, True), 0, HEAD)) == HEAD
+    return magic if inflates else "none"
 
 
 class Pipe:
@@ -81,10 +99,9 @@ class Pipe:
         self._raw = _Backlog(lambda _: stream.read(WINDOW))
         head = bytes(read(self._raw, 0, WINDOW))
         if claimed_length(head) is None:
-            if (encoding := encoding_of(head)) != "none":
-                inflated = bytes(read(Inflated(Memory(head), encoding, True), 0, HEAD))
-                if len(inflated) == HEAD or claimed_length(inflated) is not None:
-                    self.encoding, head = encoding, inflated
+            self.encoding = _encoding(head)
+            if self.encoding != "none":
+                head = bytes(read(Inflated(Memory(head), self.encoding, True), 0, HEAD))
             self.content = identify(head[:HEAD]) if claimed_length(head) is None else ""
 
     def chunks(self, on_skip: Callable[[Skip], None]) -> Iterator[bytearray]:

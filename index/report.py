@@ -7,7 +7,7 @@ from itertools import groupby, islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from . import page, tfds
+from . import page, pairing, tfds
 from .dataset import Catalog, Dataset
 from .entry import Entry
 from .errors import LossError
@@ -41,6 +41,12 @@ class FileReport(NamedTuple):
     def damaged(self) -> bool:
         """Whether a better copy of the file would give more."""
         return any(skip.reason not in _CONTENT for skip in self.skipped)
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether its end is gone, and with it an unknown number of bytes."""
+        ends = (Reason.TRUNCATED, Reason.UNCLOSED_STREAM)
+        return any(skip.reason in ends for skip in self.skipped)
 
 
 class SetReport(NamedTuple):
@@ -92,6 +98,10 @@ class Report:
                 audit = tfds.audit(dataset.tree, entry.path, entries)
                 self.missing += audit.missing
                 self.corrected_tfds += [entry.path] if audit.corrected else []
+        indexes = [entry for entry in self._odd if entry.content == "offset_index"]
+        self.corrected_indexes = sorted(
+            i.path for i, _ in pairing.outdated(dataset, indexes, entries)
+        )
         absent = {p for p in self.missing if p not in entries and not dataset.tree.excludes(p)}
         self.missing = sorted(absent)
         self.totals = self._add_up(catalog.scanned)
@@ -125,12 +135,16 @@ class Report:
             "sets": [{**each._asdict(), "encodings": list(each.encodings)} for each in self.sets],
             "missing": self.missing,
             "corrected_tfds": self.corrected_tfds,
+            "corrected_indexes": self.corrected_indexes,
             "totals": self.totals._asdict(),
         }
 
     def enforce(self) -> None:
         """Raise LossError if more is lost than the options allow."""
         require_loss_within(self.source, self.totals.loss_percent, self._options.max_loss)
+        if self._options.max_loss == 0 and any(file.uncounted_loss for file in self.problems):
+            cause = "a shard is cut short, and --max-loss is 0%"
+            raise LossError(self.source, cause, "Replace the damaged files, or raise --max-loss.")
         if self._options.allow_empty:
             return
         if empty := [each.name for each in self.sets if not each.records]:
@@ -160,7 +174,7 @@ class Report:
             for name, members in sorted(sets.items()):
                 missing = list(_missing_from_series([entry.path for entry in members]))
                 self.missing += missing
-                encodings = {entry.encoding for entry in members if entry.records}
+                encodings = {entry.outward_encoding for entry in members if entry.records}
                 self.sets.append(
                     SetReport(
                         name if members[1:] else members[0].path,
@@ -200,7 +214,7 @@ class Report:
             skipped, lost = (Skip(0, entry.size, _why_left_out(entry)),), entry.size
         uncounted = any(skip.reason not in _CONTENT | _HARMLESS for skip in skipped)
         kept = (entry.records, entry.kept) if entry.kind == "shard" else (0, 0)
-        known = (entry.path, entry.kind, entry.encoding, entry.size, *kept)
+        known = (entry.path, entry.kind, entry.outward_encoding, entry.size, *kept)
         return FileReport(*known, lost, skipped, uncounted, entry.content, *_diagnose(entry))
 
 

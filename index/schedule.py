@@ -13,6 +13,7 @@ from contextlib import suppress
 from queue import Empty
 from typing import NamedTuple
 
+from . import spans
 from .checks import Checks, check_shard
 from .child import ChildDied
 from .entry import Entry
@@ -20,8 +21,9 @@ from .errors import cause_of
 from .page import Page
 from .runners import Done, Runner
 from .source import SUSPECT_MACHINE
+from .spans import Changed, Span, scan_span
 from .store import Store
-from .survey import SPAN, Changed, Span, Surveyed, extended, scan_span, survey
+from .survey import Surveyed, extended, survey
 from .text import quote
 from .tree import Tree
 
@@ -97,11 +99,11 @@ class Schedule:
         while self._running < self._runner.capacity:
             if self._splitting:
                 file = self._splitting[0]
-                file.next_guess = max(file.next_guess, file.entry.scanned // SPAN + 1)
-                if not file.split or file.next_guess * SPAN >= file.entry.size:
+                file.next_guess = max(file.next_guess, file.entry.scanned // spans.SPAN + 1)
+                if not file.split or file.next_guess * spans.SPAN >= file.entry.size:
                     self._splitting.popleft()
                 else:
-                    self._submit_span(file, file.next_guess * SPAN, guess=True)
+                    self._submit_span(file, file.next_guess * spans.SPAN, guess=True)
                     file.next_guess += 1
             elif not waiting:
                 break
@@ -131,8 +133,8 @@ class Schedule:
         self._submit_span(file, file.entry.scanned, guess=False)
 
     def _submit_span(self, file: _File, start: int, guess: bool) -> None:
-        file.guesses[start // SPAN] = None
-        self._submit(_Task(file, start // SPAN, guess), scan_span, file.entry, start, guess)
+        file.guesses[start // spans.SPAN] = None
+        self._submit(_Task(file, start // spans.SPAN, guess), scan_span, file.entry, start, guess)
 
     def _submit(self, task: _Task, job: Callable[..., object], *args: object) -> None:
         self._running += 1
@@ -171,9 +173,9 @@ class Schedule:
         file.guesses[task.span] = span
         while file.entry.kind == "partial":
             start = file.entry.scanned
-            if start // SPAN in file.guesses and file.guesses[start // SPAN] is None:
+            if start // spans.SPAN in file.guesses and file.guesses[start // spans.SPAN] is None:
                 return
-            ready = file.guesses.pop(start // SPAN, None)
+            ready = file.guesses.pop(start // spans.SPAN, None)
             if ready is None or ready.start != start:
                 self._submit_span(file, start, guess=False)
                 return

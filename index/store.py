@@ -21,7 +21,7 @@ from .child import Child, ChildDied
 from .database import DATA, PAGE, ROW, Changes, Damaged
 from .entry import Entry, decode, repack, unpack
 from .errors import Error, IndexDamaged, cause_of
-from .location import Location
+from .location import Location, remove_database
 from .page import DIGEST, Page, page_names
 from .text import quote
 
@@ -133,6 +133,11 @@ class Store:
         rows = {self._key_of(entry): entry.encode() for entry in entries}
         self._call("copy", target, rows, [key for row in rows.values() for key in _page_keys(row)])
 
+    def adopt(self) -> None:
+        """In a fork whose parent lets go: take its helper over, with the index that it has open."""
+        if self._child:
+            self._child.adopt()
+
     def close(self, wait: bool = True) -> None:
         with self._lock:
             if self._child:
@@ -174,6 +179,8 @@ class Store:
 
     def _call(self, method: str, *args: object) -> Any:
         with self._lock:
+            if self._child and not self._child.is_ours():
+                self.close()  # a fork must not share its parent's pipe, and starts its own helper
             if self._loading:
                 self._loading = False
                 self._receive()
@@ -199,9 +206,7 @@ class Store:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 fcntl.flock(folder, fcntl.LOCK_EX)
                 if self._seen in (None, self._identity()):  # else another process has done it
-                    for name in (DATA, "lock.mdb"):
-                        with suppress(FileNotFoundError):
-                            os.unlink(name, dir_fd=folder)
+                    remove_database(self.location.folder)
             finally:
                 os.close(folder)
         except OSError as error:

@@ -1,4 +1,4 @@
-"""The indexer's jobs: find out what one file is, and scan it or a span of it.
+"""The indexer's first job for each file: find out what it is, and scan it unless it is large.
 
 Jobs share no state, so threads, helper processes and Dask workers all run this same code. Each
 takes `emit` first, and passes it finished pages and counts of bytes done.
@@ -7,48 +7,29 @@ takes `emit` first, and passes it finished pages and counts of bytes done.
 import errno
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import offsets, page
+from . import offsets, page, spans
 from .entry import Encoding, Entry
 from .framing import OVERHEAD, claimed_length
-from .inflate import Inflated, StreamDamaged, encoding_of
+from .inflate import Inflated, StreamDamaged, encoding_despite_damage, encoding_of
 from .kernel import crc32c
-from .layout import Reason, Segment, Skip
+from .layout import Segment, Skip
 from .names import is_shard_name
-from .page import Page, Totals, paginate
+from .page import Page, paginate
 from .scanner import END, Scanner
 from .sniff import CONTENTS, HEAD, identify
-from .source import SECTOR, Patient, SourceFile
-from .window import WINDOW, Blocks, Memory, Source, Window, read
+from .source import Patient, SourceFile
+from .spans import Emit, Span
+from .window import WINDOW, Blocks, Source, Window, read
 
-Emit = Callable[[Page | int], None]
-
-SPAN = 64 << 20  # pages always break here, so the result is the same however work was shared
 _ATTEMPTS = 3
-
-
-class Changed(Exception):
-    """The file is no longer the one whose scan was begun."""
 
 
 class Surveyed(NamedTuple):
     entry: Entry
     healed: bool  # something read badly once and then read well
-
-
-class Span(NamedTuple):
-    start: int
-    end: int
-    totals: Totals
-    healed: bool
-    holes: bool
-
-    @classmethod
-    def nothing(cls) -> "Span":
-        """A guess that no other span will end at."""
-        return cls(-1, -1, Totals(), False, False)
 
 
 def survey(emit: Emit, location: str, path: str, fresh: bool, split: bool) -> Surveyed:
@@ -68,20 +49,6 @@ def survey(emit: Emit, location: str, path: str, fresh: bool, split: bool) -> Su
     raise OSError(errno.EBUSY, "it was rewritten during each of three scans")
 
 
-def scan_span(emit: Emit, location: str, entry: Entry, start: int, guess: bool) -> Span:
-    """Scan on to the next multiple of SPAN. With `guess`, `start` may be inside a record."""
-    with SourceFile(location) as file:
-        if file.stat[:2] == (entry.size, entry.mtime):
-            try:
-                span = _scan_span(emit, file, start, guess)
-            except OSError:
-                if not file.changed():
-                    raise
-            if not file.changed():
-                return span
-    raise Changed
-
-
 def extended(entry: Entry, span: Span) -> Entry:
     """A partial entry with one more span, and finished if that was the last."""
     entry = entry.with_totals(entry.totals.plus(span.totals))
@@ -90,6 +57,8 @@ def extended(entry: Entry, span: Span) -> Entry:
         return entry
     if not entry.records:
         return _recordless(entry, entry.content)._replace(verified=now())
+    if entry.skips < 2:  # a compressed stream would have left a header and a trailer
+        entry = entry._replace(expected="none")
     lost = entry.size - entry.kept
     return entry._replace(kind="shard", content="", lost=lost, scanned=0, verified=now())
 
@@ -103,62 +72,6 @@ def _recordless(entry: Entry, content: str, encoding: Encoding = "none") -> Entr
     if is_shard_name(entry.path) and content != "apple_double":
         return blank._replace(kind="unusable", lost=entry.size, retry=entry.retry)
     return blank
-
-
-def _scan_span(emit: Emit, file: SourceFile, start: int, guess: bool) -> Span:
-    stop = min(start - start % SPAN + SPAN, file.size)
-    source = Patient(file, progress=emit)
-    if guess:
-        found = Scanner(source).next_record(start, stop)
-        if found is None:
-            return Span.nothing()
-        start = found
-    scanner = Scanner(source, start)
-    # Nothing is condemned on one reading: each skipped range is searched again, from storage.
-    second_source = _Uncached(file)
-    second_opinion: Scanner | None = None
-    doubt = False
-
-    def watched(items: Iterable[Segment | Skip]) -> Iterator[Segment | Skip]:
-        nonlocal doubt, second_opinion
-        for item in items:
-            if isinstance(item, Skip) and not doubt:
-                second_opinion = second_opinion or Scanner(second_source)
-                found = second_opinion.next_record(item.offset, item.offset + item.length)
-                doubt = found is not None or second_source.failed
-            yield _blame_holes(item, source.holes)
-
-    totals = paginate(watched(scanner.scan(stop)), emit)
-    healed = source.healed
-    if doubt:
-        first, source = totals, Patient(file, doubting=True)
-        scanner = Scanner(source, start)
-        totals = paginate(watched(scanner.scan(stop)), emit)
-        healed |= totals.kept > first.kept
-    return Span(start, scanner.position, totals, healed and not source.holes, bool(source.holes))
-
-
-def _blame_holes(item: Segment | Skip, holes: set[int]) -> Segment | Skip:
-    if isinstance(item, Skip) and any(-SECTOR < hole - item.offset < item.length for hole in holes):
-        return item._replace(reason=Reason.UNREADABLE)
-    return item
-
-
-class _Uncached:
-    """One reading of a file past the page cache. After an error it has `failed`, and is empty."""
-
-    def __init__(self, file: SourceFile) -> None:
-        self.size = file.size
-        self.failed = False
-        self._file = file
-
-    def read_into(self, buffer: memoryview, offset: int) -> int:
-        wanted = max(0, min(len(buffer), self.size - offset))
-        try:
-            self.failed |= self._file.read_fresh_into(buffer[:wanted], offset) < wanted
-        except OSError:
-            self.failed = True
-        return wanted
 
 
 class _Survey:
@@ -177,8 +90,8 @@ class _Survey:
         if entry.kind == "unusable" or (self._named and entry.kind == "other"):
             entry = self._identify(Patient(self._file, doubting=True))
             self.healed |= entry.kind in ("shard", "partial")
-        while entry.kind == "partial" and not (self._split and entry.size > SPAN):
-            span = _scan_span(self._emit_plain, self._file, entry.scanned, guess=False)
+        while entry.kind == "partial" and not (self._split and entry.size > spans.SPAN):
+            span = spans.scan_open_span(self._emit_plain, self._file, entry.scanned, guess=False)
             self.healed |= span.healed
             entry = extended(entry, span)
         return entry
@@ -206,13 +119,18 @@ class _Survey:
         content = identify(head, self._blank.path)
         if CONTENTS[content].container or (CONTENTS[content].foreign and not self._named):
             return _recordless(self._blank, content)
+        if content == "zeros" and not _all_zeros(source):
+            content = "unknown"
         verdict = None
         if (encoding := self._likely_encoding(head, content)) != "none":
             verdict = self._compressed(encoding)
             if verdict.kind == "shard" or (verdict.content and CONTENTS[verdict.content].container):
                 return verdict
         if Scanner(source).next_record(0, source.size) is not None:
-            return self._blank._replace(content="damaged")
+            # Deflate stores what it can't shrink, so a ruined stream can have bare records.
+            return self._blank._replace(
+                content="damaged", expected=encoding if content == "unknown" else "none"
+            )
         if source.holes:
             raise OSError(errno.EIO, "it has bad sectors, and no records outside them")
         if encoding == "none" and content == "unknown" and self._named:
@@ -220,8 +138,6 @@ class _Survey:
             return verdict if verdict.kind == "shard" else _recordless(self._blank, content)
         if verdict and verdict.content and content == "unknown":
             return verdict
-        if content == "zeros" and not _all_zeros(source):
-            content = "unknown"
         if table := offsets.measure(self._blank.path, source):
             return _recordless(self._blank, "offset_index").with_totals(table)
         return _recordless(self._blank, content)
@@ -229,10 +145,9 @@ class _Survey:
     def _likely_encoding(self, head: bytes, content: str) -> Encoding:
         if (encoding := encoding_of(head)) != "none" or content != "unknown":
             return encoding
-        for encoding in ("gzip", "zlib"):  # the stream's header may be all that is damaged
-            if claimed_length(read(Inflated(Memory(head), encoding, True), 0, HEAD)) is not None:
-                return encoding
-        return "none"
+        if (encoding := encoding_despite_damage(head)) != "none":
+            return encoding
+        return "gzip" if self._blank.path.lower().endswith(".gz") else "none"
 
     def _compressed(self, encoding: Encoding) -> Entry:
         """An undamaged stream's own checksum vouches for the reading. Others are read again."""

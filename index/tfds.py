@@ -44,7 +44,15 @@ def audit(tree: Tree, path: str, entries: Mapping[str, Entry]) -> Audit:
                 each[key] = [str(count) for count in counts]
                 payloads = sum(e.kept - OVERHEAD * e.records for e in found if e)
                 each[_key(each, "numBytes", "num_bytes")] = str(payloads)
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        RecursionError,
+        OverflowError,
+    ):
         return Audit([], None)
     return Audit(missing, json.dumps(info, indent=2).encode() + b"\n" if changed else None)
 

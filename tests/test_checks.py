@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from driver import cli, report
-from kit import MIB, compress, example, examples, field, parse, shard, spoil, start_of, write
+from kit import MIB, compress, example, examples, field, parse, rot, shard, spoil, start_of, write
 
 
 def test_bad_images_missing_keys_and_unparsable_records(tf2, data, mount):
@@ -72,3 +72,10 @@ def without_tensorflow(*args):
 def test_without_tensorflow_the_message_says_what_to_install(data):
     result = without_tensorflow("index", write(data, {"a": shard(examples(3))}), "--check-example")
     assert result.returncode == 1 and "pip install '.[tf]'" in result.stderr
+
+
+def test_a_check_that_meets_rot_drops_only_the_rotten_record(data):
+    cli("index", write(data, {"a": shard(examples(100))}))
+    rot(data / "a", 20)
+    assert report(data, "--check-example")["totals"]["records"] == 99
+    assert report(data)["totals"]["records"] == 99

@@ -8,7 +8,7 @@ import zlib
 from contextlib import closing
 
 import pytest
-from driver import digests, report, status
+from driver import cli, digests, report, status
 from kit import (
     MIB,
     SAMPLES,
@@ -191,3 +191,28 @@ def test_the_public_samples(tf, data, mount, damaged):
     for name, (encoding, payloads) in expected.items():
         assert bool(tf.read(data / name, encoding=encoding)[1]) == damaged
         assert tf.read(point / name, encoding=encoding) == (digests(payloads), None)
+
+
+@pytest.mark.parametrize("ruin", [lambda gz: flip(gz, 12), lambda gz: bytes(512) + gz[512:]])
+def test_records_in_the_stored_blocks_of_a_ruined_stream_are_served_as_gzip(tf, data, mount, ruin):
+    payloads = [random.Random(number).randbytes(3000) for number in range(100)]
+    write(data, {"a.gz": ruin(compress(shard(payloads), "gzip", level=0))})
+    records, error = tf.read(mount(data) / "a.gz", encoding="gzip")
+    assert error is None and len(records) > 90 and set(records) < set(digests(payloads))
+    assert report(data)["files"][0]["encoding"] == "gzip"
+
+
+@pytest.mark.parametrize("zeroed", [512, 4096, 10_000])
+def test_later_members_survive_a_zeroed_head(data, zeroed):
+    members = [compress(shard([b"%d" % n * 99 for n in range(m, 9000, 2)]), "gzip") for m in (0, 1)]
+    content = bytes(zeroed) + b"".join(members)[zeroed:]
+    write(data, {"a.tfrecord": content})
+    for name in ("-", data / "a.tfrecord"):
+        served = cli("cat", name, input=content, text=False).stdout
+        assert inflate(served, "gzip") == inflate(members[1], "gzip")
+
+
+def test_a_cut_is_never_passed_off_as_no_loss(data):
+    write(data, {"a": unclosed(CLEAN[:HALF], "gzip")})
+    assert "More may be missing from 1 shard cut short" in cli("index", data).stdout
+    cli("index", data, "--max-loss", 0, code=3)

@@ -138,3 +138,11 @@ def test_missing_shards_and_new_counts(data):
         "val-00000-of-00001",
     ]
     assert report(data, "--exclude", "train-0000[0-3]*")["missing"] == []
+
+
+def test_a_partial_download_beside_the_finished_file_is_no_shard(data, mount):
+    names = [f"train-0000{n}-of-00003" for n in range(3)]
+    write(data, {**dict.fromkeys(names, CLEAN), names[1] + ".part": CLEAN[:-9]})
+    assert sorted(path.name for path in mount(data).iterdir()) == names
+    (data / names[1]).unlink()
+    assert report(data)["missing"] == [names[1]]

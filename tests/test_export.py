@@ -183,3 +183,35 @@ def test_a_closed_pipe_ends_cat_quietly(data):
         assert job.stdout.read(100) == CLEAN[:100]
         job.stdout.close()
         assert (job.wait(30), job.stderr.read()) == (0, b"")
+
+
+def test_an_export_from_another_source_removes_nothing(data, tmp_path):
+    write(data, SHARDS)
+    for name in ("train-0", "train-1"):
+        cli("export", data / name, out := tmp_path / "out", "--copy")
+    cli("export", data / "sub", out / "sub", "--copy")
+    before = contents(out)
+    cli("export", out / "sub", out, "--encoding", "none")
+    assert len(before) == 4 and contents(out).items() > before.items()
+
+
+def test_the_copy_of_a_shard_that_is_unreadable_for_now_is_kept(data, faulty, tmp_path):
+    source, inject = faulty
+    write(data, {"a-0": CLEAN, "a-1": CLEAN, "a_label_map.pbtxt": b"item {}"})
+    cli("export", source, out := tmp_path / "out", "--copy")
+    inject({"name": "a-1", "fault": "EIO"})
+    assert "a-1: unreadable" in cli("export", source, out, "--copy", "--rescan").stdout
+    assert contents(out) == contents(data)
+
+
+def test_a_closed_stdout_changes_neither_the_work_nor_the_exit_code(data, tmp_path):
+    write(data, SHARDS)
+    for args, code in (
+        (["export", data, tmp_path / "out"], 0),
+        (["report", data, "--max-loss", "0"], 3),
+    ):
+        with subprocess.Popen([COMMAND, *args], stdout=subprocess.PIPE) as job:
+            job.stdout.close()
+        assert job.returncode == code
+    assert len(contents(tmp_path / "out")) == 4
+    assert "empty" in cli("cat", "-", prefix=["sh", "-c", '"$@" <&-', "sh"], code=3).stderr

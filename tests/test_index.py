@@ -26,7 +26,7 @@ from kit import (
     write,
 )
 
-from tfrecordfs.index import schedule, survey
+from tfrecordfs.index import schedule, spans, survey
 from tfrecordfs.index.dataset import Dataset, IndexOptions
 
 PAYLOADS = examples(20)
@@ -168,8 +168,7 @@ def test_a_file_that_changes_during_its_scan(data, monkeypatch, split, change):
     old, new = shard(examples(300, 10_000)), shard(examples(300, 10_000, first=500))
     path = write(data, {"a.tfrecord": old}) / "a.tfrecord"
     if split:
-        monkeypatch.setattr(survey, "SPAN", MIB)
-        monkeypatch.setattr(schedule, "SPAN", MIB)
+        monkeypatch.setattr(spans, "SPAN", MIB)
     real, changed = os.preadv, []
 
     def preadv(fd, buffers, offset):
@@ -211,14 +210,13 @@ def test_progress_shows_and_an_interrupted_run_loses_little(data, faulty, number
 
 
 def test_the_scan_of_a_large_shard_resumes(data, monkeypatch):
-    monkeypatch.setattr(survey, "SPAN", 10_000)
-    monkeypatch.setattr(schedule, "SPAN", 10_000)
+    monkeypatch.setattr(spans, "SPAN", 10_000)
     write(data, {"a.tfrecord": shard(examples(2000))})
     starts = []
 
     def recording(emit, location, entry, start, guess):
         starts.append(start)
-        return survey.scan_span(emit, location, entry, start, guess)
+        return spans.scan_span(emit, location, entry, start, guess)
 
     def interrupt(label, done, total):
         if done > total / 2:

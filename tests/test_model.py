@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 from kit import compress, flip, frame, header, inflate, shard, write
 
-from tfrecordfs.index import schedule, survey
+from tfrecordfs.index import spans, survey
 from tfrecordfs.index.dataset import Dataset, IndexOptions
 from tfrecordfs.index.report import Report
 from tfrecordfs.vfs.options import ViewOptions
@@ -86,8 +86,7 @@ def test_the_view_serves_what_the_model_finds(data, stored, served):
 
 @pytest.mark.parametrize("span", [64, 1000])
 def test_sharing_a_shard_among_workers_changes_nothing(data, monkeypatch, span):
-    monkeypatch.setattr(survey, "SPAN", span)
-    monkeypatch.setattr(schedule, "SPAN", span)
+    monkeypatch.setattr(spans, "SPAN", span)
     rng = random.Random(span)
     contents = {f"{number}.tfrecord": damaged(rng) for number in range(30)}
     contents["nesting.tfrecord"] = shard(shard([b"inner"] * size) for size in range(40))

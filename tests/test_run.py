@@ -185,3 +185,18 @@ def test_api_mount(source, tmp_path, monkeypatch):
     with pytest.raises(tfrecordfs.LossError), tfrecordfs.mount(source, "mnt", max_loss=0):
         pytest.fail("it mounted")
     assert not is_mounted(tmp_path / "mnt")
+
+
+def test_api_shards_work_in_forked_workers(data):
+    program = """
+import multiprocessing, sys, tfrecordfs
+shards = [tfrecordfs.open_shard(sys.argv[1], name) for name in "abc"]
+def fetch(number): return shards[number % 3][number * 7]
+with multiprocessing.get_context("fork").Pool(4) as pool:
+    assert pool.map(fetch, range(99), 1) == [b"%d" % (n * 7 + n % 3) for n in range(99)]
+assert fetch(1) == b"8"
+"""
+    write(
+        data, {name: shard(b"%d" % (n + at) for n in range(9000)) for at, name in enumerate("abc")}
+    )
+    subprocess.run([sys.executable, "-c", program, data], check=True, timeout=60)

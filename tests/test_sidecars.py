@@ -86,7 +86,7 @@ def test_the_public_tfds_sample(tf2, data, mount):
     "content",
     [
         b"{",
-        b"[]",
+        b'{"name": "x", "splits": [{"name": "a", "shardLengths": [1e999]}]}',
         b'{"name": "x", "splits": [{"name": "a", "shardLengths": ["z"]}]}',
         b"[" * 99_999,
     ],
@@ -178,3 +178,14 @@ def test_hadoop_checksums_of_changed_shards_are_hidden(data, mount):
     ]
     assert not (point / ".part-1.crc").exists()
     assert not (mount(data, "--encoding", "gzip") / ".part-0.crc").exists()
+
+
+def test_an_index_of_another_shard_or_of_a_part_is_not_spoilt(data, mount):
+    same = {"dogs/train.idx": lines(examples(130, first=7)), "whole.idx": lines(PAYLOADS[:80])}
+    write(data, {"cats/train.tfrecord": spoil(PAYLOADS, 0), "whole": shard(PAYLOADS), **same})
+    write(data, {"part": spoil(PAYLOADS, 5), "part.idx": lines(PAYLOADS[:80])})
+    point = mount(data)
+    assert {name: (point / name).read_bytes() for name in same} == same
+    assert (point / "part.idx").read_bytes() == lines(without(PAYLOADS[:80], 5))
+    assert report(data)["corrected_indexes"] == ["part.idx"]
+    assert "part.idx is served with the offsets of the view" in mount.result.stdout

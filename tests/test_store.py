@@ -41,6 +41,7 @@ def test_any_damage_to_the_index_is_noticed_or_harmless(source, tmp_path, caplog
     ruins += [good[:at] + bytes(4096) + good[at + 4096 :] for at in range(8192, len(good), 4096)]
     ruins += [flip(good, rng.choice(used), rng.randrange(8)) for _ in range(40)]
     ruins += [flip(good, at + rng.randrange(8, 40), 3) for at in range(0, len(good), 4096)]
+    ruins += [flip(good, at, 6) for at in range(4096 + 120, 4096 + 152)]  # the last page and txn
     rebuilt = 0
     for ruin in ruins:
         (index / "data.mdb").write_bytes(ruin)
@@ -210,3 +211,12 @@ def test_an_index_of_format_1_opens_whole(data, tmp_path, mount, sort):
     point = mount(data, *args, "--encoding", "none")
     assert (point / "plain.tfrecord").read_bytes() == shard(without(payloads, 7))
     assert (point / "stored.gz").read_bytes() == shard(payloads)
+
+
+def test_an_index_never_vouches_for_another_source(tmp_path):
+    for name, content in (("good", shard(PAYLOADS)), ("bad", spoil(PAYLOADS, 0))):
+        os.utime(write(tmp_path / name, {"a": content}) / "a", (0, 0))
+    cli("index", tmp_path / "good", *(index := ["--index", tmp_path / "index"]))
+    assert "another source" in cli("index", tmp_path / "bad", *index, code=1).stderr
+    shutil.rmtree(tmp_path / "good")
+    assert report(tmp_path / "bad", *index)["totals"]["records"] == 49

@@ -50,6 +50,7 @@ class Shard(Sequence[bytes]):
         self._file = resources.enter_context(closing(view.open(path)))
         shard = self._file.node.entry is not None and self._file.node.entry.kind == "shard"
         self._extents = self._file.node.extents() if shard else None
+        self._records: tuple[int, list[tuple[int, int, int]]] = (-1, [])  # of the last segment
         self._resources = resources.pop_all()
 
     def __enter__(self) -> "Shard":
@@ -83,7 +84,9 @@ class Shard(Sequence[bytes]):
 
     def _payloads(self, number: int, which: slice) -> list[bytes]:
         assert self._extents
-        records = list(self._extents.segment(number).records())[which]
+        if self._records[0] != number:
+            self._records = number, list(self._extents.segment(number).records())
+        records = self._records[1][which]
         if not records:
             return []
         first = records[0][0]
@@ -112,6 +115,7 @@ def open_shard(source: StrPath, path: StrPath | None = None, **options: Any) -> 
             raise Error(os.path.join(dataset.tree.root, name), f"not a shard: {why}", advice)
         serving = view_options(args)._replace(encoding="none", on_damage=args.on_damage or "fail")
         view = resources.enter_context(closing(View(dataset, found.catalog, serving)))
+        view.context.cache.may_prefetch = False  # no threads, so that the caller may fork
         return Shard(view, name, resources)
 
 

@@ -38,7 +38,7 @@ class _File:
         if self._file.kind == "unreadable":
             raise Error(name, self._file.diagnosis, "Check its permissions and its storage.")
         self.expected = self._file.kind != "other"
-        self.encoding = self._found.catalog.entries[self._file.path].encoding
+        self.encoding = self._found.catalog.entries[self._file.path].outward_encoding
         self.records, self.lost = self._file.records, self._file.lost_bytes
         self.size = self._file.size if self.expected else 0
         self.diagnosis = f"{self._file.diagnosis}; {self._file.advice}"
@@ -91,8 +91,11 @@ def cat(args: Namespace) -> None:
             first: Encoding = shards[0].encoding if shards else "none"
             encoding = first if args.encoding in (None, "keep") else args.encoding
             chunks = stored.encode((chunk for each in shards for chunk in each.chunks()), encoding)
-        for chunk in chunks:
-            sys.stdout.buffer.write(chunk)
+        try:
+            with open(1, "wb", closefd=False) as output:
+                output.writelines(chunks)
+        except BrokenPipeError:
+            return
     if lost := sum(each.lost for each in inputs):
         records = count(sum(each.records for each in inputs), "record")
         log.warning("%s written, %s skipped.", records, amount(lost))
@@ -108,9 +111,8 @@ def _input(name: str, args: Namespace, opened: ExitStack) -> _File | _Stream:
         raise UsageError(name, "this is a folder", "Name the shards in it, or use `export`.")
     if stat.S_ISREG(mode):
         return _File(name, args)
-    if name == "-":
-        return _Stream(name, args, sys.stdin.buffer)
-    return _Stream(name, args, opened.enter_context(open(name, "rb")))
+    stream = open(0 if name == "-" else name, "rb", closefd=name != "-")  # noqa: SIM115
+    return _Stream(name, args, opened.enter_context(stream))
 
 
 def _enforce(inputs: list[_File | _Stream], args: Namespace) -> None:

@@ -3,13 +3,14 @@
 Start-up time counts, so a command's module is imported only when it is the one to run.
 """
 
+import io
 import logging
 import os
 import signal
 import sys
 from argparse import SUPPRESS, ArgumentParser, HelpFormatter, RawDescriptionHelpFormatter
 from importlib import import_module
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tfrecordfs import __version__
 from tfrecordfs.index.child import Child
@@ -286,11 +287,34 @@ def dispatch(argv: list[str]) -> int:
     return code or 0
 
 
+class _Output(io.FileIO):
+    """A reader that leaves, as `head` does, changes neither our work nor our exit code."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _standard_streams() -> None:
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # stand in for any that are closed
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(
+            io.BufferedWriter(_Output(fd, "w", closefd=False)),
+            getattr(usual, "encoding", None),
+            "backslashreplace",
+            line_buffering=fd == 2,
+        )
+        for fd, usual in ((1, sys.stdout), (2, sys.stderr))
+    )
+
+
 def main(argv: list[str] | None = None) -> NoReturn:
     Child.may_fork = True
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    _standard_streams()
     try:
         try:
             code = dispatch(sys.argv[1:] if argv is None else argv)
@@ -302,8 +326,6 @@ def main(argv: list[str] | None = None) -> NoReturn:
     except KeyboardInterrupt:
         print("tfrecordfs: interrupted; what was indexed so far is kept.", file=sys.stderr)
         code = 128 + signal.SIGINT
-    except BrokenPipeError:
-        code = 0
     except OSError as error:
         subject = f"{quote(os.fsdecode(error.filename))}: " if error.filename else ""
         advice = "Put that right, and run the command again."

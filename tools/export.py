@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tfrecordfs.index import tfds
 from tfrecordfs.index.errors import Error, cause_of
 from tfrecordfs.index.location import refuse_inside
+from tfrecordfs.index.mounts import within
 from tfrecordfs.index.names import join
 from tfrecordfs.index.text import amount, count, quote
 from tfrecordfs.vfs.node import Node
@@ -65,6 +66,8 @@ def _explain(job: "_Export", dest: str) -> None:
     )
     for path in out.some(job.left_out, 5, 2, "file"):
         out.say(f"left out, as a glob for the shards would match it: {quote(path)}", 2)
+    for path in out.some(job.removed, 5, 2, "file"):
+        out.say(f"removed, as it has left the view: {quote(path)}", 2)
     out.say("Nothing checks these files on read: damage from now on will reach the reader.")
 
 
@@ -75,6 +78,7 @@ class _Export:
         self._copy = copy
         self._folders: list[Node] = []
         self.left_out: list[str] = []
+        self.removed: list[str] = []
         self.items = [self._item(node) for node in self._walk("")]
         self._ledger = Ledger(view.dataset.tree.source, dest)
         os.makedirs(dest, exist_ok=True)
@@ -98,10 +102,7 @@ class _Export:
         if total > (free := shutil.disk_usage(self._dest).free):
             cause = f"the export needs {amount(total)}, and {amount(free)} is free"
             raise Error(self._dest, cause, "Make room, or choose another folder.")
-        wanted = {item.node.path for item in self.items}
-        for path in self._ledger.paths():
-            if path not in wanted and self._ledger.content(path) is not None:
-                os.unlink(self._target(path))
+        self._remove_leftovers()
         for folder in self._folders[1:]:
             with suppress(FileExistsError):
                 os.mkdir(self._target(folder.path), stat.S_IMODE(folder.stat.mode) | 0o700)
@@ -112,6 +113,20 @@ class _Export:
                     done += size
                     if not quiet:
                         meter("exporting", done, total)
+
+    def _remove_leftovers(self) -> None:
+        """What we made of files that have left the view, unless they are only unreadable now."""
+        tree, entries = self._view.dataset.tree, self._view.context.entries
+        wanted = {item.node.path for item in self.items}
+        unreadable = [path for path, entry in entries.items() if entry.kind == "unreadable"]
+        made = (path for path in self._ledger.paths() if self._ledger.content(path) is not None)
+        if leftovers := [
+            p for p in made if p not in wanted and not any(within(p, u) for u in unreadable)
+        ]:
+            sources = {tree.real(path) for path in wanted}  # a link in the source may lead here
+            self.removed = [path for path in leftovers if self._target(path) not in sources]
+        for path in self.removed:
+            os.unlink(self._target(path))
 
     def _walk(self, folder: str) -> Iterator[Node]:
         view = self._view
@@ -203,7 +218,9 @@ def _looks_like(name: str, stems: set[str]) -> bool:
 
 
 def _is_sidecar(node: Node, beside: dict[str, Node]) -> bool:
-    return tfds.INFO in beside or (node.entry is not None and node.entry.content == "offset_index")
+    if tfds.INFO in beside or node.path.endswith(".pbtxt"):  # a label map
+        return True
+    return node.entry is not None and node.entry.content == "offset_index"
 
 
 def _in_the_way(target: str) -> Error:

@@ -1,4 +1,4 @@
-"""Remembers which files `export` made, so that it replaces no others.
+"""Remembers which files `export` made from one source, so that it touches no others.
 
 The record is in the cache folder: TensorFlow's globs match dot files too, so a file of ours among
 the exported shards would be read as one.
@@ -13,7 +13,9 @@ from tfrecordfs.index.location import cache_folder, name_for, private
 
 class Ledger:
     def __init__(self, source: str, dest: str) -> None:
-        path = os.path.join(cache_folder(source, dest, quiet=True), f"{name_for(dest)}.export")
+        path = os.path.join(
+            cache_folder(source, dest, quiet=True), f"{name_for(source)}.{name_for(dest)}.export"
+        )
         self._dest = dest
         self._file = open(path, "a+", buffering=1, opener=private)  # noqa: SIM115
         self._file.seek(0)

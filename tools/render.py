@@ -148,6 +148,8 @@ def _headline(report: Report, out: Terminal) -> None:
         share = f"{totals.loss_percent:.2f}" if totals.loss_percent >= 0.01 else "under 0.01"
         skipped = f"{amount(totals.lost_bytes)} skipped ({share}%)" if totals.lost_bytes else ""
         outcome = f"Files: {', '.join(troubles)}. {skipped}".rstrip(" .") + "."
+    if cut := sum(file.cut_short for file in report.problems):
+        outcome += f" More may be missing from {count(cut, 'shard')} cut short."
     line = f"{quote(report.source)}: {kept} ({amount(totals.shard_bytes)}). {outcome}"
     out.say(line, style="yellow" if troubles else "green")
 
@@ -185,7 +187,12 @@ def _encodings(report: Report) -> set[str]:
 
 
 def _has_notes(report: Report) -> bool:
-    return bool(report.missing or report.corrected_tfds or _encodings(report) - {"none"})
+    return bool(
+        report.missing
+        or report.corrected_tfds
+        or report.corrected_indexes
+        or _encodings(report) - {"none"}
+    )
 
 
 def _notes(
@@ -205,6 +212,8 @@ def _notes(
             f"{quote(path)} is served with corrected counts. "
             "The boundaries of slices such as train[:80%] move."
         )
+    for path in out.some(report.corrected_indexes, most, 0, "offset index"):
+        out.say(f"{quote(path)} is served with the offsets of the view.")
     if encoding != "keep":
         return
     for each in out.some([each for each in report.sets if each.encodings[1:]], most, 0, "set"):

@@ -236,6 +236,7 @@ def _be_daemon(
     code = 1
     try:
         os.setsid()
+        view.dataset.store.adopt()
         if tethered:
             ctypes.CDLL(None).prctl(1, signal.SIGTERM)  # PR_SET_PDEATHSIG
         for target, fd in enumerate((os.open(os.devnull, os.O_RDONLY), log_fd, log_fd)):

@@ -22,7 +22,7 @@ from .verified import Verified, Wounds
 
 
 def served_encoding(entry: Entry, options: ViewOptions) -> Encoding:
-    return entry.encoding if options.encoding == "keep" else options.encoding
+    return entry.outward_encoding if options.encoding == "keep" else options.encoding
 
 
 def unchanged(entry: Entry, options: ViewOptions) -> bool:

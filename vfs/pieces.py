@@ -46,6 +46,7 @@ class _Slot:
 class Cache:
     def __init__(self) -> None:
         self.slots: dict[tuple[Pieces, int], _Slot] = {}  # oldest first
+        self.may_prefetch = True
         self._held = 0
         self._cores = allowed_cores()
         self._lock = threading.Lock()
@@ -192,7 +193,7 @@ class Pieces:
             return  # a request that was overtaken
         self._reached = number
         last = len(self.starts) - 2
-        if step != 1 or number == last:
+        if step != 1 or number == last or not self._cache.may_prefetch:
             return
         if not self._ordered and not self._at_hand(number + 1):
             self._depth = min(

@@ -1,15 +1,14 @@
 """Files that describe shards, made to describe the view instead."""
 
-import os
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from tfrecordfs.index import tfds
+from tfrecordfs.index import pairing, tfds
 from tfrecordfs.index.entry import Entry
 from tfrecordfs.index.names import join, split
+from tfrecordfs.index.scanner import END
 
 from .context import Context
 from .extents import Extents
@@ -33,12 +32,17 @@ class Corrected(NamedTuple):
 class OffsetIndex:
     """A line "start size" for each record of a shard as it is served, made a segment at a time."""
 
-    def __init__(self, context: Context, shard: Entry) -> None:
+    def __init__(self, context: Context, shard: Entry, end: int) -> None:
+        """Only records that start before `end` in the source are listed."""
+        self._end = end
         self._context = context
         self._shard = shard
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, OffsetIndex) and other._shard.pages == self._shard.pages
+        return isinstance(other, OffsetIndex) and (other._shard.pages, other._end) == (
+            self._shard.pages,
+            self._end,
+        )
 
     def __hash__(self) -> int:
         return hash(self._shard.pages)
@@ -50,20 +54,30 @@ class OffsetIndex:
     def open(self) -> Reader:
         extents = Extents(self._context.dataset.store, self._shard)
         numbers, starts = self._plan
-        return Pieces(self._context.cache, starts, lambda at: _lines(extents, numbers[at]))
+        return Pieces(
+            self._context.cache, starts, lambda at: _lines(extents, numbers[at], self._end)
+        )
 
     @cached_property
     def _plan(self) -> tuple[list[int], list[int]]:
         """The segments in which records start, and where each one's lines do."""
         extents = Extents(self._context.dataset.store, self._shard)
-        numbers = [n for n in range(len(extents)) if extents.firsts[n] < extents.firsts[n + 1]]
-        return numbers, list(accumulate((len(_lines(extents, n)) for n in numbers), initial=0))
+        numbers = [
+            n
+            for n in range(len(extents))
+            if extents.firsts[n] < extents.firsts[n + 1] and extents.offsets[n] < self._end
+        ]
+        return numbers, list(
+            accumulate((len(_lines(extents, n, self._end)) for n in numbers), initial=0)
+        )
 
 
-def _lines(extents: Extents, number: int) -> bytes:
+def _lines(extents: Extents, number: int, end: int) -> bytes:
     shift = extents.starts[number] - extents.offsets[number]
     records = extents.segment(number).records()
-    return b"".join(b"%d %d\n" % (offset + shift, size) for offset, size, _ in records)
+    return b"".join(
+        b"%d %d\n" % (offset + shift, size) for offset, size, _ in records if offset < end
+    )
 
 
 Sidecar = Corrected | OffsetIndex
@@ -79,9 +93,10 @@ def plan(context: Context, unchanged: Callable[[Entry], bool]) -> dict[str, Side
             if corrected := tfds.audit(context.dataset.tree, entry.path, entries).corrected:
                 changes[entry.path] = Corrected(corrected)
     indexes = [entry for entry in others if entry.content == "offset_index"]
-    for index, shard in _pair(indexes, entries) if indexes else ():
-        if shard.skips or index.kept != shard.kept:
-            changes[index.path] = OffsetIndex(context, shard)
+    for index, shard in pairing.outdated(context.dataset, indexes, entries):
+        # With fewer lines than there are records it was meant to list only a part, and still does.
+        end = index.kept if index.records < shard.records else END
+        changes[index.path] = OffsetIndex(context, shard, end)
     for entry in others:
         folder, name = split(entry.path)
         if name.startswith(".") and name.endswith(".crc"):
@@ -89,41 +104,3 @@ def plan(context: Context, unchanged: Callable[[Entry], bool]) -> dict[str, Side
             if covered and (covered.path in changes or not unchanged(covered)):
                 changes[entry.path] = None
     return changes
-
-
-def _pair(indexes: list[Entry], entries: Mapping[str, Entry]) -> Iterator[tuple[Entry, Entry]]:
-    """Each offset index with its shard: the nearest whose name it has, less an ending or two."""
-    by_stem: dict[str, list[Entry]] = defaultdict(list)
-    for entry in entries.values():
-        if entry.is_shard:
-            for stem in _stems(split(entry.path)[1]):
-                by_stem[stem].append(entry)
-    for index in indexes:
-        folder, name = split(index.path)
-        stem = os.path.splitext(name)[0]
-        ranked = sorted(
-            ((_closeness(folder, stem, index, shard), shard) for shard in by_stem.get(stem, ())),
-            reverse=True,
-        )
-        # With two equally likely shards, a wrong guess would spoil an index that is right.
-        if ranked and (len(ranked) == 1 or ranked[0][0] > ranked[1][0]):
-            yield index, ranked[0][1]
-
-
-def _stems(name: str) -> set[str]:
-    shorter = os.path.splitext(name)[0]
-    return {name, shorter, os.path.splitext(shorter)[0], name.replace(".tfrecord", "")}
-
-
-def _closeness(folder: str, stem: str, index: Entry, shard: Entry) -> tuple[int, ...]:
-    shard_folder, shard_name = split(shard.path)
-    ours, theirs = folder.split("/"), shard_folder.split("/")
-    return (
-        folder == shard_folder,
-        len(os.path.commonprefix([ours, theirs]))
-        + len(os.path.commonprefix([ours[::-1], theirs[::-1]])),
-        os.path.basename(shard_folder) in os.path.basename(folder),  # train_idx is for train
-        index.kept in (shard.size, shard.kept),
-        shard_name == stem,
-        -abs(index.kept - shard.size),
-    )

@@ -28,7 +28,8 @@ def read(folder: Path) -> None:
         for _ in tf.data.TFRecordDataset(sorted(tf.io.gfile.glob(f"{folder}/train*"))):
             count += 1
     except tf.errors.DataLossError as error:
-        print(f"DataLossError after {count} records: {error.message.rpartition('}} ')[2].partition(' [Op')[0]}")
+        message = error.message.rpartition("}} ")[2].partition(" [Op")[0]
+        print(f"DataLossError after {count} records: {message}")
         sys.exit(1)
     print(f"Read {count} records with no error.")
 
