@@ -13,6 +13,12 @@ from typing import Any, NoReturn
 
 _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
+# A batch system may send these to every process of a job, while the job's command goes on.
+JOB_SIGNALS = {
+    getattr(signal, f"SIG{n}")
+    for n in ["HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU"]
+}
+
 
 class ChildDied(Exception):
     pass
@@ -103,6 +109,7 @@ def _become_helper(streams: list[tuple[int, int]]) -> NoReturn:
 def serve() -> NoReturn:
     """Requests come on descriptor 0 and replies go on 1. Nothing else of the parent's is kept."""
     os.chdir("/")
+    signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     os.closerange(3, 1 + max(map(int, os.listdir("/proc/self/fd"))))
     requests = os.fdopen(0, "rb")
     replies = os.fdopen(os.dup(1), "wb")

@@ -3,6 +3,7 @@
 This is the door to the package for `vfs` and `tools`. Calls for different files may overlap.
 """
 
+import errno
 import os
 import stat
 import time
@@ -18,9 +19,10 @@ from .location import locate
 from .names import is_partial_download
 from .runners import Cluster, Local, Runner, allowed_cores
 from .schedule import Progress, Schedule, Work
-from .source import Stat
+from .source import SourceFile, Stat
 from .store import Rows, Store
 from .tree import Cover, Listing, Tree
+from .window import read
 
 
 class IndexOptions(NamedTuple):
@@ -52,6 +54,7 @@ class Dataset:
         self.tree = Tree(source, options.exclude, cover)
         self.suspects: set[str] = set()  # those that this process knows of, saved or not
         self._first_run = True
+        self._sidecars: dict[str, tuple[tuple[int, int, int], bytes]] = {}
         try:
             location = None
             if options.stored:
@@ -83,6 +86,17 @@ class Dataset:
         entries = self._run("scanning", work, None)
         self.suspects.discard(path)
         return {**entries, **self._check(entries, {}, None)}[path]
+
+    def read_sidecar(self, path: str, listed: Stat, most: int) -> bytes:
+        """The start of a file, read once for each version, and only if it is the one listed."""
+        version, data = self._sidecars.get(path, (None, b""))
+        if version != listed.version:
+            with SourceFile(self.tree.locate(path)) as file:
+                data = bytes(read(file, 0, min(file.size, most)))
+                if file.stat.version != listed.version or file.changed():
+                    raise OSError(errno.ESTALE, "it has changed since it was listed")
+            self._sidecars[path] = listed.version, data
+        return data
 
     def mark_suspect(self, path: str) -> None:
         if path not in self.suspects and not self.options.frozen:

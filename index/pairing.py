@@ -9,31 +9,28 @@ from collections.abc import Iterator, Mapping
 from itertools import islice, pairwise
 
 from . import page
-from .dataset import Dataset
+from .dataset import Catalog, Dataset
 from .entry import Entry
 from .names import split
-from .source import SourceFile
-from .window import read
 
 _SAMPLE = 50  # records
 
 
 def outdated(
-    dataset: Dataset, indexes: list[Entry], entries: Mapping[str, Entry]
+    dataset: Dataset, catalog: Catalog, indexes: list[Entry]
 ) -> Iterator[tuple[Entry, Entry]]:
     """Each such index, with its shard. One that lists only part of a whole shard still fits."""
-    for index, shard in _pair(indexes, entries) if indexes else ():
+    for index, shard in _pair(indexes, catalog.entries) if indexes else ():
         if shard.skips or index.kept > shard.kept:
             beside = split(index.path)[0] == split(shard.path)[0]
-            if beside or not shard.records or _describes(dataset, index, shard):
+            if beside or not shard.records or _describes(dataset, catalog, index, shard):
                 yield index, shard
 
 
-def _describes(dataset: Dataset, index: Entry, shard: Entry) -> bool:
+def _describes(dataset: Dataset, catalog: Catalog, index: Entry, shard: Entry) -> bool:
     """Whether the sizes of the shard's first records are among those that the index starts with."""
     try:
-        with SourceFile(dataset.tree.locate(index.path)) as file:
-            lines = read(file, 0, 1 << 16).split()
+        lines = dataset.read_sidecar(index.path, catalog.listing.files[index.path], 1 << 14).split()
     except OSError:
         return False
     with dataset.store.decoding():
@@ -42,7 +39,7 @@ def _describes(dataset: Dataset, index: Entry, shard: Entry) -> bool:
     sizes = [b"%d" % size for _, size, _ in records]
     if len(sizes) == 1:
         return sizes[0] in lines[1::2]
-    listed = set(pairwise(map(bytes, lines[1::2])))  # in pairs: single sizes agree by chance
+    listed = set(pairwise(lines[1::2]))  # in pairs: single sizes agree by chance
     agreeing = sum(pair in listed for pair in pairwise(sizes))
     return agreeing > min(len(sizes), index.records) // 3
 

@@ -95,12 +95,12 @@ class Report:
         self._group(catalog)
         for entry in self._odd:
             if tfds.is_info(entry.path):
-                audit = tfds.audit(dataset.tree, entry.path, entries)
+                audit = tfds.audit(dataset, catalog, entry.path)
                 self.missing += audit.missing
                 self.corrected_tfds += [entry.path] if audit.corrected else []
         indexes = [entry for entry in self._odd if entry.content == "offset_index"]
         self.corrected_indexes = sorted(
-            i.path for i, _ in pairing.outdated(dataset, indexes, entries)
+            i.path for i, _ in pairing.outdated(dataset, catalog, indexes)
         )
         absent = {p for p in self.missing if p not in entries and not dataset.tree.excludes(p)}
         self.missing = sorted(absent)

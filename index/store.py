@@ -28,6 +28,7 @@ from .text import quote
 log = logging.getLogger(__name__)
 
 _SCANNED, _SUSPECT, _EVERY = b"", b"!", b"*"
+_MOST_FORMER = 2
 
 
 class Rows(NamedTuple):
@@ -46,6 +47,10 @@ class Store:
         self._lock = threading.RLock()
         self._pending: Changes = {}
         self._child: Child | None = None
+        self._former: list[
+            Child
+        ] = []  # helpers with replaced files open, whose pages a view may need
+        self._request: tuple[str, tuple[object, ...]] = ("", ())
         self._loading = False
         self._seen: int | None = None  # the inode of the file that the helper opened
 
@@ -78,7 +83,7 @@ class Store:
         with self._lock:
             data: bytes | None = self._pending.get(key)
             if data is None and self.location:
-                data = self._call("get", key)
+                data = self._call("get", key) or self._from_former(key)
         if data is None:
             raise self._damage("a page is missing")
         return data
@@ -140,9 +145,22 @@ class Store:
 
     def close(self, wait: bool = True) -> None:
         with self._lock:
-            if self._child:
-                self._child.close(wait)
-            self._child, self._loading = None, False
+            self._close_helper(wait)
+            while self._former:
+                self._former.pop().close(wait)
+
+    def _close_helper(self, wait: bool = True) -> None:
+        if self._child:
+            self._child.close(wait)
+        self._child, self._loading = None, False
+
+    def _from_former(self, key: bytes) -> bytes | None:
+        for helper in reversed(self._former):
+            with suppress(Damaged, ChildDied, OSError):
+                helper.send(database.call, "", None, "get", key)
+                if (data := helper.receive()) is not None:
+                    return bytes(data)
+        return None
 
     def _key_of(self, entry: Entry) -> bytes:
         return _row_key(entry.path, self._checks if entry.basis else _SCANNED)
@@ -153,7 +171,10 @@ class Store:
 
     def _follow_replacement(self) -> None:
         if self._child and self._call("replaced"):
-            self.close()
+            self._former.append(self._child)
+            self._child = None
+            if len(self._former) > _MOST_FORMER:
+                self._former.pop(0).close()
 
     def _send(self, method: str, *args: object) -> None:
         assert self.location
@@ -162,25 +183,30 @@ class Store:
             self._child = Child()
             self._seen = self._identity()
         marker = None if self.location.frozen else self.location.marker
+        self._request = method, args
         self._child.send(database.call, self.location.folder, marker, method, *args)
 
-    def _receive(self) -> Any:
+    def _receive(self, retry: bool = True) -> Any:
         assert self.location and self._child
         try:
             return self._child.receive()
         except (Damaged, ChildDied) as error:
+            if isinstance(error, ChildDied) and retry:  # someone may simply have killed it
+                self._close_helper()
+                self._send(self._request[0], *self._request[1])
+                return self._receive(retry=False)
             raise self._discard(str(error)) from None
         except OSError as error:
             raise self._refusal(error) from None
         except BaseException:
             self._child.kill()  # its answer would be taken for the next call's
-            self.close()
+            self._close_helper()
             raise
 
     def _call(self, method: str, *args: object) -> Any:
         with self._lock:
             if self._child and not self._child.is_ours():
-                self.close()  # a fork must not share its parent's pipe, and starts its own helper
+                self._close_helper()  # a fork must not share its parent's pipe
             if self._loading:
                 self._loading = False
                 self._receive()
@@ -195,7 +221,7 @@ class Store:
 
     def _discard(self, cause: str) -> Error:
         """Empty a damaged index, unless it is published. Returns the error to raise."""
-        self.close()
+        self._close_helper()
         if not self.location or self.location.frozen:
             return self._damage(cause)
         try:

@@ -2,15 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .entry import Entry
+from .dataset import Catalog, Dataset
 from .framing import OVERHEAD
 from .names import join, split
-from .source import SourceFile
-from .tree import Tree
-from .window import read
 
 INFO = "dataset_info.json"
 
@@ -27,11 +24,11 @@ def is_info(path: str) -> bool:
     return path == INFO or path.endswith("/" + INFO)
 
 
-def audit(tree: Tree, path: str, entries: Mapping[str, Entry]) -> Audit:
+def audit(dataset: Dataset, catalog: Catalog, path: str) -> Audit:
     """A file that is not what TFDS writes has nothing missing and nothing to correct."""
+    entries = catalog.entries
     try:
-        with SourceFile(tree.locate(path)) as file:
-            info = json.loads(read(file, 0, min(file.size, _LARGEST)))
+        info = json.loads(dataset.read_sidecar(path, catalog.listing.files[path], _LARGEST))
         missing, changed = [], False
         for each, shards in _splits(info, split(path)[0]):
             key = _key(each, "shardLengths", "shard_lengths")

@@ -161,3 +161,12 @@ def test_a_short_soak(binding):
     command = [sys.executable, soak, "--seconds", "12", "--seed", "1", "--binding", binding]
     result = subprocess.run(command, capture_output=True, text=True, timeout=150)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_reload_after_a_folder_above_the_mount_point_was_renamed(data, tmp_path, mount):
+    point = mount(write(data, {"sub/a": OLD}), at=tmp_path / "before/mnt")
+    assert (point / "sub/a").stat().st_size == len(OLD)
+    mount.cleanup.append(point := point.parent.rename(tmp_path / "after") / "mnt")
+    replace(data / "sub/a", SHORTER)
+    cli("reload", point)
+    assert (point / "sub/a").stat().st_size == len(SHORTER)

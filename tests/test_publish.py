@@ -191,3 +191,10 @@ def test_a_cluster_gives_the_local_index_though_a_worker_is_killed(
 def test_a_scheduler_address_that_is_wrong(data):
     message = cli("index", write(data, FILES), "--scheduler", "nonsense://x", code=1).stderr
     assert "no Dask scheduler answers" in message
+
+
+def test_a_refused_reload_keeps_the_old_index_in_use(data, tmp_path, frozen, mount):
+    point = mount(data, *frozen, "--max-loss", 5)
+    cli("publish", write(tmp_path / "newer", {**FILES, "a-1": CLEAN + CLEAN}), frozen[1])
+    cli("reload", point, code=3)
+    assert (point / "a-1").read_bytes() == FILES["a-1"]

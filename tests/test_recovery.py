@@ -1,6 +1,7 @@
 """Damage that appears after indexing, injected below a real mount."""
 
 import errno
+import os
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from kit import (
     MIB,
     compress,
     examples,
+    masked,
     parse,
     rot,
     shard,
@@ -222,11 +224,11 @@ def test_padding_fills_every_gap_exactly():
 
 def test_a_read_that_hangs_blocks_no_other_shard(data, faulty, mount, binding):
     source, inject = faulty
-    write(data, {NAME: CLEAN, "stuck-0": CLEAN[:MIB]})
+    write(data, {NAME: CLEAN, "stuck-0": CLEAN * 14})
     point = mount(source)
     inject({"name": "stuck-0", "fault": "stall", "seconds": 600})
     stuck = [
-        subprocess.Popen(["dd", f"if={point}/stuck-0", "bs=64k", f"skip={n}", "of=/dev/null"])
+        subprocess.Popen(["dd", f"if={point}/stuck-0", "bs=2M", f"skip={n}", "of=/dev/null"])
         for n in range(14)
     ]
     try:
@@ -250,3 +252,41 @@ def test_logs_are_rate_limited(data, faulty, mount):
     assert {path.read_bytes() for path in point.iterdir()} == {shard(PAYLOADS[:9])}
     assert status(point)["healed_reads"] == 50
     assert log_of(point).count("healed by") == logs.BURST
+
+
+@pytest.mark.parametrize("size", [100_000, 3 * MIB])
+def test_an_earlier_reader_does_not_put_the_old_record_back_in_the_cache(data, mount, size):
+    payloads = examples(8, size)
+    point = mount(write(data, {NAME: shard(payloads)}), "--read-ahead", 0)
+    at = start_of(payloads, 5)
+    with open(point / NAME, "rb", buffering=0) as first, open(point / NAME, "rb") as second:
+        os.pread(first.fileno(), 4096, 0 if size < MIB else at + size // 2)
+        rot(data / NAME, at + 20)
+        os.pread(second.fileno(), 4096, at)
+        time.sleep(0.5)
+        content = first.readall()
+    assert without(parse(content), 5) == without(payloads, 5)
+    assert (point / NAME).read_bytes() == content
+
+
+def test_a_record_of_a_rewritten_file_never_stands_in(data, mount):
+    old = examples(4, 2 * MIB)
+    others = (b"%04d" % number + old[1][4:] for number in range(9999))
+    twin = next(other for other in others if masked(other)[0] == masked(old[1])[0])
+    point = mount(write(data, {NAME: shard(old)}))
+    with open(point / NAME, "rb") as before:
+        (data / NAME).write_bytes(shard([twin] * 4))
+        with pytest.raises(OSError, match="Input/output"):
+            before.read(4096)
+
+
+def test_a_hopeless_search_is_not_repeated(data, mount):
+    payloads = [b"\0" * size for size in [5000] * 20 + [6000]]
+    point = mount(write(data, {NAME: shard(payloads)}))
+    for number in (0, 20):
+        rot(data / NAME, start_of(payloads, number) + 20)
+    for _ in range(5):
+        assert_eio(point / NAME)
+    held = {os.readlink(fd): fd for fd in Path(f"/proc/{status(point)['pid']}/fd").iterdir()}
+    spools = [fd for link, fd in held.items() if "(deleted)" in link and "memfd" not in link]
+    assert [fd.stat().st_size for fd in spools] == [5016]

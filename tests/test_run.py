@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -200,3 +201,19 @@ assert fetch(1) == b"8"
         data, {name: shard(b"%d" % (n + at) for n in range(9000)) for at, name in enumerate("abc")}
     )
     subprocess.run([sys.executable, "-c", program, data], check=True, timeout=60)
+
+
+def test_the_mount_outlasts_signals_to_the_whole_job(source):
+    command = [COMMAND, "run", "-q", source, "--", "sh", "-c", "echo {}; read x; cat {}/train-0"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        daemon = status(job.stdout.readline().decode().strip())["pid"]
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            os.kill(daemon, number)
+        time.sleep(0.3)
+        assert job.communicate(b"go\n", timeout=30)[0] == CLEAN
+
+
+def test_odd_inherited_state(source, mount):
+    cli("run", source, "--", "true", prefix=["env", "--ignore-signal=CHLD"])
+    mount(source, at=source, prefix=["sh", "-c", '"$@" <&- >&- 2>&-', "sh"])
+    assert (source / "train-0").read_bytes() == CLEAN

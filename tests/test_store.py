@@ -4,9 +4,10 @@ import fcntl
 import os
 import random
 import shutil
+import signal
 import subprocess
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -220,3 +221,15 @@ def test_an_index_never_vouches_for_another_source(tmp_path):
     assert "another source" in cli("index", tmp_path / "bad", *index, code=1).stderr
     shutil.rmtree(tmp_path / "good")
     assert report(tmp_path / "bad", *index)["totals"]["records"] == 49
+
+
+def test_a_killed_helper_costs_nothing(source, mount):
+    point = mount(source)
+    index, helpers = status(point)["index"], []
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        with suppress(OSError):
+            helpers += [int(maps.parent.name)] * (index in maps.read_text(errors="replace"))
+    (helper,) = helpers  # of this test's own mount
+    os.kill(helper, signal.SIGKILL)
+    assert (point / "3.tfrecord").read_bytes() == shard(without(examples(50, first=3), 3))
+    assert report(source)["totals"]["scanned_files"] == 0

@@ -188,3 +188,27 @@ import tfrecordfs.__main__
         assert result.returncode == 1 and b"does not answer" in result.stderr
         assert os.listdir(point) == ["a"]
         assert json.loads(cli("status", point, "--json", prefix=as_user(0)).stdout)["records"] == 19
+
+
+def test_a_swapped_sidecar_is_not_read_on_anyones_behalf(data, tmp_path, mount):
+    def info(description):
+        return json.dumps(
+            {
+                "name": "x",
+                "description": description,
+                "splits": [{"name": "a", "shardLengths": ["20"]}],
+            }
+        ).encode()
+
+    name = "x-a.tfrecord-00000-of-00001"
+    point = mount(
+        write(data, {name: shard(PAYLOADS), "dataset_info.json": info("open")}), "--allow-other"
+    )
+    write(tmp_path / "vault", {"info": info("secret")}).chmod(0o700)
+    (data / "dataset_info.json").rename(tmp_path / "aside")
+    (data / "dataset_info.json").symlink_to(tmp_path / "vault/info")
+    write(data, {name: CLEAN})
+    assert (point / name).read_bytes() == CLEAN
+    (tmp_path / "aside").rename(data / "dataset_info.json")
+    served = json.loads(run(user(BOB), "cat", point / "dataset_info.json").stdout)
+    assert (served["description"], served["splits"][0]["shardLengths"]) == ("open", ["19"])

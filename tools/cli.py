@@ -315,6 +315,7 @@ def _standard_streams() -> None:
 def main(argv: list[str] | None = None) -> NoReturn:
     Child.may_fork = True
     _standard_streams()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it came ignored, we could not wait
     try:
         try:
             code = dispatch(sys.argv[1:] if argv is None else argv)

@@ -152,7 +152,7 @@ MOUNTING = Group(
         Option(
             "--read-ahead",
             "KIB",
-            "the kernel's read-ahead, which only root can set (default: 4096; 0 leaves it alone)",
+            "the kernel's read-ahead, which only root can set (default: 1024; 0 leaves it alone)",
             _number(0, 1 << 20),
         ),
     ),

@@ -7,16 +7,14 @@ import tempfile
 from argparse import Namespace
 from contextlib import suppress
 
+from tfrecordfs.index.child import JOB_SIGNALS
 from tfrecordfs.index.errors import Error, UsageError, cause_of
 from tfrecordfs.index.text import amount, count, quote
 from tfrecordfs.vfs import control, daemon, mountpoint
 
 from .serving import prepared
 
-_FORWARDED = {
-    getattr(signal, f"SIG{name}")
-    for name in ["HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU", "WINCH"]
-}
+_FORWARDED = {*JOB_SIGNALS, signal.SIGWINCH}
 _FROM_THE_KERNEL = 0x80  # si_code
 
 

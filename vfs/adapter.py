@@ -85,7 +85,7 @@ class Handlers:
         if self._binding.version[0] == 2:
             options["nonempty"] = bool(os.listdir(mountpoint))
         elif self._binding.version >= (3, 12):
-            options["max_threads"] = 128  # so that reads which hang can't take them all
+            options["max_threads"] = 160  # so that reads which hang can't take them all
         operations = SimpleNamespace(**dict.fromkeys(_CALLBACKS + _FEATURES, True))
         self._binding.module.FUSE.__init__(
             self, operations, _as_latin1(mountpoint), encoding="latin-1", foreground=True, **options
@@ -112,9 +112,10 @@ class Handlers:
             # Versions never change under an inode, and `ls -l` should need no second round.
             connection.contents.want &= ~(_CAP_AUTO_INVAL_DATA | _CAP_READDIRPLUS_AUTO)
             config.contents.use_ino = config.contents.nullpath_ok = True
-        # These two are at the same place in every layout of fuse_conn_info since 2.9.
+        # max_background and congestion_threshold are at the same place in every fuse_conn_info.
         words = ctypes.cast(connection, ctypes.POINTER(ctypes.c_uint32))
-        words[7], words[8] = 64, 64  # max_background and congestion_threshold
+        # They bound read-ahead in flight, and so memory. libfuse 2's requests are 8 times smaller.
+        words[7] = words[8] = 96 if self._binding.version[0] == 3 else 512
         self._on_init(self._binding.module._libfuse.fuse_get_context().contents.fuse)
 
     def fgetattr(self, path: bytes, stat: Any, info: Any) -> None:

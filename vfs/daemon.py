@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from tfrecordfs.index import heap
+from tfrecordfs.index.child import JOB_SIGNALS
 from tfrecordfs.index.errors import Error, FuseUnavailable, cause_of
 from tfrecordfs.index.mounts import Mounted
 from tfrecordfs.index.text import quote
@@ -29,7 +30,7 @@ from .view import View
 
 log = logging.getLogger(__name__)
 
-READ_AHEAD_KB = 4096
+READ_AHEAD_KB = 1024  # more is no faster, and lets fewer hung readers fill the kernel's queue
 _STATES = ("intact", "salvaged", "suspect", "unusable", "left_out")
 
 
@@ -167,12 +168,9 @@ class Daemon:
         }
 
     def _reload(self) -> Reply:
-        inodes = self._handlers.inodes
-        inodes.failure = None
         totals = self._view.reload().totals
-        inodes.settle()
-        if inodes.failure:
-            cause = f"reloaded, but the kernel keeps some old sizes ({inodes.failure})"
+        if failure := self._handlers.inodes.settle():
+            cause = f"reloaded, but the kernel keeps some old sizes ({failure})"
             raise Error(
                 self._options.point, cause, "Mount it again when its readers have finished."
             )
@@ -220,7 +218,7 @@ def detach(view: View, options: MountOptions, tethered: bool = False) -> tuple[i
             raise Error(options.point, "the daemon died as it started", f"See {quote(path)}.")
         control.unpack(json.loads(answer))
     except BaseException:
-        os.kill(pid, signal.SIGTERM)
+        os.kill(pid, mountpoint.STOP if tethered else signal.SIGTERM)
         os.waitpid(pid, 0)
         raise
     return pid, path
@@ -238,7 +236,7 @@ def _be_daemon(
         os.setsid()
         view.dataset.store.adopt()
         if tethered:
-            ctypes.CDLL(None).prctl(1, signal.SIGTERM)  # PR_SET_PDEATHSIG
+            _tether(options.point)
         for target, fd in enumerate((os.open(os.devnull, os.O_RDONLY), log_fd, log_fd)):
             os.dup2(fd, target)
         _close_inherited()
@@ -251,6 +249,22 @@ def _be_daemon(
         log.exception("The daemon failed: %s", cause_of(error))
     finally:
         os._exit(code)
+
+
+def _tether(point: str) -> None:
+    """Serve until the parent ends or calls `mountpoint.stop`, whatever other signals come."""
+
+    def leave() -> None:
+        signal.sigwait({mountpoint.STOP})
+        with suppress(Error):
+            mount = mountpoint.ours_at(point)
+            if mount and control.ask(mount, "beneath", timeout=2)["pid"] == os.getpid():
+                mountpoint.detach(point, lazy=True)
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*JOB_SIGNALS, mountpoint.STOP})
+    ctypes.CDLL(None).prctl(1, mountpoint.STOP)  # PR_SET_PDEATHSIG
+    threading.Thread(target=leave, name="tether", daemon=True).start()
 
 
 def _close_inherited() -> None:

@@ -5,7 +5,7 @@ not stood in before if there is such. One search, on one thread.
 """
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 
@@ -34,12 +34,14 @@ class Search:
         self._damaged = {(source.entry.path, n) for n in (*needs, *source.wounds.stand_ins)}
         self._used = {stand_in.donor for stand_in in source.wounds.stand_ins.values()}
         self._found: dict[int, StandIn] = {}
+        self._vouched: set[int] = set()  # own segments that were just checked record by record
         self._unpaddable = 0
         self._deadline = time.monotonic() + _SEARCH_SECONDS
 
     def run(self, extents: Extents, near: int) -> dict[int, StandIn] | None:
         """A stand-in for every need, or None. `near` is a segment to start after."""
         assert self._source.file
+        self._vouched = {near, *self._source.wounds.patched}
         self._take_from(self._source.entry, self._source.file, extents, near + 1)
         dataset = self._context.dataset
         for entry in self._siblings():
@@ -64,8 +66,19 @@ class Search:
 
     def _take_from(self, entry: Entry, file: SourceFile, extents: Extents, first: int) -> None:
         window = Window(file)
+
+        def trusted(segment: int) -> bool:
+            """A tag is too little to go by in a file that may have been rewritten."""
+            if file is self._source.file and segment in self._vouched:
+                return True
+            pieces = (extents[piece] for piece in extents.pieces_with(segment))
+            try:
+                return all(crc32c(window.view(at, size)) == crc for at, size, crc in pieces)
+            except OSError:
+                return False
+
         for again in (False, True):
-            for number, offset, size, tag in self._candidates(extents, first):
+            for number, offset, size, tag in self._candidates(extents, first, trusted):
                 donor = entry.path, number
                 if donor in self._damaged or (donor in self._used and not again):
                     continue
@@ -73,17 +86,25 @@ class Search:
                     while self._give(window, donor, offset, size, tag) and again:
                         pass
 
-    def _candidates(self, extents: Extents, first: int) -> Iterator[tuple[int, int, int, int]]:
+    def _candidates(
+        self, extents: Extents, first: int, trusted: Callable[[int], bool]
+    ) -> Iterator[tuple[int, int, int, int]]:
         for at in chain(range(first, len(extents)), range(min(first, len(extents)))):
             if not self._searching():
                 return
             segment = extents.segment(at)
             lengths = u32s(segment.lengths)
-            if lengths and min(lengths) + OVERHEAD <= max(self._needs.values()):
+            if self._may_fit(lengths) and trusted(at):
                 for number, record in enumerate(segment.records(), extents.firsts[at]):
                     if not self._needs:
                         return
                     yield number, *record
+
+    def _may_fit(self, lengths: Sequence[int]) -> bool:
+        wanted = {size - OVERHEAD for size in self._needs.values()}
+        if self._unpaddable >= _MOST_UNPADDABLE:
+            return not wanted.isdisjoint(lengths)
+        return bool(lengths) and min(lengths) <= max(wanted)
 
     def _give(self, window: Window, donor: tuple[str, int], at: int, size: int, tag: int) -> bool:
         """Meet the smallest need that this record can."""

@@ -43,7 +43,7 @@ class _Retirement:
 
 class Inodes:
     def __init__(self, view: View, open_nodes: Callable[[], Iterable[Node]]) -> None:
-        self.failure: str | None = None  # why the kernel was last left with an old version
+        self._failures: dict[str, str] = {}  # why the kernel was left with a path's old version
         self._view = view
         self._open_nodes = open_nodes
         self._lock = threading.Lock()
@@ -83,11 +83,13 @@ class Inodes:
                     if self._view.is_current(node):
                         self._bound.setdefault(path, node)
 
-    def settle(self) -> None:
-        """Wait until the kernel has heard of every change so far."""
+    def settle(self) -> str | None:
+        """Wait until the kernel has heard of every change so far. Returns why not, if it hasn't."""
+        self._outdate(list(self._failures))
         done = threading.Event()
         self._jobs.put(lambda _: done.set())
         done.wait()
+        return next(iter(list(self._failures.values())), None)
 
     def renaming(self, path: str, name: str) -> None:
         """libfuse is about to retire an inode, and holds every other request for it meanwhile."""
@@ -120,6 +122,7 @@ class Inodes:
 
     def _retire(self, path: str, session: Session) -> None:
         folder, _, name = os.fsencode(path).rpartition(b"/")
+        self._failures.pop(path, None)
         try:
             try:
                 if still_a_folder := self._rebind_folder(path):
@@ -132,8 +135,8 @@ class Inodes:
                 with self._lock:
                     self._retiring.pop(path).done.set()
         except OSError as error:
-            self.failure = cause_of(error)
-            log.warning("%s keeps its old attributes: %s", quote(path), self.failure)
+            self._failures[path] = cause_of(error)
+            log.warning("%s keeps its old attributes: %s", quote(path), cause_of(error))
             return
         if still_a_folder:
             session.forget_content(node_id)

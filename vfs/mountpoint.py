@@ -18,6 +18,7 @@ from . import binding, control
 
 log = logging.getLogger(__name__)
 
+STOP = signal.SIGRTMIN  # ends a tethered daemon
 _DETACH, _NO_FOLLOW = 2, 8
 
 
@@ -80,7 +81,7 @@ def unmount(mount: Mounted, lazy: bool = False) -> None:
         with suppress(Error, OSError, AttributeError):
             daemon = os.pidfd_open(control.ask(mount, "beneath", timeout=2)["pid"])
     try:
-        if (problem := _detach(mount.point, lazy)) is None:
+        if (problem := detach(mount.point, lazy)) is None:
             if daemon is not None:
                 select.select([daemon], [], [], 10)
             return
@@ -95,19 +96,20 @@ def unmount(mount: Mounted, lazy: bool = False) -> None:
 
 
 def stop(child: int, path: str) -> None:
-    """Unmount, and end the daemon that this process started, even if files are still open."""
+    """Unmount, and end the tethered daemon that this process started, even if files are open."""
     if mount := ours_at(path):
-        _detach(mount.point, lazy=True)
+        detach(mount.point, lazy=True)
     with suppress(ChildProcessError):
         for patience in range(1000):
             if os.waitpid(child, os.WNOHANG)[0]:
                 return
             if patience in (20, 900):
-                os.kill(child, signal.SIGTERM if patience == 20 else signal.SIGKILL)
+                os.kill(child, STOP if patience == 20 else signal.SIGKILL)
             time.sleep(0.005)
 
 
-def _detach(point: str, lazy: bool) -> str | None:
+def detach(point: str, lazy: bool) -> str | None:
+    """Returns why it failed, if it did."""
     if os.geteuid() == 0:
         libc = ctypes.CDLL(None, use_errno=True)
         if not libc.umount2(os.fsencode(point), _NO_FOLLOW | (_DETACH if lazy else 0)):

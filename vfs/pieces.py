@@ -8,7 +8,7 @@ Only a piece's own lock is held during I/O, and no reader ever waits for the pre
 import threading
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Protocol
@@ -34,11 +34,12 @@ class Reader(Protocol):
 
 
 class _Slot:
-    __slots__ = ("data", "lock", "made", "size", "undelivered")
+    __slots__ = ("data", "generation", "lock", "made", "size", "undelivered")
 
     def __init__(self, size: int) -> None:
         self.lock = threading.Lock()
         self.data: memoryview | None = None
+        self.generation = 0
         self.size = self.undelivered = size
         self.made = time.monotonic()
 
@@ -115,7 +116,8 @@ class Pieces:
 
     `ordered` is for a `load` that is cheap only in sequence. Requests that come a little out of
     order then load the pieces that they pass over, instead of going back for them later.
-    `at_hand(n)` says whether a piece would load without waiting for storage.
+    `at_hand(n)` says whether a piece would load without waiting for storage. Whenever `changes`
+    grows, what was loaded before is loaded again.
     """
 
     def __init__(
@@ -126,6 +128,7 @@ class Pieces:
         release: Callable[[], None] = lambda: None,
         ordered: bool = False,
         at_hand: Callable[[int], bool] = lambda number: True,
+        changes: Sized = (),
     ) -> None:
         self.starts = starts
         self.size = starts[-1]
@@ -134,6 +137,7 @@ class Pieces:
         self._release = release
         self._ordered = ordered
         self._at_hand = at_hand
+        self._changes = changes
         self._lock = threading.Lock()
         self._users = 1  # the owner, and each load in progress
         self._frontier = 0  # just past the piece loaded last
@@ -149,6 +153,9 @@ class Pieces:
                 self._move_to(number)
             slot = self._cache.slots.get((self, number)) or self._slot(number)
             data = slot.data or self.fill(number, slot)
+            if slot.generation != len(self._changes):
+                self._cache.drop(self, number)
+                continue
             skip = offset + done - self.starts[number]
             size = min(wanted - done, slot.size - skip)
             buffer[done : done + size] = data[skip : skip + size]
@@ -171,6 +178,7 @@ class Pieces:
             if slot.data is None:
                 self._use(1)
                 try:
+                    slot.generation = len(self._changes)
                     data = self._load(number)
                 finally:
                     self._use(-1)

@@ -99,7 +99,15 @@ def _pieces(
             source.condemn()
             raise
 
-    return Pieces(source.context.cache, starts, condemning, source.close, ordered, at_hand)
+    return Pieces(
+        source.context.cache,
+        starts,
+        condemning,
+        source.close,
+        ordered,
+        at_hand,
+        source.wounds.stand_ins,
+    )
 
 
 def _file_blocks(source: Verified) -> Callable[[int], bytes]:

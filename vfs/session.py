@@ -9,7 +9,7 @@ import os
 import struct
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
 
-from tfrecordfs.index.mounts import Mounted
+from tfrecordfs.index.mounts import Mounted, mounts
 
 from .binding import Binding
 
@@ -46,6 +46,15 @@ class Session:
         """The number by which the kernel and libfuse know a path. An NFS file handle holds it."""
         if not path:
             return _ROOT
+        try:
+            return self._ask_kernel(path)
+        except OSError:  # a folder above the mount point may have been renamed
+            self._mount = next(
+                (each for each in mounts() if each.id == self._mount.id), self._mount
+            )
+            return self._ask_kernel(path)
+
+    def _ask_kernel(self, path: bytes) -> int:
         handle = ctypes.create_string_buffer(struct.pack("I", 12), 20)
         mount_id = c_int()
         absolute = os.fsencode(self._mount.point) + b"/" + path

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tfrecordfs.index import pairing, tfds
+from tfrecordfs.index.dataset import Catalog
 from tfrecordfs.index.entry import Entry
 from tfrecordfs.index.names import join, split
 from tfrecordfs.index.scanner import END
@@ -83,17 +84,19 @@ def _lines(extents: Extents, number: int, end: int) -> bytes:
 Sidecar = Corrected | OffsetIndex
 
 
-def plan(context: Context, unchanged: Callable[[Entry], bool]) -> dict[str, Sidecar | None]:
+def plan(
+    context: Context, catalog: Catalog, unchanged: Callable[[Entry], bool]
+) -> dict[str, Sidecar | None]:
     """The files to serve differently, by path. None hides one."""
-    entries = context.entries
+    entries = catalog.entries
     others = [entry for entry in entries.values() if entry.kind == "other"]
     changes: dict[str, Sidecar | None] = {}
     for entry in others:
         if tfds.is_info(entry.path):
-            if corrected := tfds.audit(context.dataset.tree, entry.path, entries).corrected:
+            if corrected := tfds.audit(context.dataset, catalog, entry.path).corrected:
                 changes[entry.path] = Corrected(corrected)
     indexes = [entry for entry in others if entry.content == "offset_index"]
-    for index, shard in pairing.outdated(context.dataset, indexes, entries):
+    for index, shard in pairing.outdated(context.dataset, catalog, indexes):
         # With fewer lines than there are records it was meant to list only a part, and still does.
         end = index.kept if index.records < shard.records else END
         changes[index.path] = OffsetIndex(context, shard, end)

@@ -69,7 +69,7 @@ class Substituting:
                         raise
                     size = self._extents.starts[pieces.stop] - self._extents.starts[pieces.start]
                     self._appoint({record: size}, pieces.start)
-        if record in self._vetted:
+        if record not in self._wounds.stand_ins:
             return self._source.fetch(*self._extents[number])
         return self._stand_in(record, number - pieces.start)
 
@@ -128,8 +128,11 @@ class Substituting:
                 raise Unservable(
                     f"{count(len(needs), 'more record')} damaged, past the limit on stand-ins"
                 )
-            found = Search(self._source, needs).run(self._extents, segment)
+            found = None
+            if segment not in self._wounds.hopeless:
+                found = Search(self._source, needs).run(self._extents, segment)
             if found is None:
+                self._wounds.hopeless.add(segment)
                 raise Unservable(f"record {min(needs)} is damaged, and no stand-in fits")
             self._wounds.patched.add(segment)
             self._wounds.stand_ins.update(found)

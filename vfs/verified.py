@@ -43,6 +43,7 @@ class Wounds:
         self.lasting: set[int] = set()  # offsets of ranges that a whole back-off did not heal
         self.stand_ins: dict[int, StandIn] = {}  # by record number
         self.patched: set[int] = set()  # the segments that those are in
+        self.hopeless: set[int] = set()  # segments for which no stand-ins were to be found
         self.rewritten = False  # it holds other records now, whatever its size and mtime say
 
 

@@ -183,7 +183,7 @@ class View:
     def _adopt(self, catalog: Catalog, refreshed: str | None = None) -> None:
         """Serve a new catalog. Nodes that it leaves as they were stay, with their cached pages."""
         self.context.entries = catalog.entries
-        planned = sidecars.plan(self.context, lambda entry: unchanged(entry, self.options))
+        planned = sidecars.plan(self.context, catalog, lambda entry: unchanged(entry, self.options))
         with self._lock:
             doubtful = (
                 [*self._nodes] if refreshed is None else [refreshed, *self._sidecars, *planned]
