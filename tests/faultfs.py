@@ -104,5 +104,5 @@ if __name__ == "__main__":
     from mfusepy import FUSE
 
     source, point, rules = sys.argv[1:]
-    options = {"use_ino": True, "attr_timeout": 0, "entry_timeout": 0}
+    options = {"use_ino": True, "attr_timeout": 0, "entry_timeout": 0, "max_threads": 200}
     FUSE(Faulty(source, rules), point, raw_fi=True, foreground=True, ro=True, **options)

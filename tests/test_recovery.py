@@ -234,7 +234,9 @@ def test_a_read_that_hangs_blocks_no_other_shard(data, faulty, mount, binding):
     try:
         wait_for(lambda: status(point)["open_files"] == 14)
         time.sleep(0.2)
-        assert subprocess.check_output(["cat", point / NAME], timeout=30) == CLEAN
+        stuck.append(subprocess.Popen(["cmp", point / NAME, data / NAME]))
+        assert stuck[-1].wait(30) == 0
+        stuck.pop()
         assert all(reader.poll() is None for reader in stuck)
     finally:
         for reader in stuck:
