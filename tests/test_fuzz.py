@@ -1,4 +1,4 @@
-"""The fuzz targets on seeded random input, and on what the fuzzer has found."""
+"""The fuzz targets on seeded random input. Whatever the fuzzer finds goes into SEEDS."""
 
 import random
 

@@ -19,6 +19,7 @@ PARTS = {
         reading.passes,
         reading.queue,
         reading.parallel,
+        reading.direct,
         reading.slow,
         reading.inflating,
         reading.memory,

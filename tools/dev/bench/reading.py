@@ -16,6 +16,13 @@ from rig import TUNINGS, Rig, Row, rate, timed, times
 
 Epoch = Callable[[Path], float]
 _BINDFS_MODES = ((), ("--multithreaded",))
+_DIRECT_IO = """
+from tfrecordfs.vfs.adapter import Handlers
+def open(self, path, info, usual=Handlers.open):
+    usual(self, path, info)
+    info.contents.direct_io = True
+Handlers.open = open
+"""
 
 
 def _through(rig: Rig, source: Path, tuning: int, epoch: Epoch, *options: str) -> float:
@@ -86,6 +93,22 @@ def parallel(rig: Rig) -> Iterator[Row]:
     yield _row(
         "tf.data on 16 shards at once, 110 kB", data.size, took, ("1.0x bindfs", "1.5x bindfs")
     )
+
+
+def direct(rig: Rig) -> Iterator[Row]:
+    """The road not taken: it has no second pass from the cache, and no shared mmap."""
+
+    def through(epoch: Epoch, patch: str) -> float:
+        with rig.mounted(data.folder, patch=patch):
+            return epoch(rig.point)
+
+    for name, legacy, most in (("110 kB", False, 16), ("1 kB", True, 1)):
+        data = rig.corpus(name)
+        epoch = partial(rig.epoch, data, legacy=legacy, most=most)
+        took = rig.medians({patch: partial(through, epoch, patch) for patch in ("", _DIRECT_IO)})
+        reader = "the queue reader" if legacy else "tf.data"
+        what = f"for comparison: `direct_io` against the page cache, {reader}, {name}"
+        yield Row(what, times(took[""] / took[_DIRECT_IO]))
 
 
 @contextmanager

@@ -125,10 +125,15 @@ class Rig:
         return float(seconds)
 
     @contextmanager
-    def mounted(self, source: Path, read_ahead: int = 0, *options: object) -> Iterator[float]:
-        """Yields the seconds that the command took."""
+    def mounted(
+        self, source: Path, read_ahead: int = 0, *options: object, patch: str = ""
+    ) -> Iterator[float]:
+        """Yields the seconds that the command took. `patch` is Python to run in it first."""
+        command = (
+            [sys.executable, "-c", f"{patch}\nimport tfrecordfs.__main__"] if patch else [COMMAND]
+        )
         seconds, _ = timed(
-            COMMAND, "mount", source, self.point, "--read-ahead", read_ahead, *options
+            *command, "mount", source, self.point, "--read-ahead", read_ahead, *options
         )
         try:
             yield seconds
