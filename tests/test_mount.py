@@ -294,3 +294,16 @@ def test_missing_libfuse_is_exit_code_4(data, tmp_path):
     env = {"FUSE_LIBRARY_PATH": str(tmp_path / "absent.so")}
     message = cli("mount", write(data, FILES), tmp_path / "mnt", code=4, env=env).stderr
     assert "apt install" in message and "tfrecordfs export" in message
+
+
+def test_a_daemon_that_lingers_does_not_answer_for_the_next_mount():
+    program = """
+import os
+from tfrecordfs.index.mounts import Mounted
+from tfrecordfs.vfs import control
+mount = Mounted(0, f"test-{os.getpid()}", "/", "", "", [f"user_id={os.geteuid()}"])
+for age in range(8):
+    control.listen(mount, {"age": lambda age=age: {"age": age}})
+    assert control.ask(mount, "age") == {"age": age}
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)

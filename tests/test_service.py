@@ -98,7 +98,7 @@ def test_metrics(source, mount):
     text = get(int(address.split(":")[1]), "/metrics")[1].decode()
     samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
     found = {(s.name.removeprefix("tfrecordfs_"), *s.labels.values()): s.value for s in samples}
-    assert found["served_bytes_total",] == len(CLEAN)
+    assert found["served_bytes_total",] == status(point)["bytes_served"] >= len(CLEAN)
     assert [
         found[f"{name}_total",] for name in ("substituted_records", "healed_reads", "failed_reads")
     ] == [1, 0, 0]

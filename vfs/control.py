@@ -10,6 +10,7 @@ import os
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -45,7 +46,9 @@ def unpack(reply: Reply) -> Reply:
 
 def listen(mount: Mounted, commands: Mapping[str, Callable[[], Reply]]) -> None:
     server = socket.socket(socket.AF_UNIX)
-    server.bind(f"\0{_prefix(mount)}{os.urandom(8).hex()}")  # random, so nobody can take it first
+    # A device number is used again once its mount is gone, when that daemon may still be ending.
+    # So the newest socket counts. The random part keeps anyone from taking the name first.
+    server.bind(f"\0{_prefix(mount)}{time.monotonic_ns():020}-{os.urandom(8).hex()}")
     server.listen()
 
     def answer(connection: socket.socket) -> None:
@@ -85,7 +88,7 @@ def ask(mount: Mounted, command: str, timeout: float | None = 30) -> Reply:
     require_owner(mount)
     with open("/proc/net/unix", errors="replace") as table:
         names = {line.split()[-1] for line in table}
-    for name in names:
+    for name in sorted(names, reverse=True):
         if name.startswith("@" + _prefix(mount)):
             with socket.socket(socket.AF_UNIX) as connection, suppress(OSError, ValueError):
                 connection.settimeout(timeout)
