@@ -15,6 +15,7 @@ from tfrecordfs.index.framing import frame
 from tfrecordfs.index.layout import Segment
 from tfrecordfs.index.scanner import Scanner
 from tfrecordfs.index.source import SourceFile
+from tfrecordfs.index.text import count
 
 _TARGETS = {
     "110 kB": ("1.5x", "3x"),
@@ -57,13 +58,13 @@ def _ceiling(rig: Rig) -> Row:
     """What a second core is worth on this machine, with nothing shared and nothing serial."""
     data = rig.corpus("110 kB")
 
-    def side_by_side(count: int) -> float:
+    def side_by_side(scans: int) -> float:
         started = time.perf_counter()
-        with ProcessPoolExecutor(count) as pool:
-            list(pool.map(_scan, [data.folder] * count, [data.records] * count))
+        with ProcessPoolExecutor(scans) as pool:
+            list(pool.map(_scan, [data.folder] * scans, [data.records] * scans))
         return time.perf_counter() - started
 
-    took = rig.medians({count: partial(side_by_side, count) for count in (1, 2)})
+    took = rig.medians({scans: partial(side_by_side, scans) for scans in (1, 2)})
     return Row("for comparison: two independent scans against one", times(2 * took[1] / took[2]))
 
 
@@ -120,8 +121,6 @@ def size(rig: Rig) -> Iterator[Row]:
         rig.index(data.folder, data.records)
         used = (rig.scratch / "index" / "data.mdb").stat().st_size
         allowed = 4 * data.records + 1000 * RECIPES[name].shards
-        detail = (
-            f"{used / 1000:,.0f} kB for {data.records:,} records in {RECIPES[name].shards} shards"
-        )
+        detail = f"{used / 1000:,.0f} kB for {data.records:,} records in {count(RECIPES[name].shards, 'shard')}"
         what = f"index size against 4 B a record plus 1 kB a shard, {name}"
         yield Row(what, times(used / allowed), "", "at most 1x", "0.5x", detail)
