@@ -121,6 +121,7 @@ def size(rig: Rig) -> Iterator[Row]:
         rig.index(data.folder, data.records)
         used = (rig.scratch / "index" / "data.mdb").stat().st_size
         allowed = 4 * data.records + 1000 * RECIPES[name].shards
-        detail = f"{used / 1000:,.0f} kB for {data.records:,} records in {count(RECIPES[name].shards, 'shard')}"
+        shards = count(RECIPES[name].shards, "shard")
+        detail = f"{used / 1000:,.0f} kB for {data.records:,} records in {shards}"
         what = f"index size against 4 B a record plus 1 kB a shard, {name}"
         yield Row(what, times(used / allowed), "", "at most 1x", "0.5x", detail)
