@@ -4,6 +4,8 @@ import gzip
 import os
 import random
 import subprocess
+import sys
+import time
 import zlib
 from contextlib import closing
 
@@ -30,6 +32,7 @@ from tfrecordfs.index import inflate as inflating
 from tfrecordfs.index.dataset import Dataset, IndexOptions
 from tfrecordfs.index.window import Memory, read
 from tfrecordfs.vfs.options import ViewOptions
+from tfrecordfs.vfs.pieces import Cache, Pieces
 from tfrecordfs.vfs.view import View
 
 PAYLOADS = examples(3000)
@@ -167,7 +170,8 @@ def test_requests_out_of_order_inflate_nothing_twice(data, monkeypatch):
         with closing(view), closing(view.open("a")) as file:
             for at in starts:
                 file.read_into(got[at : at + MIB // 4], at)
-    assert got == BIG and blocks == list(range(len(blocks)))
+    assert bytes(got) == BIG
+    assert blocks == list(range(len(blocks)))
 
 
 @needs_samples
@@ -216,3 +220,24 @@ def test_a_cut_is_never_passed_off_as_no_loss(data):
     write(data, {"a": unclosed(CLEAN[:HALF], "gzip")})
     assert "More may be missing from 1 shard cut short" in cli("index", data).stdout
     cli("index", data, "--max-loss", 0, code=3)
+
+
+def test_prefetch_never_sends_an_ordered_stream_back():
+    rng, interval = random.Random(0), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)  # the threads must interleave everywhere
+    try:
+        with closing(Cache()) as cache:
+            for _ in range(500):
+                loaded = []
+
+                def load(number, loaded=loaded):
+                    loaded.append(number)
+                    time.sleep(0)
+                    return bytes(100)
+
+                with closing(Pieces(cache, range(0, 4100, 100), load, ordered=True)) as pieces:
+                    for at in sorted(range(0, 4000, 25), key=lambda at: at + rng.randrange(200)):
+                        pieces.read_into(memoryview(bytearray(25)), at)
+                assert loaded == list(range(40))
+    finally:
+        sys.setswitchinterval(interval)

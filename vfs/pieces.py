@@ -172,8 +172,13 @@ class Pieces:
     def fill(self, number: int, slot: _Slot) -> memoryview:
         if self._ordered and number - _DEEP <= self._frontier:
             while (earlier := self._frontier) < number:
-                self.preload(earlier)
-                self._frontier = max(self._frontier, earlier + 1)
+                passed = self._slot(earlier)
+                if self._frontier == earlier:
+                    self.fill(earlier, passed)
+                    with self._lock:  # it may have been held from before a seek back
+                        self._frontier = max(self._frontier, earlier + 1)
+                elif passed.data is None:  # another thread has loaded and delivered it meanwhile
+                    self._cache.drop(self, earlier)
         with slot.lock:
             if slot.data is None:
                 self._use(1)
@@ -184,8 +189,9 @@ class Pieces:
                     self._use(-1)
                 if len(data) != slot.size:
                     raise RuntimeError(f"piece {number} has {len(data)} bytes, not {slot.size}")
+                with self._lock:  # first, so that it has passed whatever is delivered
+                    self._frontier = number + 1
                 slot.data = memoryview(data)
-                self._frontier = number + 1
             return slot.data
 
     def close(self) -> None:
@@ -204,9 +210,8 @@ class Pieces:
         if step != 1 or number == last or not self._cache.may_prefetch:
             return
         if not self._ordered and not self._at_hand(number + 1):
-            self._depth = min(
-                2 * self._depth or 2, _DEEP
-            )  # more in flight hides the storage's delay
+            # More in flight hides the storage's delay.
+            self._depth = min(2 * self._depth or 2, _DEEP)
         else:  # loading takes only processor time, so ahead is better only on an idle core
             self._depth = (1 + self._ordered) * self._cache.has_idle_core()
         for ahead in range(number + 1, min(number + self._depth, last) + 1):
