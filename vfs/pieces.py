@@ -170,15 +170,14 @@ class Pieces:
         self.fill(number, self._slot(number))
 
     def fill(self, number: int, slot: _Slot) -> memoryview:
-        if self._ordered and number - _DEEP <= self._frontier:
-            while (earlier := self._frontier) < number:
+        while self._ordered:
+            with self._lock:  # the frontier's piece can't be delivered and dropped meanwhile
+                if not number - _DEEP <= (earlier := self._frontier) < number:
+                    break
                 passed = self._slot(earlier)
-                if self._frontier == earlier:
-                    self.fill(earlier, passed)
-                    with self._lock:  # it may have been held from before a seek back
-                        self._frontier = max(self._frontier, earlier + 1)
-                elif passed.data is None:  # another thread has loaded and delivered it meanwhile
-                    self._cache.drop(self, earlier)
+            self.fill(earlier, passed)
+            with self._lock:  # it may have been held from before a seek back
+                self._frontier = max(self._frontier, earlier + 1)
         with slot.lock:
             if slot.data is None:
                 self._use(1)
