@@ -26,7 +26,7 @@ _TALLY_KEY = b"t"
 _TALLY = struct.Struct("<QIQI")  # rows and the XOR of their checksums; the same for pages
 
 Changes = dict[bytes, bytes | None]
-Digest = Callable[[list[bytes]], bytes]
+Digest = Callable[[list[bytes]], list[bytes]]
 T = TypeVar("T")
 
 
@@ -59,8 +59,8 @@ class Database:
     def load(self, digests: Mapping[bytes, Digest]) -> tuple[dict[bytes, list[bytes]], int]:
         """Check the file. Returns its rows, and how many pages it has.
 
-        `digests` has a function for each sort of row that is wanted. It is given the rows a batch
-        at a time, and its results are returned in their place.
+        `digests` has a function for each sort of row that is wanted. It is given those rows,
+        sorted, and its result is returned in their place.
         """
 
         def work(txn: Any) -> tuple[dict[bytes, list[bytes]], int]:
@@ -69,11 +69,8 @@ class Database:
             for key, value in self._scan(txn, ROW, tally[:2]):
                 if (found := rows.get(key[PATH_KEY:])) is not None:
                     found.append(value[4:])
-            results = {}
-            for sort, found in rows.items():
-                found.sort()  # by path, the order of use: the caller's caches then miss far less
-                batches = range(0, len(found), _BATCH)
-                results[sort] = [digests[sort](found[at : at + _BATCH]) for at in batches]
+            # By path, which is the order of use: the caller's caches then miss far less.
+            results = {sort: digest(sorted(rows.pop(sort))) for sort, digest in digests.items()}
             if self._identity.st_size < FULL_CHECK_BELOW:
                 for _ in self._scan(txn, PAGE, tally[2:]):
                     pass

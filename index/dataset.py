@@ -7,21 +7,25 @@ import errno
 import os
 import stat
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from typing import NamedTuple
 
+from .attributes import Stat
 from .checks import Checks, basis_of
 from .entry import Entry
 from .errors import Error, IndexDamaged
 from .heap import bulk
 from .kernel import NATIVE
 from .location import locate
-from .names import is_partial_download
+from .names import download_copies
 from .runners import Cluster, Local, Runner, allowed_cores
 from .schedule import Progress, Schedule, Work
-from .source import SourceFile, Stat
+from .source import SourceFile
 from .store import Rows, Store
-from .tree import Cover, Listing, Tree
+from .table import Table
+from .tree import Cover, Tree
+from .walk import Listing, walk
 from .window import read
 
 
@@ -43,9 +47,9 @@ class Catalog(NamedTuple):
     """The source at one moment."""
 
     listing: Listing
-    entries: dict[str, Entry]  # for every file and failure in the listing
+    entries: Table[Entry]  # for every file and failure in the listing
     scanned: int  # how many files this run read
-    unchecked: dict[str, Entry]  # the same before content checks
+    unchecked: Table[Entry]  # the same before content checks
 
 
 class Dataset:
@@ -83,9 +87,10 @@ class Dataset:
     def refresh(self, path: str, found: Stat) -> Entry:
         """Index one file again, whatever the index says of it."""
         work = [Work(Entry(path, found.size, found.mtime, "partial"))]
-        entries = self._run("scanning", work, None)
+        entries = Table(Entry)
+        entries.update(self._run("scanning", work, None))
         self.suspects.discard(path)
-        return {**entries, **self._check(entries, {}, None)}[path]
+        return self._check(entries, {}, None)[path]
 
     def read_sidecar(self, path: str, listed: Stat, most: int) -> bytes:
         """The start of a file, read once for each version, and only if it is the one listed."""
@@ -107,19 +112,21 @@ class Dataset:
         started = time.monotonic()
         self.store.start_loading()
         with bulk():
-            listing = self.tree.walk()
+            listing = walk(self.tree)
             rows = self.store.load()
-            entries, stale = self._compare(listing, rows)
+            absent = rows.scanned.not_in(listing.files) - listing.failures.keys()
+            entries = rows.scanned.without(absent)
+            stale = self._compare(listing, rows, entries)
         if self.options.frozen:
-            return self._frozen(listing, rows, entries, stale)
-        gone = [path for path in rows.scanned.keys() - entries.keys() if self._gone(path, listing)]
+            return self._frozen(listing, rows, entries, stale, absent)
+        gone = [path for path in absent if self._gone(path, listing)]
         for path in gone:
             self.store.forget(path)
-        work = [self._work_for(path, listing.files[path], rows) for path in stale]
+        work = [self._work_for(entries[path]) for path in stale]
         if self.options.rescan and self._first_run:
-            known = (entries[path] for path in rows.scanned.keys() & entries.keys() - set(stale))
-            oldest_first = sorted(known, key=lambda entry: (entry.verified, entry.path))
-            work += [Work(Entry(*e[:3], "partial"), True, True) for e in oldest_first if e.verified]
+            known = entries.rows(entries.where("verified").difference(stale))
+            known.sort(key=lambda entry: entry.verified)
+            work += [Work(Entry(*entry[:3], "partial"), True, True) for entry in known]
         budget = self.options.time_budget
         deadline = None if budget is None else started + budget
         scanned = self._run("scanning", work, progress, deadline)
@@ -127,34 +134,30 @@ class Dataset:
         entries.update(scanned)
         checked = self._check(entries, rows.checked, progress)
         self.store.commit()
-        if self._first_run and (rows.has_garbage or gone or scanned.keys() & rows.scanned.keys()):
+        if self._first_run and (
+            rows.has_garbage or gone or any(p in rows.scanned for p in scanned)
+        ):
             self.store.sweep()
-        return Catalog(
-            listing, {**entries, **checked} if checked else entries, len(scanned), entries
-        )
+        return Catalog(listing, checked, len(scanned), entries)
 
-    def _compare(self, listing: Listing, rows: Rows) -> tuple[dict[str, Entry], list[str]]:
-        """An entry for every path, and the files for which the index has none that still holds."""
-        entries, stale = {}, []
-        frozen = self.options.frozen
-        suspects = rows.suspects | self.suspects
-        for path, (size, mtime, _, mode, _, _, _, _) in listing.files.items():
-            known = rows.scanned.get(path)
-            if not stat.S_ISREG(mode):
-                entries[path] = Entry(path, 0, 0, "other", "special")
-            elif is_partial_download(path) and path.rpartition(".")[0] in listing.files:
-                # Its records are in the finished file too, and must not be read twice.
-                entries[path] = Entry(path, size, mtime, "other", "partial_download")
-            elif known and known.size == size and (frozen or known.mtime == mtime):
-                entries[path] = known
-                if not frozen and (known.kind == "partial" or known.retry or path in suspects):
-                    stale.append(path)
-            else:
-                entries[path] = Entry(path, size, mtime, "unindexed")
-                stale.append(path)
+    def _compare(self, listing: Listing, rows: Rows, entries: Table[Entry]) -> list[str]:
+        """Make stored entries fit the listing. Returns the files that have none that holds."""
+        files, known = listing.files, rows.scanned
+        changed, again = files.unlike(known, "size"), set[str]()
+        if not self.options.frozen:
+            changed |= files.unlike(known, "mtime")
+            again = known.where("kind", lambda kind: kind == "partial") | known.where("retry")
+            again = {path for path in again | rows.suspects | self.suspects if path in files}
+        special = files.where("mode", lambda mode: not stat.S_ISREG(mode))
+        copies = download_copies(files)  # their records must not be read twice
+        for path in sorted(changed | copies):
+            kind = ("other", "partial_download") if path in copies else ("unindexed",)
+            entries[path] = Entry(path, *files[path][:2], *kind)
+        for path in special:
+            entries[path] = Entry(path, 0, 0, "other", "special")
         for path, cause in listing.failures.items():
             entries[path] = Entry(path, 0, 0, "unreadable", note=cause)
-        return entries, stale
+        return sorted((changed | again) - special - copies)
 
     def _gone(self, path: str, listing: Listing) -> bool:
         """Not merely out of sight: another mount may share this index, with other options."""
@@ -165,15 +168,18 @@ class Dataset:
                 return False
         return True
 
-    def _work_for(self, path: str, found: Stat, rows: Rows) -> Work:
-        known = rows.scanned.get(path)
-        same = known is not None and (known.size, known.mtime) == (found.size, found.mtime)
-        if known and same and known.kind == "partial":
-            return Work(known)
-        return Work(Entry(path, found.size, found.mtime, "partial"), fresh=same)
+    def _work_for(self, entry: Entry) -> Work:
+        if entry.kind == "partial":
+            return Work(entry)
+        return Work(Entry(*entry[:3], "partial"), fresh=entry.kind != "unindexed")
 
     def _frozen(
-        self, listing: Listing, rows: Rows, entries: dict[str, Entry], stale: list[str]
+        self,
+        listing: Listing,
+        rows: Rows,
+        entries: Table[Entry],
+        stale: list[str],
+        absent: set[str],
     ) -> Catalog:
         for path in stale:
             known, entry = rows.scanned.get(path), entries[path]
@@ -181,40 +187,36 @@ class Dataset:
             entries[path] = entry._replace(
                 note=note, lost=entry.size if known and known.is_shard else 0
             )
-        for path in rows.scanned.keys() - entries.keys():
-            if (known := rows.scanned[path]).is_shard and not self.tree.excludes(path):
+        for known in rows.scanned.rows(absent):
+            if known.is_shard and not self.tree.excludes(known.path):
                 note = "it is in the index, but not in the source"
-                entries[path] = Entry(*known[:3], "unreadable", lost=known.size, note=note)
-        if not self.options.checks.example:
-            return Catalog(listing, entries, 0, entries)
-        checked = self._reusable(entries, rows.checked)
-        if any(e.kind == "shard" and e.path not in checked for e in entries.values()):
-            cause = "this index was not published with these content checks"
-            raise Error(self.options.folder, cause, "Give `tfrecordfs publish` the same checks.")
-        return Catalog(listing, {**entries, **checked}, 0, entries)
-
-    def _reusable(self, entries: dict[str, Entry], stored: dict[str, Entry]) -> dict[str, Entry]:
-        return {
-            path: result
-            for path, result in stored.items()
-            if path in entries and result.basis == basis_of(entries[path])
-        }
+                entries[known.path] = Entry(*known[:3], "unreadable", lost=known.size, note=note)
+        return Catalog(listing, self._check(entries, rows.checked, None), 0, entries)
 
     def _check(
-        self, entries: dict[str, Entry], stored: dict[str, Entry], progress: Progress | None
-    ) -> dict[str, Entry]:
+        self, entries: Table[Entry], stored: Mapping[str, Entry], progress: Progress | None
+    ) -> Table[Entry]:
+        """The entries as they are after content checks."""
         if not self.options.checks.example:
-            return {}
-        results = self._reusable(entries, stored)
-        work = [Work(e) for e in entries.values() if e.kind == "shard" and e.path not in results]
+            return entries
+        checked, work = entries.without(), []
+        for entry in entries.rows(entries.where("kind", lambda kind: kind == "shard")):
+            if (result := stored.get(entry.path)) and result.basis == basis_of(entry):
+                checked[entry.path] = result
+            else:
+                work.append(Work(entry))
+        if work and self.options.frozen:
+            cause = "this index was not published with these content checks"
+            raise Error(self.options.folder, cause, "Give `tfrecordfs publish` the same checks.")
         if work and not self.options.scheduler:
             _require_tensorflow()
-        results.update(self._run("checking", work, progress))
+        checked.update(results := self._run("checking", work, progress))
         # A check is the first to read a shard since its scan, and may be the first to meet rot.
         failed = [Work(Entry(*e[:3], "partial"), True) for e in results.values() if not e.is_shard]
         entries.update(again := self._run("scanning", failed, progress))
         work = [Work(entry) for entry in again.values() if entry.kind == "shard"]
-        return {**results, **again, **self._run("checking", work, progress)}
+        checked.update(again | self._run("checking", work, progress))
+        return checked
 
     def _run(
         self,

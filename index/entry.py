@@ -1,15 +1,19 @@
 """The index's row for one file."""
 
 import json
-import marshal
-import sys
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
 
 from .page import Totals
 
 Encoding = Literal["none", "gzip", "zlib"]
 Kind = Literal["shard", "unusable", "other", "unreadable", "unindexed", "partial"]
+
+
+def outward(encoding: Encoding, expected: Encoding) -> Encoding:
+    """What a shard's readers take it for."""
+    return expected if encoding == "none" else encoding
 
 
 class Entry(NamedTuple):
@@ -59,8 +63,7 @@ class Entry(NamedTuple):
 
     @property
     def outward_encoding(self) -> Encoding:
-        """What its readers take it for."""
-        return self.expected if self.encoding == "none" else self.encoding
+        return outward(self.encoding, self.expected)
 
     @property
     def intact(self) -> bool:
@@ -74,29 +77,19 @@ class Entry(NamedTuple):
         return json.dumps(self, separators=(",", ":")).encode()
 
 
-_TYPES = tuple(map(type, Entry("", 0, 0, "other")))
-_KIND, _ENCODING = map(Entry._fields.index, ("kind", "encoding"))
+TYPES = tuple(map(type, Entry("", 0, 0, "other")))
 
 
 def decode(rows: Sequence[bytes]) -> list[Entry]:
-    return unpack(repack(rows))
+    """Raises ValueError for what `Entry.encode` can't have written."""
+    found = parse_array(b"[%b]" % b",".join(rows))
+    if any(type(row) is not list or tuple(map(type, row)) != TYPES for row in found):
+        raise ValueError("wrong fields")
+    return [tuple.__new__(Entry, row) for row in found]
 
 
-def repack(rows: Sequence[bytes]) -> bytes:
-    """The slow half of decoding, which the index's helper does while the source is being walked.
-
-    Raises ValueError for what `Entry.encode` can't have written.
-    """
-    try:
-        fields = json.loads(b"[%b]" % b",".join(rows))
-        if not {tuple(map(type, row)) for row in fields} <= {_TYPES}:
-            raise ValueError("wrong fields")
-    except (TypeError, RecursionError) as error:
-        raise ValueError("not a row") from error
-    for row in fields:  # a few values, shared and not held once for every file
-        row[_KIND], row[_ENCODING] = sys.intern(row[_KIND]), sys.intern(row[_ENCODING])
-    return marshal.dumps(fields)
-
-
-def unpack(repacked: bytes) -> list[Entry]:
-    return [tuple.__new__(Entry, row) for row in marshal.loads(repacked)]
+def parse_array(data: bytes) -> list[Any]:
+    with suppress(RecursionError):
+        if isinstance(found := json.loads(data), list):
+            return found
+    raise ValueError("not a row")

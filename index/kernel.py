@@ -5,12 +5,12 @@ import os
 try:
     if os.environ.get("TFRECORDFS_PURE_PYTHON"):
         raise ImportError
-    from ._native import CRC_ENGINE, crc32c, find_header, walk
+    from ._native import CRC_ENGINE, crc32c, find_header, lstat_all, walk
 
     NATIVE = True
 except ImportError:
-    from .pykernel import CRC_ENGINE, crc32c, find_header, walk
+    from .pykernel import CRC_ENGINE, crc32c, find_header, lstat_all, walk
 
     NATIVE = False
 
-__all__ = ["CRC_ENGINE", "NATIVE", "crc32c", "find_header", "walk"]
+__all__ = ["CRC_ENGINE", "NATIVE", "crc32c", "find_header", "lstat_all", "walk"]

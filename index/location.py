@@ -7,24 +7,21 @@ of a file can make a newer index or a stranger's folder look like something to r
 import logging
 import os
 import re
-import stat
-from collections.abc import Iterator
 from contextlib import suppress
-from hashlib import blake2b
 from typing import NamedTuple
 
+from .cache import cache_folder, name_for
 from .database import DATA
 from .errors import Error, UsageError, cause_of
-from .mounts import holding, within
+from .mounts import remote_type, within
 from .text import quote
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 WRITABLE, PUBLISHED = "index", "published"
+FORMATS = {WRITABLE: 1, PUBLISHED: 2}  # those that are written; earlier ones are read
 
 _MARKER = re.compile(r"tfrecordfs-(index|published)-(\d+)")
-_REMOTE = re.compile(r"nfs.*|cifs|smb.*|lustre|gpfs|ceph|9p|afs|beegfs|panfs|wekafs|fuse(\..*)?")
 
 
 class Location(NamedTuple):
@@ -57,9 +54,7 @@ class Location(NamedTuple):
 
     def _is_for_our_source(self) -> bool:
         """Files of two sources can agree in name, size and mtime, so rows never pass between."""
-        with open(self.marker, "rb") as marker:
-            owner = os.fsdecode(marker.read(1 << 16))
-        if owner in ("", self.source):
+        if (owner := owner_of(self.marker)) in ("", self.source):
             return True
         if os.path.lexists(owner):
             cause = f"this is the index of another source, {quote(owner)}"
@@ -83,8 +78,14 @@ def private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
-def marker_path(folder: str, sort: str) -> str:
-    return os.path.join(folder, f"tfrecordfs-{sort}-{FORMAT}")
+def marker_path(folder: str, sort: str, version: int | None = None) -> str:
+    return os.path.join(folder, f"tfrecordfs-{sort}-{version or FORMATS[sort]}")
+
+
+def owner_of(marker: str) -> str:
+    """The source that an index was made for."""
+    with open(marker, "rb") as file:
+        return os.fsdecode(file.read(1 << 16))
 
 
 def sort_of(folder: str) -> str | None:
@@ -100,8 +101,8 @@ def sort_of(folder: str) -> str | None:
     if names and not markers:
         raise Error(folder, "this folder holds something other than a tfrecordfs index", advice)
     for marker in markers:
-        if int(marker[2]) > FORMAT:
-            cause = f"this index has format {marker[2]}, and this tfrecordfs reads up to {FORMAT}"
+        if int(marker[2]) > (known := FORMATS[marker[1]]):
+            cause = f"this index has format {marker[2]}, and this tfrecordfs reads up to {known}"
             advice = "It was left alone. Upgrade tfrecordfs, or choose another folder with --index."
             raise Error(folder, cause, advice)
     return markers[0][1] if markers else None
@@ -118,7 +119,7 @@ def locate(source: str, index: str | None, frozen: bool, mountpoint: str | None)
     folder = os.path.realpath(index)
     if not frozen:
         refuse_inside(source, folder, "the index")
-        if remote := _remote_type(folder):
+        if remote := remote_type(folder):
             log.warning(
                 "%s is on %s, where LMDB's locks may not work. Use it from one host only, "
                 "or share an index with `tfrecordfs publish`.",
@@ -132,68 +133,3 @@ def refuse_inside(source: str, path: str, what: str) -> None:
     if within(path, source):
         cause = f"{what} can't be inside the source, which is never written to"
         raise UsageError(path, cause, "Choose a folder outside it.")
-
-
-def name_for(path: str) -> str:
-    """A short file name that is particular to a path, and reminds people of it."""
-    digest = blake2b(os.fsencode(path), digest_size=8).hexdigest()
-    return f"{re.sub(r'[^A-Za-z0-9_]+', '_', os.path.basename(path))[:40]}-{digest}"
-
-
-def cache_candidates() -> Iterator[str]:
-    """The user's cache folder, then the local fallbacks."""
-    from platformdirs import user_cache_dir
-
-    try:
-        yield os.path.realpath(user_cache_dir("tfrecordfs"))
-    except RuntimeError:  # no home folder at all
-        yield "~/.cache/tfrecordfs"
-    shared = (os.environ.get("TMPDIR"), "/var/tmp", "/tmp", "/dev/shm")
-    for parent in dict.fromkeys(os.path.realpath(folder) for folder in shared if folder):
-        yield os.path.join(parent, f"tfrecordfs-{os.geteuid()}")
-
-
-def cache_folder(*avoid: str, quiet: bool = False) -> str:
-    """A private, local, writable folder that is not inside any path in `avoid`."""
-    usual, *fallbacks = cache_candidates()
-    if not (problem := _unsuitable(usual, avoid)):
-        return usual
-    for folder in fallbacks:
-        if not _unsuitable(folder, avoid):
-            if not quiet:
-                log.warning(
-                    "The cache folder %s %s; using %s.", quote(usual), problem, quote(folder)
-                )
-            return folder
-    advice = "Set XDG_CACHE_HOME or --index to a writable local folder."
-    raise Error(usual, f"the cache folder {problem}, and no fallback will do", advice)
-
-
-def is_ours(folder: str) -> bool:
-    """In a shared folder, someone else may have made ours first, or put a link there."""
-    try:
-        found = os.lstat(folder)
-    except OSError:
-        return False
-    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o22
-
-
-def _unsuitable(folder: str, avoid: tuple[str, ...]) -> str | None:
-    if not os.path.isabs(folder):
-        return "is missing, as there is no home folder"
-    if any(within(folder, path) for path in avoid):
-        return "is inside the source or the mount point"
-    if remote := _remote_type(folder):
-        return f"is on a network filesystem ({remote})"
-    try:
-        os.makedirs(folder, 0o700, exist_ok=True)
-    except OSError as error:
-        return f"can't be made ({cause_of(error)})"
-    if not os.access(folder, os.W_OK):
-        return "is read-only"
-    return None if is_ours(folder) else "is not private to this user"
-
-
-def _remote_type(path: str) -> str | None:
-    mount = holding(path)
-    return mount.type if mount and _REMOTE.fullmatch(mount.type) else None

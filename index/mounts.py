@@ -8,6 +8,8 @@ from .text import printable
 
 OUR_TYPE = "fuse.tfrecordfs"
 
+_REMOTE = re.compile(r"nfs.*|cifs|smb.*|lustre|gpfs|ceph|9p|afs|beegfs|panfs|wekafs|fuse(\..*)?")
+
 
 class Mounted(NamedTuple):
     id: int
@@ -59,3 +61,9 @@ def in_place_over(source: str) -> Mounted | None:
     mount = holding(os.path.realpath(source))
     in_place = mount and mount.type == OUR_TYPE and mount.source == printable(mount.point)
     return mount if in_place else None
+
+
+def remote_type(path: str) -> str | None:
+    """The type of a path's filesystem, if other hosts may be using it too."""
+    mount = holding(path)
+    return mount.type if mount and _REMOTE.fullmatch(mount.type) else None

@@ -5,13 +5,14 @@ A wrong guess would spoil an index that is right, so any doubt leaves it as it i
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import islice, pairwise
 
 from . import page
 from .dataset import Catalog, Dataset
 from .entry import Entry
 from .names import split
+from .table import Table
 
 _SAMPLE = 50  # records
 
@@ -44,7 +45,7 @@ def _describes(dataset: Dataset, catalog: Catalog, index: Entry, shard: Entry) -
     return agreeing > min(len(sizes), index.records) // 3
 
 
-def _pair(indexes: list[Entry], entries: Mapping[str, Entry]) -> Iterator[tuple[Entry, Entry]]:
+def _pair(indexes: list[Entry], entries: Table[Entry]) -> Iterator[tuple[Entry, Entry]]:
     """Each offset index with its shard: the nearest whose name it has, less an ending or two."""
     by_stem: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries.values():

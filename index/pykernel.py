@@ -1,15 +1,19 @@
-"""The inner loops of the scan, in Python on `crc32c`. `_native.c` gives the same answers."""
+"""The inner loops of indexing, in Python on `crc32c`. `_native.c` gives the same answers."""
 
+import os
 import re
 import struct
 
 from crc32c import crc32c as crc32c
 from crc32c import hardware_based
 
+from .attributes import Stat
+
 CRC_ENGINE = "hardware" if hardware_based else "software"
 
 _HEADER = struct.Struct("<III").unpack_from
 _FOOTER = struct.Struct("<I").unpack_from
+_STAT = struct.Struct("8Q")
 _FOUR_ZEROS = re.compile(b"\0\0\0\0").search
 _ZEROS = re.compile(b"\0*").match
 
@@ -57,3 +61,18 @@ def find_header(data: bytes | bytearray | memoryview, /) -> int:
         else:
             at += 1
     return -1
+
+
+def lstat_all(folder: int, names: bytes, /) -> bytes:
+    """The `Stat` of each name in an open folder, as native u64s. The names have NUL between them.
+
+    They are all zero where the call fails or a time does not fit.
+    """
+
+    def one(name: bytes) -> bytes:
+        try:
+            return _STAT.pack(*Stat.of(os.lstat(name, dir_fd=folder)))
+        except (OSError, struct.error):
+            return bytes(_STAT.size)
+
+    return b"".join(map(one, names.split(b"\0")))

@@ -1,24 +1,20 @@
 """What was kept and lost, as plain values. Text and JSON are both made from these."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
 from functools import cached_property
-from itertools import groupby, islice
-from operator import attrgetter
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 from . import page, pairing, tfds
 from .dataset import Catalog, Dataset
-from .entry import Entry
+from .entry import Entry, outward
 from .errors import LossError
 from .layout import Reason, Skip
-from .names import is_partial_download, is_shard_name, join, place_in_series, set_of
+from .names import is_partial_download, is_shard_name
+from .sets import group_into_sets, missing_from_series
 from .sniff import CONTENTS
 from .text import count, quote
 
-_MOST_MISSING = 1000  # of one series
-_ZERO_DIGITS = str.maketrans("123456789", "0" * 9)
-_SIZE, _RECORDS = attrgetter("size"), attrgetter("records")
 _CONTENT = {Reason.BAD_EXAMPLE, Reason.MISSING_FEATURE, Reason.BAD_IMAGE}
 _HARMLESS = {Reason.BAD_STREAM_HEADER, Reason.BAD_TRAILER}
 
@@ -82,7 +78,9 @@ class Report:
         self._entries = entries = catalog.entries
         self._options = dataset.options
         self._skips: dict[str, tuple[Skip, ...]] = {}
-        self._odd = [e for e in entries.values() if e.kind != "shard" or e.skips]
+        self._odd = entries.rows(
+            entries.where("kind", lambda kind: kind != "shard") | entries.where("skips")
+        )
         for entry in self._odd:
             if entry.skips:
                 with dataset.store.decoding():
@@ -109,7 +107,7 @@ class Report:
     @cached_property
     def files(self) -> list[FileReport]:
         """Every file, by path."""
-        return [self._file(self._entries[path]) for path in sorted(self._entries)]
+        return [self._file(entry) for entry in self._entries.rows(self._entries)]
 
     @cached_property
     def problems(self) -> list[FileReport]:
@@ -121,7 +119,7 @@ class Report:
     def strays(self) -> list[FileReport]:
         """Files beside shards that a glob could mistake for one."""
         beside = (e for e in self._odd if e.path.rpartition("/")[0] in self._shard_folders)
-        return [self._file(entry) for entry in sorted(beside) if entry.kind == "other"]
+        return [self._file(entry) for entry in beside if entry.kind == "other"]
 
     def to_json(self) -> dict[str, Any]:
         files = [
@@ -158,49 +156,43 @@ class Report:
             raise LossError(self.source, "there are no TFRecord records here", advice)
 
     def _group(self, catalog: Catalog) -> None:
-        entries = catalog.entries
-        for folder, names in sorted(catalog.listing.children.items()):
-            # Neighbours mostly differ only in which digits they have, so `set_of`, which is slow,
-            # is needed only where the shape of the names changes.
-            prefix = join(folder, "")
-            shapes = "/".join(names).translate(_ZERO_DIGITS).split("/") if names else []
-            found = (entries.get(prefix + name) for name in names)
-            sets: dict[str, list[Entry]] = defaultdict(list)
-            for shape, run in groupby(shapes):
-                inside = islice(found, len(list(run)))
-                if shards := [e for e in inside if e and (e.kind == "shard" or _meant_as_shard(e))]:
-                    sets[set_of(prefix + shape)] += shards
-                    self._shard_folders.add(folder)
-            for name, members in sorted(sets.items()):
-                missing = list(_missing_from_series([entry.path for entry in members]))
-                self.missing += missing
-                encodings = {entry.outward_encoding for entry in members if entry.records}
-                self.sets.append(
-                    SetReport(
-                        name if members[1:] else members[0].path,
-                        len(members),
-                        sum(map(_RECORDS, members)),
-                        tuple(sorted(encodings)),
-                        bool(missing) or any(e.skips or e.kind != "shard" for e in members),
-                    )
+        entries, files = catalog.entries, catalog.listing.files
+        apart = {e.path for e in self._odd if e.path not in files or not _meant_as_shard(e)}
+        changed = {entry.path for entry in self._odd}
+        columns = [entries.column(field) for field in ("path", "records", "encoding", "expected")]
+        for (folder, name), runs in sorted(group_into_sets(columns[0], apart).items()):
+            paths, records, *encodings = (
+                [*chain(*(each[run] for run in runs))] for each in columns
+            )
+            used = set(compress(zip(*encodings, strict=True), records))
+            self._shard_folders.add(folder)
+            self.missing += (missing := list(missing_from_series(sorted(paths))))
+            self.sets.append(
+                SetReport(
+                    name if paths[1:] else paths[0],
+                    len(paths),
+                    sum(records),
+                    tuple(sorted({outward(*pair) for pair in used})),
+                    bool(missing or (changed and changed.intersection(paths))),
                 )
+            )
 
     def _add_up(self, scanned: int) -> Totals:
+        entries = self._entries
         kinds: Counter[str] = Counter(entry.kind for entry in self._odd)
-        shards = [entry for entry in self._entries.values() if entry.kind == "shard"]
-        wasted = [entry for entry in self._odd if entry.kind != "shard" and _meant_as_shard(entry)]
-        size = sum(map(_SIZE, shards)) + sum(entry.size for entry in wasted)
+        rest = [entry for entry in self._odd if entry.kind != "shard"]
+        size = sum(entries.column("size")) - sum(e.size for e in rest if not _meant_as_shard(e))
         lost = sum(file.lost_bytes for file in self.problems)
         return Totals(
-            files=len(self._entries),
-            shards=len(shards),
+            files=len(entries),
+            shards=len(entries) - len(rest),
             damaged_shards=kinds["shard"],
             unusable_files=kinds["unusable"],
             unreadable_files=kinds["unreadable"],
             unindexed_files=kinds["unindexed"],
             other_files=kinds["other"],
             missing_shards=len(self.missing),
-            records=sum(map(_RECORDS, shards)),
+            records=sum(entries.column("records")) - sum(entry.records for entry in rest),
             shard_bytes=size,
             lost_bytes=lost,
             skipped_ranges=sum(len(file.skipped) for file in self.problems),
@@ -260,16 +252,3 @@ def _diagnose(entry: Entry) -> tuple[str, str]:
 
 def _skip_json(skip: Skip) -> dict[str, Any]:
     return {**skip._asdict(), "reason": skip.reason.value}
-
-
-def _missing_from_series(paths: list[str]) -> Iterator[str]:
-    first, last = place_in_series(paths[0]), place_in_series(paths[-1])
-    if not first or (last and first[::2] == last[::2] and len(paths) == int(first[3])):
-        return
-    series: dict[tuple[str, int, str, int], set[int]] = defaultdict(set)
-    for place in filter(None, map(place_in_series, paths)):
-        series[place[0], len(place[1]), place[2], int(place[3])].add(int(place[1]))
-    for (stem, width, ending, total), present in series.items():
-        low = 1 if total in present and 0 not in present else 0
-        absent = (number for number in range(low, low + total) if number not in present)
-        yield from (f"{stem}{number:0{width}}{ending}" for number in islice(absent, _MOST_MISSING))

@@ -7,9 +7,8 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from operator import attrgetter
-from typing import NamedTuple
 
+from .attributes import Stat
 from .window import WINDOW, Blocks
 
 PAUSES = (0.0, 0.05, 0.2, 0.75)  # seconds before each further attempt
@@ -19,37 +18,6 @@ SUSPECT_MACHINE = "this machine's memory, or its mount of the source, is suspect
 _MOST_BAD_SECTORS = 256
 _PROGRESS_STEP = 16 << 20
 _FILLER = b"\xa5"  # not zero, which could complete a record that can't in fact be read
-_STAT_FIELDS = attrgetter(
-    *[
-        "st_size",
-        "st_mtime_ns",
-        "st_ino",
-        "st_mode",
-        "st_uid",
-        "st_gid",
-        "st_atime_ns",
-        "st_ctime_ns",
-    ]
-)
-
-
-class Stat(NamedTuple):
-    size: int
-    mtime: int
-    inode: int
-    mode: int
-    uid: int
-    gid: int
-    atime: int
-    ctime: int
-
-    @classmethod
-    def of(cls, st: os.stat_result) -> "Stat":
-        return tuple.__new__(cls, _STAT_FIELDS(st))
-
-    @property
-    def version(self) -> tuple[int, int, int]:
-        return self.size, self.mtime, self.inode
 
 
 def attempts() -> Iterator[None]:

@@ -11,29 +11,31 @@ import fcntl
 import logging
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import blake2b
+from itertools import chain
 from typing import Any, NamedTuple
 
-from . import database
+from . import batch, database
 from .child import Child, ChildDied
-from .database import DATA, PAGE, ROW, Changes, Damaged
-from .entry import Entry, decode, repack, unpack
+from .database import DATA, PAGE, PATH_KEY, ROW, Changes, Damaged, Digest
+from .entry import Entry, decode
 from .errors import Error, IndexDamaged, cause_of
 from .location import Location, remove_database
 from .page import DIGEST, Page, page_names
+from .table import Table
 from .text import quote
 
 log = logging.getLogger(__name__)
 
-_SCANNED, _SUSPECT, _EVERY = b"", b"!", b"*"
+_SCANNED, _SUSPECT, _EVERY, _BATCH = b"", b"!", b"*", b"#"
 _MOST_FORMER = 2
 
 
 class Rows(NamedTuple):
-    scanned: dict[str, Entry]
-    checked: dict[str, Entry]  # under the one set of content checks that was asked for
+    scanned: Table[Entry]
+    checked: Table[Entry]  # under the one set of content checks that was asked for
     suspects: set[str]
     has_garbage: bool
 
@@ -47,9 +49,7 @@ class Store:
         self._lock = threading.RLock()
         self._pending: Changes = {}
         self._child: Child | None = None
-        self._former: list[
-            Child
-        ] = []  # helpers with replaced files open, whose pages a view may need
+        self._former: list[Child] = []  # with replaced files open, whose pages a view may need
         self._request: tuple[str, tuple[object, ...]] = ("", ())
         self._loading = False
         self._seen: int | None = None  # the inode of the file that the helper opened
@@ -59,24 +59,27 @@ class Store:
         with self._lock:
             if self.location and not self._loading:
                 self._follow_replacement()
-                self._send("load", {_SCANNED: repack, self._checks: repack, _SUSPECT: _join})
+                digests: dict[bytes, Digest] = {_SUSPECT: list}
+                for sort in (_SCANNED, self._checks):
+                    digests |= {sort: batch.repack, _BATCH + sort: list}
+                self._send("load", digests)
                 self._loading = True
 
     def load(self) -> Rows:
         if not self.location:
-            return Rows({}, {}, set(), False)
+            return Rows(Table(Entry), Table(Entry), set(), False)
         with self._lock:
             self.start_loading()
             self._loading = False
             with self.decoding():
                 rows, pages = self._receive()
-        scanned, checked = (
-            {entry.path: entry for batch in rows.pop(sort, ()) for entry in unpack(batch)}
-            for sort in (_SCANNED, self._checks)
-        )
-        named = sum(len(e.pages) + len(e.blocks) for e in (*scanned.values(), *checked.values()))
-        suspects = set(os.fsdecode(_join(rows[_SUSPECT])).split("\0"))
-        return Rows(scanned, checked, suspects, pages * DIGEST > named)
+                scanned, checked = (
+                    batch.unpack(rows.pop(sort, []) + rows.pop(_BATCH + sort, []))
+                    for sort in (_SCANNED, self._checks)
+                )
+        names = (each.column(field) for each in (scanned, checked) for field in ("pages", "blocks"))
+        has_garbage = pages * DIGEST > sum(map(len, chain(*names)))
+        return Rows(scanned, checked, set(map(os.fsdecode, rows[_SUSPECT])), has_garbage)
 
     def page(self, name: str) -> bytes:
         key = _page_key(name)
@@ -104,7 +107,7 @@ class Store:
         self._stage(_page_key(page.name), page.data)
 
     def put(self, entry: Entry) -> None:
-        self._stage(self._key_of(entry), entry.encode())
+        self._stage(_row_key(entry.path, self._sort_of(entry)), entry.encode())
         if not entry.basis:
             self._stage(_row_key(entry.path, _SUSPECT), None)
 
@@ -131,12 +134,16 @@ class Store:
 
     def sweep(self) -> None:
         if self.location:
-            self._call("sweep", _page_keys)
+            self._call("sweep", _pages_of_row)
 
-    def copy(self, target: str, entries: Iterable[Entry]) -> None:
-        """Write a new LMDB file with just these entries, and their pages."""
-        rows = {self._key_of(entry): entry.encode() for entry in entries}
-        self._call("copy", target, rows, [key for row in rows.values() for key in _page_keys(row)])
+    def copy(self, target: str, entries: list[Entry]) -> None:
+        """Write a new LMDB file with just these entries, in batches, and their pages."""
+        rows = {}
+        for sort in (_SCANNED, self._checks):
+            packed = batch.pack(sorted(entry for entry in entries if self._sort_of(entry) == sort))
+            for number, data in enumerate(packed):
+                rows[ROW + number.to_bytes(PATH_KEY - 1, "big") + _BATCH + sort] = data
+        self._call("copy", target, rows, [key for entry in entries for key in _page_keys(entry)])
 
     def adopt(self) -> None:
         """In a fork whose parent lets go: take its helper over, with the index that it has open."""
@@ -162,8 +169,8 @@ class Store:
                     return bytes(data)
         return None
 
-    def _key_of(self, entry: Entry) -> bytes:
-        return _row_key(entry.path, self._checks if entry.basis else _SCANNED)
+    def _sort_of(self, entry: Entry) -> bytes:
+        return self._checks if entry.basis else _SCANNED
 
     def _stage(self, key: bytes, value: bytes | None) -> None:
         with self._lock:
@@ -255,10 +262,6 @@ class Store:
         return Error(self.location.folder, f"can't use the index: {cause_of(error)}", advice)
 
 
-def _join(paths: list[bytes]) -> bytes:
-    return b"\0".join(paths)
-
-
 def _row_key(path: str, sort: bytes) -> bytes:
     return ROW + blake2b(os.fsencode(path), digest_size=16).digest() + sort
 
@@ -267,9 +270,13 @@ def _page_key(name: str) -> bytes:
     return PAGE + bytes.fromhex(name)
 
 
-def _page_keys(row: bytes) -> list[bytes]:
+def _page_keys(entry: Entry) -> list[bytes]:
+    return [_page_key(name) for name in page_names(entry.pages + entry.blocks)]
+
+
+def _pages_of_row(row: bytes) -> list[bytes]:
     try:
         (entry,) = decode([row])
     except ValueError:  # a suspect's mark
         return []
-    return [_page_key(name) for name in page_names(entry.pages + entry.blocks)]
+    return _page_keys(entry)

@@ -10,7 +10,7 @@ import zlib
 
 from kit import compress, flip, frame, header, parse
 
-from tfrecordfs.index import _native, entry, page, pykernel, sniff, survey
+from tfrecordfs.index import _native, batch, entry, page, pykernel, sniff, survey
 from tfrecordfs.index.inflate import Inflated
 from tfrecordfs.index.layout import Segment
 from tfrecordfs.index.scanner import Scanner
@@ -90,7 +90,7 @@ def codecs(recipe):
 
 
 def decoder(data):
-    """Rows and pages decode, or raise ValueError. Sections are deflated for the fuzzer."""
+    """Rows, batches and pages decode, or raise ValueError. Sections are deflated for the fuzzer."""
     sections = [zlib.compress(part)[2:-4] for part in [*data.split(b"|", 3), b"", b""][:3]]
     sizes = b"".join(len(section).to_bytes(4, "little") for section in sections)
     built = sizes + b"".join(sections) + data.rpartition(b"|")[2]
@@ -101,12 +101,16 @@ def decoder(data):
     with contextlib.suppress(ValueError):
         for row in entry.decode([data]):
             assert entry.decode([row.encode()]) == [row]
+    with contextlib.suppress(ValueError):
+        rows = list(batch.unpack([data]).values())
+        assert list(batch.unpack(batch.pack(rows)).values()) == rows
 
 
 SEEDS = [
     b"\0\5hello\7\3abc\6\x40\5\x20\x09\x02xy",
     b"\0\x09\x00\x1f" + bytes(range(40)) + b"\x09\x01a\x08\x21b",
     entry.Entry("a", 1, 2, "shard").encode(),
+    *batch.pack([entry.Entry("a", 1, 2, "shard"), entry.Entry("b", 3, 1 << 70, "other")]),
     bytes(8) + b"\x10" + bytes(7) + b"\1\0\0\0" + b'||[[1,2,"truncated",false,null,"",""]]|t',
 ]
 TARGETS = {target.__name__: target for target in (scanner, kernels, codecs, decoder)}

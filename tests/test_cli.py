@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import fcntl
+import graphlib
 import os
 import pty
 import re
@@ -139,16 +140,24 @@ def test_doctor():
     assert "apt install fuse3" in cli("doctor", env={"FUSE_LIBRARY_PATH": "absent"}, code=4).stdout
 
 
-def test_imports_point_one_way():
-    for layer, forbidden in (("index", ("vfs", "tools")), ("vfs", ("tools",))):
-        for path in (ROOT / layer).glob("*.py"):
-            imports = [
-                n
-                for n in ast.walk(ast.parse(path.read_text()))
-                if isinstance(n, ast.Import | ast.ImportFrom)
-            ]
-            for name in forbidden:
-                assert not [n for n in imports if re.search(rf"\b{name}\b", ast.unparse(n))], path
+def imports_of(path):
+    """The product's modules that one imports, at its top or in a function."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            base = [path.parent.name] if node.level else []
+            parts = [*base, *(node.module or "").removeprefix("tfrecordfs.").split(".")]
+            places = [ROOT.joinpath(*parts, name) for name in ("", *(n.name for n in node.names))]
+            yield from filter(Path.exists, (Path(f"{place}.py") for place in places))
+
+
+def test_imports_point_one_way_and_never_in_a_circle():
+    layers = ["index", "vfs", "tools"]
+    graph = {p: set(imports_of(p)) for layer in layers for p in (ROOT / layer).glob("*.py")}
+    assert ROOT / "index/dataset.py" in graph[ROOT / "vfs/view.py"]
+    for path, imported in graph.items():
+        allowed = layers[: layers.index(path.parent.name) + 1]
+        assert {each.parent.name for each in imported} <= set(allowed), path
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_the_manual_has_every_command_option_reason_and_diagnosis():

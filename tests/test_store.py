@@ -14,7 +14,7 @@ import pytest
 from driver import COMMAND, cli, report, status
 from kit import compress, examples, flip, needs_root, replace, rot, shard, spoil, without, write
 
-from tfrecordfs.index import location
+from tfrecordfs.index.cache import cache_folder
 from tfrecordfs.index.dataset import Dataset, IndexOptions
 from tfrecordfs.index.report import Report
 
@@ -162,8 +162,8 @@ def test_a_fallback_that_others_could_have_made_is_not_used(tmp_path, monkeypatc
     (tmp_path / "open").mkdir()
     (tmp_path / "open").chmod(0o777)
     candidates = ["/dev/null/x", *(str(tmp_path / name) for name in ("link", "open", "safe"))]
-    monkeypatch.setattr(location, "cache_candidates", lambda: iter(candidates))
-    assert location.cache_folder() == candidates[-1]
+    monkeypatch.setattr("tfrecordfs.index.cache.cache_candidates", lambda: iter(candidates))
+    assert cache_folder() == candidates[-1]
 
 
 def test_index_and_log_are_private(source, cache, mount):
@@ -187,8 +187,8 @@ def test_cache_lists_and_removes(source, tmp_path, mount):
     assert "no cached index" in cli("cache", "remove", source, code=1).stderr
 
 
-def format_1_source(folder):
-    """The files that tests/fixtures/format-1 was made from. They must never change."""
+def fixture_source(folder):
+    """The files that the indexes in tests/fixtures were made from. They must never change."""
     payloads = [b"%d" % number * number for number in range(60)]
     files = {
         "plain.tfrecord": spoil(payloads, 7),
@@ -201,17 +201,32 @@ def format_1_source(folder):
     return payloads
 
 
-@pytest.mark.parametrize("sort", ["index", "published"])
-def test_an_index_of_format_1_opens_whole(data, tmp_path, mount, sort):
-    payloads = format_1_source(data)
-    index = write(tmp_path / "index", {f"tfrecordfs-{sort}-1": b""})
-    shutil.copy(FIXTURES / "format-1" / f"{sort}.mdb", index / "data.mdb")
+def stored_index(folder, sort, version):
+    write(folder, {f"tfrecordfs-{sort}-{version}": b""})
+    shutil.copy(FIXTURES / f"format-{version}" / f"{sort}.mdb", folder / "data.mdb")
+    return folder
+
+
+@pytest.mark.parametrize(("sort", "version"), [("index", 1), ("published", 1), ("published", 2)])
+def test_an_index_of_every_released_format_opens_whole(data, tmp_path, mount, sort, version):
+    payloads = fixture_source(data)
+    index = stored_index(tmp_path / "index", sort, version)
     args = ["--index", index, "--allow-empty", *(["--frozen"] if sort == "published" else [])]
     totals = report(data, *args)["totals"]
     assert (totals["scanned_files"], totals["records"], totals["unusable_files"]) == (0, 119, 1)
     point = mount(data, *args, "--encoding", "none")
     assert (point / "plain.tfrecord").read_bytes() == shard(without(payloads, 7))
     assert (point / "stored.gz").read_bytes() == shard(payloads)
+
+
+def test_publishing_over_an_earlier_format(data, tmp_path, mount):
+    payloads = fixture_source(data)
+    index = stored_index(tmp_path / "index", "published", 1)
+    point = mount(data, "--index", index, "--frozen", "--allow-empty")
+    cli("publish", write(data, {"new": shard(payloads)}), index, "--allow-empty")
+    assert sorted(os.listdir(index)) == ["data.mdb", "tfrecordfs-published-2"]
+    cli("reload", point)
+    assert (point / "new").read_bytes() == shard(payloads)
 
 
 def test_an_index_never_vouches_for_another_source(tmp_path):

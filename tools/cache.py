@@ -10,8 +10,9 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
+from tfrecordfs.index.cache import cache_candidates, is_ours
 from tfrecordfs.index.errors import Error, UsageError
-from tfrecordfs.index.location import WRITABLE, cache_candidates, is_ours, marker_path
+from tfrecordfs.index.location import WRITABLE, marker_path
 from tfrecordfs.index.text import amount, quote
 
 

@@ -13,9 +13,9 @@ from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.entry import Encoding
 from tfrecordfs.index.errors import Error, LossError, UsageError, cause_of
 from tfrecordfs.index.framing import Bytes
-from tfrecordfs.index.names import set_of
 from tfrecordfs.index.pipe import Pipe
 from tfrecordfs.index.report import require_loss_within
+from tfrecordfs.index.sets import set_of
 from tfrecordfs.index.sniff import CONTENTS
 from tfrecordfs.index.text import amount, count, quote
 from tfrecordfs.vfs import stored

@@ -7,9 +7,9 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from tfrecordfs.index import kernel
+from tfrecordfs.index.cache import cache_folder
 from tfrecordfs.index.errors import Error, FuseUnavailable, cause_of
 from tfrecordfs.index.framing import frame
-from tfrecordfs.index.location import cache_folder
 from tfrecordfs.index.text import quote
 from tfrecordfs.vfs import binding
 

@@ -118,7 +118,7 @@ class _Export:
         """What we made of files that have left the view, unless they are only unreadable now."""
         tree, entries = self._view.dataset.tree, self._view.context.entries
         wanted = {item.node.path for item in self.items}
-        unreadable = [path for path, entry in entries.items() if entry.kind == "unreadable"]
+        unreadable = entries.where("kind", lambda kind: kind == "unreadable")
         made = (path for path in self._ledger.paths() if self._ledger.content(path) is not None)
         if leftovers := [
             p for p in made if p not in wanted and not any(within(p, u) for u in unreadable)

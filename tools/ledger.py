@@ -8,7 +8,8 @@ import json
 import os
 from contextlib import suppress
 
-from tfrecordfs.index.location import cache_folder, name_for, private
+from tfrecordfs.index.cache import cache_folder, name_for
+from tfrecordfs.index.location import private
 
 
 class Ledger:

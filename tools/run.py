@@ -28,7 +28,7 @@ def run(args: Namespace) -> int:
     pid = log = None
     try:
         with prepared(args, point, sys.stderr) as (view, options):
-            lost = sum(entry.lost for entry in view.context.entries.values())
+            lost = sum(view.context.entries.column("lost"))
             pid, log = daemon.detach(view, options, tethered=True)
         signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
         code = _supervise(args.child, options.point)

@@ -132,7 +132,7 @@ class Handlers:
         found.f_bsize = found.f_frsize = 4096
         found.f_namemax = 255
         entries = self._view.context.entries
-        found.f_blocks = sum(entry.size for entry in entries.values()) // 4096 + 1
+        found.f_blocks = sum(entries.column("size")) // 4096 + 1
         found.f_files = len(entries)
 
     def open(self, path: bytes, info_pointer: Any) -> None:

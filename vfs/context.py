@@ -2,12 +2,13 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import IO
 
 from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.entry import Entry
 from tfrecordfs.index.source import SourceFile
+from tfrecordfs.index.table import Table
 
 from .access import no_more_private
 from .options import ViewOptions
@@ -44,7 +45,7 @@ class Context:
     def __init__(self, dataset: Dataset, options: ViewOptions) -> None:
         self.dataset = dataset
         self.options = options
-        self.entries: Mapping[str, Entry] = {}
+        self.entries = Table(Entry)
         self.lock = threading.Lock()  # for brief changes to shared state, never for I/O
         self.stats = Stats()
         self.cache = Cache()

@@ -121,14 +121,13 @@ class Daemon:
         return {"pid": os.getpid(), "path": self._view.dataset.tree.reach(self._options.point)}
 
     def _shards(self) -> dict[str, int]:
-        suspects = self._view.dataset.suspects
+        suspects, entries = self._view.dataset.suspects, self._view.context.entries
         states: Counter[str] = Counter(dict.fromkeys(_STATES, 0))
-        for entry in list(self._view.context.entries.values()):
-            if entry.kind == "shard":
-                damage = "salvaged" if entry.skips else "intact"
-                states["suspect" if entry.path in suspects else damage] += 1
-            elif entry.kind != "other":
-                states["unusable" if entry.kind == "unusable" else "left_out"] += 1
+        for path, kind, skips in entries.scan("path", "kind", "skips"):
+            if kind == "shard":
+                states["suspect" if path in suspects else "salvaged" if skips else "intact"] += 1
+            elif kind != "other":
+                states["unusable" if kind == "unusable" else "left_out"] += 1
         return dict(states)
 
     def _status(self) -> Reply:
@@ -158,7 +157,9 @@ class Daemon:
             },
             "fingerprint": view.fingerprint(),
             "shards": self._shards(),
-            "records": sum(e.records for e in view.context.entries.values() if e.kind == "shard"),
+            "records": sum(
+                n for n, kind in view.context.entries.scan("records", "kind") if kind == "shard"
+            ),
             "open_files": self._handlers.open_files,
             "bytes_served": stats.bytes_served,
             "healed_reads": stats.healed_reads,

@@ -13,7 +13,7 @@ from tfrecordfs.index.entry import Entry
 from tfrecordfs.index.framing import FOOTER, HEADER, OVERHEAD, header, masked
 from tfrecordfs.index.kernel import crc32c
 from tfrecordfs.index.layout import SEGMENT, u32s
-from tfrecordfs.index.names import set_of
+from tfrecordfs.index.sets import set_of
 from tfrecordfs.index.source import SourceFile
 from tfrecordfs.index.window import Window
 
@@ -56,12 +56,12 @@ class Search:
         return bool(self._needs) and time.monotonic() < self._deadline
 
     def _siblings(self) -> Iterator[Entry]:
-        own = self._source.entry.path
-        for path, entry in self._context.entries.items():
+        own, entries = self._source.entry.path, self._context.entries
+        for path in sorted(entries):
             if not self._searching():
                 return
-            if path != own and entry.kind == "shard" and entry.encoding == "none":
-                if set_of(path) == set_of(own):
+            if path != own and set_of(path) == set_of(own):
+                if (entry := entries[path]).kind == "shard" and entry.encoding == "none":
                     yield entry
 
     def _take_from(self, entry: Entry, file: SourceFile, extents: Extents, first: int) -> None:

@@ -4,8 +4,9 @@ import logging
 import os
 import time
 
+from tfrecordfs.index.cache import cache_folder, name_for
 from tfrecordfs.index.errors import Error, cause_of
-from tfrecordfs.index.location import cache_folder, name_for, private
+from tfrecordfs.index.location import private
 from tfrecordfs.index.text import printable
 
 BURST = 20  # lines of one sort in one period

@@ -8,8 +8,9 @@ import os
 import weakref
 from hashlib import blake2b
 
+from tfrecordfs.index.attributes import Stat
 from tfrecordfs.index.entry import Encoding, Entry
-from tfrecordfs.index.source import SourceFile, Stat
+from tfrecordfs.index.source import SourceFile
 
 from . import readers
 from .context import Context

@@ -89,7 +89,7 @@ def plan(
 ) -> dict[str, Sidecar | None]:
     """The files to serve differently, by path. None hides one."""
     entries = catalog.entries
-    others = [entry for entry in entries.values() if entry.kind == "other"]
+    others = entries.rows(entries.where("kind", lambda kind: kind == "other"))
     changes: dict[str, Sidecar | None] = {}
     for entry in others:
         if tfds.is_info(entry.path):

@@ -15,12 +15,13 @@ from contextlib import ExitStack
 from hashlib import blake2b
 from weakref import WeakValueDictionary
 
+from tfrecordfs.index.attributes import Stat
 from tfrecordfs.index.dataset import Catalog, Dataset
 from tfrecordfs.index.entry import Entry
 from tfrecordfs.index.errors import Error, IndexDamaged, UsageError, cause_of
 from tfrecordfs.index.names import join, split
 from tfrecordfs.index.report import Report
-from tfrecordfs.index.source import SourceFile, Stat, attempts
+from tfrecordfs.index.source import SourceFile, attempts
 from tfrecordfs.index.text import amount, count, quote
 from tfrecordfs.index.window import WINDOW
 
@@ -118,12 +119,9 @@ class View:
         with self._lock:
             if folder not in self._listing.children:
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
-            prefix = join(folder, "")
+            prefix, withheld = join(folder, ""), self._withheld(listed=not unlisted)
             return [
-                name
-                for name in self._listing.children[folder]
-                if (entry := self._entries.get(prefix + name)) is None
-                or self._served(entry, listed=not unlisted)
+                name for name in self._listing.children[folder] if prefix + name not in withheld
             ]
 
     def open(self, path: str, caller: Caller | None = None) -> File:
@@ -149,10 +147,12 @@ class View:
     def fingerprint(self) -> str:
         """Equal for views with the same names, the same shards and the same sizes of the rest."""
         digest = blake2b(repr(self.options[:2]).encode(), digest_size=16)
-        for path, entry in sorted(self._entries.items()):
-            if self._served(entry, listed=False):
-                content = f"{entry.kind} {entry.pages} {entry.blocks} {entry.size}"
-                digest.update(os.fsencode(f"{path}\0{content}\0"))
+        with self._lock:
+            rows = self._entries.scan("path", "kind", "pages", "blocks", "size")
+            withheld = self._withheld(listed=False)
+        for path, kind, pages, blocks, size in sorted(rows):
+            if path not in withheld:
+                digest.update(os.fsencode(f"{path}\0{kind} {pages} {blocks} {size}\0"))
         return digest.hexdigest()
 
     # What is served
@@ -174,6 +174,13 @@ class View:
             return True
         return not self._has_shards(split(entry.path)[0])
 
+    def _withheld(self, listed: bool) -> set[str]:
+        """The files that are not served, or not listed."""
+        if listed not in self._withheld_paths:
+            rest = self._entries.rows(self._entries.where("kind", lambda kind: kind != "shard"))
+            self._withheld_paths[listed] = {e.path for e in rest if not self._served(e, listed)}
+        return self._withheld_paths[listed]
+
     def _has_shards(self, folder: str) -> bool:
         if folder not in self._shard_folders:
             inside = (self._entries.get(join(folder, n)) for n in self._listing.children[folder])
@@ -191,6 +198,7 @@ class View:
             self._catalog, self._listing, self._entries = catalog, catalog.listing, catalog.entries
             self._sidecars: dict[str, sidecars.Sidecar | None] = planned
             self._shard_folders: dict[str, bool] = {}
+            self._withheld_paths: dict[bool, set[str]] = {}
             outdated = [
                 p for p in dict.fromkeys(doubtful) if p in self._nodes and self._outdated(p)
             ]
@@ -209,7 +217,7 @@ class View:
             return True
         wounds = node.wounds
         wounded = wounds is not None and (wounds.rewritten or bool(wounds.stand_ins))
-        return self._sidecars.get(path) != node.sidecar or (wounded and entry is not node.entry)
+        return wounded or self._sidecars.get(path) != node.sidecar
 
     # Opening
 

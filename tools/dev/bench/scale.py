@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import random
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -57,20 +58,28 @@ def many(rig: Rig) -> Iterator[Row]:
         yield Row(what, times(large[name] / small[name]), "", "at most 10x", "", detail)
 
 
+def _make_shards(folder: Path, count: int) -> None:
+    """Four records each, of varied sizes. One in a thousand is damaged, and there is a stray."""
+    folder.mkdir(parents=True)
+    rng = random.Random(count)
+    for number in range(count):
+        records = b"".join(frame(rng.randbytes(rng.randint(80, 120))) for _ in range(4))
+        junk = b"" if number % 1000 else b"junk" * 10
+        (folder / f"train-{number:06}-of-{count:06}").write_bytes(records + junk)
+    (folder / "README").write_text("Not a shard.")
+    os.sync()
+
+
 def _measure(rig: Rig, count: int) -> dict[Any, float]:
-    folder = rig.data / f"{count}-shards"
+    folder = rig.data / f"{count}-small-shards"
     if not folder.exists():
-        folder.mkdir(parents=True)
-        for number in range(count):
-            records = b"".join(frame(os.urandom(100)) for _ in range(4))
-            (folder / f"train-{number:06}-of-{count:06}").write_bytes(records)
-        os.sync()
+        _make_shards(folder, count)
     published = rig.scratch / f"published-{count}"
     timed(COMMAND, "publish", folder, published)
 
     def listing() -> float:
         seconds, output = timed("ls", "-l", rig.point)
-        if output.count(" 464 ") != count:
+        if output.count(" train-") != count:
             raise AssertionError("the listing is wrong")
         return seconds
 
