@@ -1,6 +1,6 @@
 """A source and its index together: brings the one up to date with the other.
 
-This is the door to the package for `vfs` and `tools`. Calls for different files may overlap.
+Calls for different files may overlap.
 """
 
 import errno
@@ -27,6 +27,8 @@ from .table import Table
 from .tree import Cover, Tree
 from .walk import Listing, walk
 from .window import read
+
+ABSENT = "it is in the index, but not in the source"
 
 
 class IndexOptions(NamedTuple):
@@ -189,8 +191,7 @@ class Dataset:
             )
         for known in rows.scanned.rows(absent):
             if known.is_shard and not self.tree.excludes(known.path):
-                note = "it is in the index, but not in the source"
-                entries[known.path] = Entry(*known[:3], "unreadable", lost=known.size, note=note)
+                entries[known.path] = Entry(*known[:3], "unreadable", lost=known.size, note=ABSENT)
         return Catalog(listing, self._check(entries, rows.checked, None), 0, entries)
 
     def _check(

@@ -3,7 +3,7 @@
 import os
 
 try:
-    if os.environ.get("TFRECORDFS_PURE_PYTHON"):
+    if os.environ.get("TFRECORDFS_PURE_PYTHON", "").lower() not in ("", "0", "false", "no", "off"):
         raise ImportError
     from ._native import CRC_ENGINE, crc32c, find_header, lstat_all, walk
 

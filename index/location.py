@@ -132,4 +132,4 @@ def locate(source: str, index: str | None, frozen: bool, mountpoint: str | None)
 def refuse_inside(source: str, path: str, what: str) -> None:
     if within(path, source):
         cause = f"{what} can't be inside the source, which is never written to"
-        raise UsageError(path, cause, "Choose a folder outside it.")
+        raise UsageError(path, cause, "Choose a place outside it.")

@@ -93,7 +93,7 @@ class Pipe:
     """The counts are complete once `chunks` has run to its end."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self.records = self.kept = self.seen = self.skips = 0
+        self.records = self.kept = self.seen = 0
         self.content = ""  # a key of CONTENTS, if the stream does not start with a record
         self.encoding: Encoding = "none"
         self._raw = _Backlog(lambda _: stream.read(WINDOW))
@@ -121,7 +121,6 @@ class Pipe:
             for item in scanner.scan():
                 self.seen = scanner.position
                 if isinstance(item, Skip):
-                    self.skips += 1
                     on_skip(item._replace(decompressed=stream is not None))
                 else:
                     data = read(plain, item.offset, item.size)
@@ -132,7 +131,6 @@ class Pipe:
                     yield data
                 plain.release(item.offset)
             for fault in stream.outcome()[1] if stream else ():
-                self.skips += 1
                 self.seen += fault.length
                 on_skip(fault)
         finally:

@@ -6,17 +6,15 @@ from itertools import chain, compress
 from typing import Any, NamedTuple
 
 from . import page, pairing, tfds
-from .dataset import Catalog, Dataset
+from .dataset import ABSENT, Catalog, Dataset
 from .entry import Entry, outward
 from .errors import LossError
 from .layout import Reason, Skip
+from .limits import CONTENT_REASONS, Loss, is_uncounted, require_within
 from .names import is_partial_download, is_shard_name
 from .sets import group_into_sets, missing_from_series
 from .sniff import CONTENTS
-from .text import count, quote
-
-_CONTENT = {Reason.BAD_EXAMPLE, Reason.MISSING_FEATURE, Reason.BAD_IMAGE}
-_HARMLESS = {Reason.BAD_STREAM_HEADER, Reason.BAD_TRAILER}
+from .text import count, some_names
 
 
 class FileReport(NamedTuple):
@@ -36,7 +34,7 @@ class FileReport(NamedTuple):
     @property
     def damaged(self) -> bool:
         """Whether a better copy of the file would give more."""
-        return any(skip.reason not in _CONTENT for skip in self.skipped)
+        return any(skip.reason not in CONTENT_REASONS for skip in self.skipped)
 
     @property
     def cut_short(self) -> bool:
@@ -139,18 +137,14 @@ class Report:
 
     def enforce(self) -> None:
         """Raise LossError if more is lost than the options allow."""
-        require_loss_within(self.source, self.totals.loss_percent, self._options.max_loss)
-        if self._options.max_loss == 0 and any(file.uncounted_loss for file in self.problems):
-            cause = "a shard is cut short, and --max-loss is 0%"
-            raise LossError(self.source, cause, "Replace the damaged files, or raise --max-loss.")
+        losses = [Loss(file.path, file.lost_bytes, file.uncounted_loss) for file in self.problems]
+        require_within(self._options.max_loss, self.source, self.totals.shard_bytes, losses)
         if self._options.allow_empty:
             return
         if empty := [each.name for each in self.sets if not each.records]:
-            names = ", ".join(map(quote, empty[:3])) + (", ..." if empty[3:] else "")
-            advice = "Mend the files named above, or pass --exclude GLOB or --allow-empty."
-            raise LossError(
-                self.source, f"{count(len(empty), 'set')} with no records: {names}", advice
-            )
+            cause = f"{count(len(empty), 'set')} with no records: {some_names(empty)}"
+            advice = "`tfrecordfs report` says why. Mend it, or pass --exclude or --allow-empty."
+            raise LossError(self.source, cause, advice)
         if not self.totals.records:
             advice = "Check the path and --exclude, or pass --allow-empty."
             raise LossError(self.source, "there are no TFRecord records here", advice)
@@ -204,16 +198,10 @@ class Report:
         skipped, lost = self._skips.get(entry.path, ()), entry.lost
         if entry.kind != "shard" and _meant_as_shard(entry):
             skipped, lost = (Skip(0, entry.size, _why_left_out(entry)),), entry.size
-        uncounted = any(skip.reason not in _CONTENT | _HARMLESS for skip in skipped)
+        uncounted = is_uncounted(skipped)
         kept = (entry.records, entry.kept) if entry.kind == "shard" else (0, 0)
         known = (entry.path, entry.kind, entry.outward_encoding, entry.size, *kept)
         return FileReport(*known, lost, skipped, uncounted, entry.content, *_diagnose(entry))
-
-
-def require_loss_within(source: str | None, percent: float, limit: float | None) -> None:
-    if limit is not None and percent > limit:
-        cause = f"{percent:.3g}% of the shard bytes are lost, and --max-loss is {limit:g}%"
-        raise LossError(source, cause, "Replace the damaged files, or raise --max-loss.")
 
 
 def _position(skip: Skip) -> tuple[bool, int]:
@@ -234,6 +222,8 @@ def _why_left_out(entry: Entry) -> Reason:
 
 def _diagnose(entry: Entry) -> tuple[str, str]:
     """What the file is, and the next step."""
+    if entry.note == ABSENT:
+        return f"unreadable: {ABSENT}", "restore the file, or run `tfrecordfs publish` again"
     if entry.kind == "unreadable":
         return f"unreadable: {entry.note}", "check its permissions and its storage; it is left out"
     if entry.kind == "unindexed":

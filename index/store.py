@@ -50,6 +50,7 @@ class Store:
         self._pending: Changes = {}
         self._child: Child | None = None
         self._former: list[Child] = []  # with replaced files open, whose pages a view may need
+        self._relied_on = False
         self._request: tuple[str, tuple[object, ...]] = ("", ())
         self._loading = False
         self._seen: int | None = None  # the inode of the file that the helper opened
@@ -145,6 +146,10 @@ class Store:
                 rows[ROW + number.to_bytes(PATH_KEY - 1, "big") + _BATCH + sort] = data
         self._call("copy", target, rows, [key for entry in entries for key in _page_keys(entry)])
 
+    def rely(self) -> None:
+        """A view now serves what was last loaded, so keep that file open if it is replaced."""
+        self._relied_on = True
+
     def adopt(self) -> None:
         """In a fork whose parent lets go: take its helper over, with the index that it has open."""
         if self._child:
@@ -178,8 +183,10 @@ class Store:
 
     def _follow_replacement(self) -> None:
         if self._child and self._call("replaced"):
-            self._former.append(self._child)
-            self._child = None
+            if self._relied_on:
+                self._former.append(self._child)
+                self._child, self._relied_on = None, False
+            self._close_helper()
             if len(self._former) > _MOST_FORMER:
                 self._former.pop(0).close()
 

@@ -17,6 +17,10 @@ def quote(name: str) -> str:
     return f"$'{''.join(escaped)}'"
 
 
+def some_names(names: list[str]) -> str:
+    return ", ".join(map(quote, names[:3])) + (", ..." if names[3:] else "")
+
+
 def printable(message: str) -> str:
     """A message that may hold untrusted text, on one harmless line."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)

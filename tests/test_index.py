@@ -233,7 +233,7 @@ def test_the_scan_of_a_large_shard_resumes(data, monkeypatch):
 def test_without_the_c_extension_the_index_is_the_same(data, mount, tmp_path):
     write(data, {"a": spoil(examples(9000), 5, 77), "b": compress(CLEAN, "gzip") + b"x", "c": b"c"})
     pure = {"TFRECORDFS_PURE_PYTHON": "1"}
-    assert "C extension" in cli("--version").stdout
+    assert "C extension" in cli("--version", env={"TFRECORDFS_PURE_PYTHON": "0"}).stdout
     assert "pure Python" in cli("--version", env=pure).stdout
     fingerprints = [
         json.loads(
@@ -255,6 +255,7 @@ def test_a_scrub_takes_the_least_recently_verified_first(data):
         found = report(data, "--rescan", "--time-budget", "0s")
         assert "".join(file["path"][0] for file in found["files"] if file["skipped"]) == done
     assert scanned(data, "--rescan", "--time-budget", "1h") == 3
+    assert "read 1 of 3 files" in cli("index", data, "--rescan", "--time-budget", "0s").stdout
     cli("index", data, "--time-budget", "1h", code=2)
 
 

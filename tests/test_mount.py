@@ -290,6 +290,22 @@ def test_unfit_mount_points_are_refused(data, tmp_path):
     assert os.listdir(data) == ["train.tfrecord"]
 
 
+def test_a_mount_that_is_refused_leaves_nothing(data, tmp_path):
+    write(data, {"a": shard([b"x"])})
+    (tmp_path / "link").symlink_to("target")
+    point = tmp_path / "new/point"
+    before = sorted(tmp_path.rglob("*"))
+    for args, code, why in (
+        ([tmp_path / "typo", point], 1, "can't read the source"),
+        ([data, point, "--log", data / "a.log"], 2, "inside the source"),
+        ([data / "a", point, "--log", data / "a"], 2, "inside the source"),
+        ([data, point, "--log", point / "log"], 2, "would hide"),
+        ([data, point, "--log", tmp_path / "link"], 1, "symbolic link"),
+    ):
+        assert why in cli("mount", *args, code=code).stderr
+    assert sorted(tmp_path.rglob("*")) == before
+
+
 def test_missing_libfuse_is_exit_code_4(data, tmp_path):
     env = {"FUSE_LIBRARY_PATH": str(tmp_path / "absent.so")}
     message = cli("mount", write(data, FILES), tmp_path / "mnt", code=4, env=env).stderr

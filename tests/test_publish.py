@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -195,6 +196,28 @@ def test_a_scheduler_address_that_is_wrong(data):
 
 def test_a_refused_reload_keeps_the_old_index_in_use(data, tmp_path, frozen, mount):
     point = mount(data, *frozen, "--max-loss", 5)
-    cli("publish", write(tmp_path / "newer", {**FILES, "a-1": CLEAN + CLEAN}), frozen[1])
-    cli("reload", point, code=3)
+    newer = write(tmp_path / "newer", {**FILES, "a-1": CLEAN + CLEAN})
+    for _ in range(4):
+        cli("publish", newer, frozen[1])
+        message = cli("reload", point, code=3).stderr
+        assert "lost, in a-1, a-0" in message and "Nothing has changed" in message
     assert (point / "a-1").read_bytes() == FILES["a-1"]
+
+
+def test_publish_guards_its_destination(data, tmp_path, frozen):
+    same = tmp_path / "same"
+    assert "working index" in cli("publish", data, same, "--index", same, code=1).stderr
+    assert not same.exists() and not cli("publish", data, frozen[1]).stderr
+    other = write(tmp_path / "other", FILES)
+    assert f"Replacing the index of {data}" in cli("publish", other, frozen[1]).stderr
+
+
+def test_advice_fits_a_frozen_index(data, frozen, mount):
+    (data / "z/b.gz").unlink()
+    point = mount(data, *frozen, "--exclude=-x y")
+    assert "not in the source; restore the file" in mount.result.stdout
+    hint = shlex.split(mount.result.stdout.partition("For details: tfrecordfs ")[2].split("\n")[0])
+    assert hint[-1] == "--exclude=-x y" and "not in the source" in cli(*hint).stdout
+    rot(data / "a-1", 20)
+    (point / "a-1").read_bytes()
+    assert "publish --rescan" in Path(status(point)["log"]).read_text()

@@ -177,6 +177,14 @@ def test_a_sector_that_always_fails_gets_stand_ins_and_is_then_dropped(data, fau
     assert parse((point / NAME).read_bytes()) == without(payloads, *hit)
 
 
+def test_a_shard_is_still_suspect_after_a_refused_reload(data, mount):
+    point = mount(write(data, {NAME: CLEAN}), "--max-loss", 0)
+    rot(data / NAME, start_of(PAYLOADS, 77) + 20)
+    served = (point / NAME).read_bytes()
+    assert NAME in cli("reload", point, code=3).stderr
+    assert status(point)["shards"]["suspect"] == 1 and (point / NAME).read_bytes() == served
+
+
 @pytest.mark.parametrize("then", ["reload", "mount"])
 @pytest.mark.parametrize("policy", ["substitute", "fail"])
 def test_the_record_is_dropped_next_time(data, mount, then, policy):

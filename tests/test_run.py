@@ -1,5 +1,6 @@
 """`run`, and the Python API."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -73,7 +74,8 @@ def test_commands_that_cannot_run_or_are_killed(source):
     assert "can't run it" in cli("run", source, "--", "no-such-command", code=127).stderr
     cli("run", source, "--", source / "train.txt", code=126)
     cli("run", source, "--", "sh", "-c", "kill -9 $$", code=137)
-    cli("run", source, code=2)
+    for rest in ([], ["--"], ["python", "train.py", "--data_dir", "{}"]):
+        assert "no command after --" in cli("run", source, *rest, code=2).stderr
     assert cli("run", source, "--max-loss", 0, "--", "echo", "ran", code=3).stdout == ""
 
 
@@ -186,6 +188,22 @@ def test_api_mount(source, tmp_path, monkeypatch):
     with pytest.raises(tfrecordfs.LossError), tfrecordfs.mount(source, "mnt", max_loss=0):
         pytest.fail("it mounted")
     assert not is_mounted(tmp_path / "mnt")
+
+
+def test_api_keeps_a_log_only_if_it_has_more_to_tell(source, cache):
+    with tfrecordfs.mount(source) as point:
+        (point / "train-0").read_bytes()
+    assert not list(cache.glob("*.log"))
+    with tfrecordfs.mount(source) as point:
+        rot(source / "train-0", 20)
+        with contextlib.suppress(OSError):
+            (point / "train-0").read_bytes()
+    assert "train-0" in next(cache.glob("*.log")).read_text()
+
+
+def test_api_says_that_a_folder_needs_a_path(source):
+    with pytest.raises(tfrecordfs.UsageError, match="this is a folder"):
+        tfrecordfs.open_shard(source)
 
 
 def test_api_shards_work_in_forked_workers(data):

@@ -106,7 +106,7 @@ def test_metrics(source, mount):
     assert (found["shards", "suspect"], found["shards", "intact"]) == (1, 0)
     assert {label for s in samples for label in s.labels} == {"le", "state"}
     assert not is_mounted(mount(source, "--metrics", address, code=1))
-    assert "can't serve metrics" in mount.result.stderr
+    assert "can't serve metrics" in mount.result.stderr and not mount.result.stdout  # no scan
 
 
 def free_port():

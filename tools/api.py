@@ -5,12 +5,12 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, overload
 
 from tfrecordfs.index.child import Child
-from tfrecordfs.index.errors import Error, FuseUnavailable, LossError, UsageError
+from tfrecordfs.index.errors import Error, UsageError
 from tfrecordfs.index.framing import FOOTER, HEADER
 from tfrecordfs.index.report import Report
 from tfrecordfs.vfs.view import View
@@ -18,18 +18,6 @@ from tfrecordfs.vfs.view import View
 from . import options as shared
 from .common import index_options, indexed, open_dataset, update, view_options
 from .options import CHECKS, INDEXING, LIMITS, MOUNTING, SERVING, Group
-
-__all__ = [
-    "Error",
-    "FuseUnavailable",
-    "LossError",
-    "Report",
-    "Shard",
-    "UsageError",
-    "build_index",
-    "mount",
-    "open_shard",
-]
 
 StrPath = str | os.PathLike[str]
 
@@ -106,6 +94,9 @@ def open_shard(source: StrPath, path: StrPath | None = None, **options: Any) -> 
     )
     with ExitStack() as resources:
         dataset = resources.enter_context(closing(open_dataset(args.source, index_options(args))))
+        if path is None and dataset.tree.only is None:
+            advice = "Pass the path of a shard in it as well."
+            raise UsageError(args.source, "this is a folder", advice)
         found = update(dataset, quiet=True)
         name = os.path.normpath(os.path.basename(args.source) if path is None else path)
         entry = found.catalog.entries.get(name)
@@ -127,6 +118,7 @@ def mount(source: StrPath, mountpoint: StrPath | None = None, **options: Any) ->
     """
     args = _arguments(source, options, INDEXING, LIMITS, CHECKS, SERVING, MOUNTING)
     with ExitStack() as resources:
+        own_log = mountpoint is None and not args.log
         if mountpoint is None:
             mountpoint = tempfile.mkdtemp(prefix="tfrecordfs-mount-")
             resources.callback(os.rmdir, mountpoint)
@@ -134,31 +126,37 @@ def mount(source: StrPath, mountpoint: StrPath | None = None, **options: Any) ->
         parent = resources.enter_context(closing(Child()))
         parent.send(_start, args, point, os.getcwd())
         try:
-            pid = parent.receive()
+            pid, log = parent.receive()
         except KeyboardInterrupt:
             parent.kill()
             raise
         try:
             yield Path(point)
         finally:
-            parent.send(_stop, pid, point)
+            parent.send(_stop, pid, point, log if own_log else None)
             parent.receive()
 
 
-def _start(args: Namespace, point: str, cwd: str) -> int:
+def _start(args: Namespace, point: str, cwd: str) -> tuple[int, str]:
     """In a helper process, because forking the caller's, with its threads, would not be safe."""
-    from tfrecordfs.vfs import daemon
+    from tfrecordfs.vfs import background
 
     from .serving import prepared
 
     os.chdir(cwd)
     with prepared(args, point, sys.stderr) as (view, options):
-        return daemon.detach(view, options, tethered=True)[0]
+        return background.detach(view, options, tethered=True)
 
 
-def _stop(pid: int, point: str) -> None:
-    from tfrecordfs.vfs import mountpoint
+def _stop(pid: int, point: str, log: str | None) -> None:
+    """The `log` of a temporary folder is of no use unless something happened."""
+    from tfrecordfs.vfs import control, mountpoint
 
+    from .serving import is_uneventful
+
+    with suppress(Error, OSError):
+        if log and is_uneventful(control.ask(mountpoint.require(point), "status")):
+            os.unlink(log)
     mountpoint.stop(pid, point)
 
 

@@ -13,8 +13,9 @@ from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.entry import Encoding
 from tfrecordfs.index.errors import Error, LossError, UsageError, cause_of
 from tfrecordfs.index.framing import Bytes
+from tfrecordfs.index.layout import Skip
+from tfrecordfs.index.limits import Loss, is_uncounted, require_within
 from tfrecordfs.index.pipe import Pipe
-from tfrecordfs.index.report import require_loss_within
 from tfrecordfs.index.sets import set_of
 from tfrecordfs.index.sniff import CONTENTS
 from tfrecordfs.index.text import amount, count, quote
@@ -40,6 +41,7 @@ class _File:
         self.expected = self._file.kind != "other"
         self.encoding = self._found.catalog.entries[self._file.path].outward_encoding
         self.records, self.lost = self._file.records, self._file.lost_bytes
+        self.uncounted = self._file.uncounted_loss
         self.size = self._file.size if self.expected else 0
         self.diagnosis = f"{self._file.diagnosis}; {self._file.advice}"
         if self._file.kind != "shard":
@@ -66,12 +68,15 @@ class _Stream:
         self.encoding = self._pipe.encoding
         self.diagnosis = "; ".join(CONTENTS[self._pipe.content or "damaged"][:2])
         self.records = self.size = self.lost = 0
+        self.uncounted = False
+
+    def _skipped(self, skip: Skip) -> None:
+        self.uncounted |= is_uncounted([skip])
+        log.warning("%s: skipped %s.", quote(self.name), describe(skip))
 
     def chunks(self) -> Iterator[Bytes]:
         pipe = self._pipe
-        yield from pipe.chunks(
-            lambda s: log.warning("%s: skipped %s.", quote(self.name), describe(s))
-        )
+        yield from pipe.chunks(self._skipped)
         self.records, self.size, self.lost = pipe.records, pipe.seen, pipe.seen - pipe.kept
 
 
@@ -116,8 +121,8 @@ def _input(name: str, args: Namespace, opened: ExitStack) -> _File | _Stream:
 
 
 def _enforce(inputs: list[_File | _Stream], args: Namespace) -> None:
-    size = sum(each.size for each in inputs)
-    require_loss_within(None, 100 * sum(each.lost for each in inputs) / max(size, 1), args.max_loss)
+    losses = [Loss(each.name, each.lost, each.uncounted) for each in inputs]
+    require_within(args.max_loss, None, sum(each.size for each in inputs), losses)
     filled = {set_of(each.name) for each in inputs if each.records}
     for each in () if args.allow_empty else inputs:
         if not filled or (each.expected and set_of(each.name) not in filled):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from tfrecordfs import __version__
 from tfrecordfs.index.child import Child
-from tfrecordfs.index.errors import Error, cause_of
+from tfrecordfs.index.errors import Error, UsageError, cause_of
 from tfrecordfs.index.text import printable, quote
 
 from . import options
@@ -266,6 +266,10 @@ def dispatch(argv: list[str]) -> int:
     name = next((word for word in argv if not word.startswith("-")), None)
     cut = argv.index("--") if name == "run" and "--" in argv else len(argv)
     parser = build_parser(name)
+    if name == "run" and not argv[cut + 1 :]:
+        parser.parse_known_args(argv[:cut])  # for --help
+        example = "For example: tfrecordfs run data -- python train.py --data_dir {}"
+        raise UsageError(None, "there is no command after --", example)
     args = parser.parse_args(argv[:cut])
     args.child = argv[cut + 1 :]
     if args.version:

@@ -17,9 +17,12 @@ from tfrecordfs.index.tree import Cover
 from tfrecordfs.vfs.options import ViewOptions
 
 from . import render
+from .options import CHECKS, as_flags
 from .progress import Meter
 
 log = logging.getLogger(__name__)
+
+_SHAPE_THE_REPORT = ("index", "frozen", "exclude", *(option.name for option in CHECKS.options))
 
 
 class Indexed(NamedTuple):
@@ -83,8 +86,15 @@ def indexed(args: Namespace, mountpoint: str | None = None) -> Iterator[Indexed]
         yield update(dataset, args.quiet)
 
 
-def summarise(report: Report, args: Namespace, stream: IO[str]) -> None:
+def summarise(found: Indexed, args: Namespace, stream: IO[str]) -> None:
     """Print the short report, then raise LossError if the limits say so."""
     if not args.quiet:
-        render.summary(report, render.Terminal(stream), args.encoding or "keep", args.verbose)
-    report.enforce()
+        out = render.Terminal(stream)
+        render.summary(found.report, out, args.encoding or "keep", args.verbose)
+        if args.time_budget is not None:
+            render.scrub(found.catalog, out)
+        if found.report.problems:
+            flags = as_flags({name: getattr(args, name) for name in _SHAPE_THE_REPORT})
+            command = ["tfrecordfs report", quote(found.report.source), *flags]
+            out.say(f"For details: {' '.join(command)}", style="dim")
+    found.report.enforce()

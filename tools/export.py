@@ -40,7 +40,7 @@ def export(args: Namespace) -> None:
     with closing(open_dataset(args.source, index_options(args))) as dataset:
         refuse_inside(dataset.tree.source, dest, "the export")
         found = update(dataset, args.quiet)
-        summarise(found.report, args, sys.stdout)
+        summarise(found, args, sys.stdout)
         view = View(dataset, found.catalog, view_options(args)._replace(on_damage="fail"))
         try:
             with closing(view), closing(_Export(view, dest, args.copy)) as job:

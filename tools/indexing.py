@@ -20,7 +20,7 @@ def index(args: Namespace) -> None:
             _print_json(found.report)
             found.report.enforce()
         else:
-            summarise(found.report, args, sys.stdout)
+            summarise(found, args, sys.stdout)
 
 
 def report(args: Namespace) -> None:
@@ -42,7 +42,7 @@ def publish(args: Namespace) -> None:
     with closing(open_dataset(args.source, index_options(args))) as dataset:
         publish.check_destination(dataset, args.dest)
         found = update(dataset, args.quiet)
-        summarise(found.report, args, sys.stdout)
+        summarise(found, args, sys.stdout)
         size = publish.publish(dataset, found.catalog, args.dest)
     if not args.quiet:
         print(f"Published {amount(size)}. Mount with: --index {quote(args.dest)} --frozen")

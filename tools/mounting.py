@@ -4,17 +4,17 @@ import json
 import os
 import sys
 from argparse import Namespace
-from typing import Any
 
 from tfrecordfs.index.text import amount, count, quote
 from tfrecordfs.vfs import control, mountpoint
 
 from .cli import finish
+from .options import as_flags
 from .render import Terminal
 
 
 def mount(args: Namespace) -> None:
-    from tfrecordfs.vfs import daemon, logs
+    from tfrecordfs.vfs import background, daemon, logs
 
     from .serving import prepared
 
@@ -25,7 +25,7 @@ def mount(args: Namespace) -> None:
                 print(f"Mounted at {quote(options.point)}. {ending}", flush=True)
 
         if not args.foreground:
-            announce(f"Log: {quote(daemon.detach(view, options)[1])}")
+            announce(f"Log: {quote(background.detach(view, options)[1])}")
             finish(0)
         path = None
         if args.log:
@@ -65,7 +65,7 @@ def status(args: Namespace) -> None:
     for label, value in {
         "source": quote(state["source"]),
         "mount point": quote(state["mountpoint"]),
-        "options": " ".join(_flags(state["options"])),
+        "options": " ".join(as_flags(state["options"])),
         "daemon": f"pid {state['pid']}, {state['binding']} on libfuse {state['libfuse']}",
         "index": quote(state["index"]),
         "log": quote(state["log"]) if state["log"] else "the daemon's stderr",
@@ -86,13 +86,3 @@ def status(args: Namespace) -> None:
         out.say(
             "Healed reads mean that this machine, its mount or the source is suspect: see the log."
         )
-
-
-def _flags(options: dict[str, Any]) -> list[str]:
-    flags = []
-    for name, setting in options.items():
-        flag = "--" + name.replace("_", "-").replace("replicas", "replica")
-        for value in setting if isinstance(setting, list) else [setting]:
-            if value is not None and value is not False:
-                flags.append(flag if value is True else f"{flag} {quote(str(value))}")
-    return flags

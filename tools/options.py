@@ -6,10 +6,11 @@ Each can also be set by a variable: `--max-loss` by TFRECORDFS_MAX_LOSS, and so 
 import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tfrecordfs.index.errors import UsageError
+from tfrecordfs.index.text import quote
 
 _YES = ("1", "true", "yes", "on")
 
@@ -174,3 +175,17 @@ def complete(args: Namespace) -> None:
             setattr(args, option.name, None)
         elif getattr(args, option.name) is None:
             setattr(args, option.name, option.from_environment())
+
+
+def as_flags(settings: Mapping[str, object]) -> list[str]:
+    """Options, by their names in Python, as one would type them."""
+    flags = []
+    for name, setting in settings.items():
+        flag = "--" + name.replace("_", "-").replace("replicas", "replica")
+        for value in setting if isinstance(setting, list) else [setting]:
+            if value is True:
+                flags.append(flag)
+            elif value is not None and value is not False:
+                word = quote(str(value))
+                flags.append(flag + ("=" if word.startswith(("-", "'-", "$'-")) else " ") + word)
+    return flags

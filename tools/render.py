@@ -2,12 +2,14 @@
 
 import os
 import textwrap
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, TypeVar
 
+from tfrecordfs.index.dataset import Catalog
 from tfrecordfs.index.layout import Reason, Skip
 from tfrecordfs.index.report import FileReport, Report
-from tfrecordfs.index.text import amount, count, printable, quote
+from tfrecordfs.index.text import amount, count, printable, quote, some_names
 
 T = TypeVar("T")
 
@@ -74,12 +76,17 @@ def summary(report: Report, out: Terminal, encoding: str, everything: bool) -> N
     for file in out.some(report.problems, most, 2, "file"):
         out.say(f"{quote(file.path)}: {_state(file)}", 2)
     if report.strays:
-        names = ", ".join(quote(file.path) for file in report.strays[:3])
-        more = ", ..." if report.strays[3:] else ""
-        out.say(f"Not shards, though beside them: {names}{more}")
+        names = some_names([file.path for file in report.strays])
+        out.say(f"Not shards, though beside them: {names}")
     _notes(report, out, encoding, most)
-    if report.problems:
-        out.say(f"For details: tfrecordfs report {quote(report.source)}", style="dim")
+
+
+def scrub(catalog: Catalog, out: Terminal) -> None:
+    """A rescan with a time budget vouches only for what it has read."""
+    if times := list(filter(None, catalog.unchecked.column("verified"))):
+        since = time.strftime("%Y-%m-%d %H:%M", time.localtime(min(times) // 1000))
+        read = f"{min(catalog.scanned, len(times)):,} of {count(len(times), 'file')}"
+        out.say(f"This run read {read}. The least recently verified was read on {since}.")
 
 
 def full(report: Report, out: Terminal, everything: bool) -> None:

@@ -8,20 +8,17 @@ from argparse import Namespace
 from contextlib import suppress
 
 from tfrecordfs.index.child import JOB_SIGNALS
-from tfrecordfs.index.errors import Error, UsageError, cause_of
+from tfrecordfs.index.errors import Error, cause_of
 from tfrecordfs.index.text import amount, count, quote
-from tfrecordfs.vfs import control, daemon, mountpoint
+from tfrecordfs.vfs import background, control, mountpoint
 
-from .serving import prepared
+from .serving import is_uneventful, prepared
 
 _FORWARDED = {*JOB_SIGNALS, signal.SIGWINCH}
 _FROM_THE_KERNEL = 0x80  # si_code
 
 
 def run(args: Namespace) -> int:
-    if not args.child:
-        example = "For example: tfrecordfs run data -- python train.py --data_dir {}"
-        raise UsageError(None, "there is no command after --", example)
     # As PID 1 we would ignore a signal that has no handler.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     point = tempfile.mkdtemp(prefix="tfrecordfs-run-")
@@ -29,7 +26,7 @@ def run(args: Namespace) -> int:
     try:
         with prepared(args, point, sys.stderr) as (view, options):
             lost = sum(view.context.entries.column("lost"))
-            pid, log = daemon.detach(view, options, tethered=True)
+            pid, log = background.detach(view, options, tethered=True)
         signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
         code = _supervise(args.child, options.point)
         if _conclude(options.point, lost, log, args.quiet) and not args.log:
@@ -76,9 +73,7 @@ def _conclude(point: str, lost: int, log: str, quiet: bool) -> bool:
     except Error:
         print(f"tfrecordfs: the mount ended before the command. Log: {quote(log)}", file=sys.stderr)
         return False
-    uneventful = not (
-        state["healed_reads"] or state["substituted_records"] or state["failed_reads"]
-    )
+    uneventful = is_uneventful(state)
     if not (quiet and uneventful):
         print(
             f"tfrecordfs: {amount(lost)} dropped, {count(state['healed_reads'], 'read')} healed, "

@@ -5,8 +5,9 @@ import os
 import time
 
 from tfrecordfs.index.cache import cache_folder, name_for
-from tfrecordfs.index.errors import Error, cause_of
-from tfrecordfs.index.location import private
+from tfrecordfs.index.errors import Error, UsageError, cause_of
+from tfrecordfs.index.location import private, refuse_inside
+from tfrecordfs.index.mounts import within
 from tfrecordfs.index.text import printable
 
 BURST = 20  # lines of one sort in one period
@@ -46,6 +47,16 @@ def use_stderr() -> None:
     logger = logging.getLogger("tfrecordfs")
     logger.handlers[:] = [handler]
     logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+
+
+def check_place(path: str, source: str, mountpoint: str) -> None:
+    if os.path.islink(path):  # a root daemon must not be led to write somewhere else
+        advice = "Give --log the file itself, or use `mount -f` to log to stderr."
+        raise Error(path, "the log can't be a symbolic link", advice)
+    real = os.path.realpath(path)
+    refuse_inside(os.path.realpath(source), real, "the log")
+    if within(real, os.path.realpath(mountpoint)):
+        raise UsageError(path, "the mount would hide this log", "Choose a file outside it.")
 
 
 def open_file(path: str | None, source: str, mountpoint: str) -> tuple[str, int]:

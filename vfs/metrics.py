@@ -1,6 +1,8 @@
 """Prometheus metrics. No label is per shard, so their number does not grow with the dataset."""
 
+import socket
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
@@ -42,15 +44,29 @@ class _Collector(Collector):
         yield shards
 
 
+def check(address: tuple[str, int]) -> None:
+    """Raise now what `serve` would raise after the scan."""
+    with _refusals(address):
+        family, _, _, _, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        socket.create_server(place, family=family).close()
+
+
 def serve(address: tuple[str, int], stats: Stats, shards: Callable[[], dict[str, int]]) -> str:
     """Returns the address in use, which differs when port 0 was asked for."""
     host, port = address
     registry = CollectorRegistry()
     registry.register(_Collector(stats, shards))
     ProcessCollector(registry=registry)
-    try:
+    with _refusals(address):
         server, _ = start_http_server(port, host, registry)
-    except OSError as error:
-        cause = f"can't serve metrics: {cause_of(error)}"
-        raise Error(f"{host}:{port}", cause, "Choose another address for --metrics.") from None
     return f"[{host}]:{server.server_port}" if ":" in host else f"{host}:{server.server_port}"
+
+
+@contextmanager
+def _refusals(address: tuple[str, int]) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        cause = f"can't serve metrics: {cause_of(error).partition(' (while')[0]}"
+        advice = "Choose another address for --metrics."
+        raise Error("{}:{}".format(*address), cause, advice) from None

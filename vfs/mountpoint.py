@@ -13,6 +13,7 @@ from contextlib import suppress
 from tfrecordfs.index.errors import Error, UsageError, cause_of
 from tfrecordfs.index.mounts import OUR_TYPE, Mounted, mounts, within
 from tfrecordfs.index.text import quote
+from tfrecordfs.index.tree import unusable_source
 
 from . import binding, control
 
@@ -54,6 +55,10 @@ def prepare(path: str, source: str) -> str:
             raise Error(path, f"{quote(mount.source)} is already mounted here", advice)
         log.warning("Clearing a dead mount at %s.", quote(mount.point))
         unmount(mount)
+    try:
+        os.stat(source)  # before a folder is made for nothing
+    except OSError as error:
+        raise unusable_source(source, error) from None
     point, source = os.path.realpath(path), os.path.realpath(source)
     try:
         if not os.path.lexists(point):

@@ -27,7 +27,7 @@ FREE_RECORDS = 16
 FREE_SHARE = 0.01
 FREE_BYTES = 64 << 10
 
-Record = tuple[int, int, int]  # offset in its segment, framed size and tag
+_REPUBLISH = "run `tfrecordfs publish --rescan`, and then reload"
 
 
 class _Foreign(Exception):
@@ -115,7 +115,8 @@ class Substituting:
 
     def _rewritten(self) -> NoReturn:
         self._wounds.rewritten = True
-        raise Unservable("it was rewritten while open; open it again for the new version")
+        cure = _REPUBLISH if self._context.dataset.options.frozen else "open it again"
+        raise Unservable(f"it was rewritten while open; for the new version, {cure}")
 
     def _appoint(self, needs: dict[int, int], segment: int) -> None:
         """Give each of these records a stand-in, or give none and raise."""
@@ -139,11 +140,11 @@ class Substituting:
         for number, stand_in in sorted(found.items()):
             self._context.stats.substituted(Substitution(path, number, *stand_in.donor))
         log.warning(
-            "%s: damaged since it was indexed. Serving stand-ins for %s (%s) until the next "
-            "mount or reload, which will drop them.",
+            "%s: damaged since it was indexed. Serving stand-ins for %s (%s). To drop them, %s.",
             quote(path),
             count(len(found), "record"),
             ", ".join(map(str, sorted(found)[:20])),
+            _REPUBLISH if self._context.dataset.options.frozen else "reload or mount again",
         )
         self._source.condemn()
         self._context.on_substitution(path)

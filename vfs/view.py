@@ -137,9 +137,14 @@ class View:
 
     def reload(self) -> Report:
         """Take in added, changed and removed files, unless too much would then be lost."""
-        catalog = self.dataset.update()
-        report = Report(self.dataset, catalog)
-        report.enforce()
+        suspects = self.dataset.suspects.copy()
+        try:
+            catalog = self.dataset.update()
+            report = Report(self.dataset, catalog)
+            report.enforce()
+        except Error:
+            self.dataset.suspects |= suspects  # scanned again, but still served as they were
+            raise
         with self._changing:
             self._adopt(catalog)
         return report
@@ -190,6 +195,7 @@ class View:
     def _adopt(self, catalog: Catalog, refreshed: str | None = None) -> None:
         """Serve a new catalog. Nodes that it leaves as they were stay, with their cached pages."""
         self.context.entries = catalog.entries
+        self.dataset.store.rely()
         planned = sidecars.plan(self.context, catalog, lambda entry: unchanged(entry, self.options))
         with self._lock:
             doubtful = (
