@@ -30,6 +30,8 @@ from .window import read
 
 ABSENT = "it is in the index, but not in the source"
 
+_WORTH_A_PROCESS = 500  # small files take as long to scan as a helper takes to start
+
 
 class IndexOptions(NamedTuple):
     folder: str | None = None
@@ -228,15 +230,17 @@ class Dataset:
     ) -> dict[str, Entry]:
         if not work:
             return {}
-        with closing(self._runner(label == "checking")) as runner:
+        with closing(self._runner(work)) as runner:
             schedule = Schedule(self.tree, self.store, runner, self.options.checks, progress)
             return schedule.run(label, work, deadline)
 
-    def _runner(self, tensorflow: bool) -> Runner:
+    def _runner(self, work: list[Work]) -> Runner:
         if self.options.scheduler and self._first_run:
             return Cluster(self.options.scheduler)
         jobs = self.options.jobs or allowed_cores()
-        return Local(jobs, processes=tensorflow or (jobs > 1 and not NATIVE))
+        tensorflow = work[0].entry.kind == "shard"
+        holds_gil = not NATIVE or sum(each.small for each in work) > _WORTH_A_PROCESS * jobs
+        return Local(jobs, processes=tensorflow or (jobs > 1 and holds_gil))
 
 
 def _require_tensorflow() -> None:

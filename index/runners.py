@@ -146,6 +146,11 @@ class Cluster(Runner):
             self.events.put((task, item))
 
 
+def bundle(emit: object, job: Job, calls: list[tuple[object, ...]]) -> list[list[object]]:
+    """A job made of many small ones. Returns what each would have put on the queue."""
+    return [_collect(job, args) for args in calls]
+
+
 def _collect(job: Job, args: tuple[object, ...]) -> list[object]:
     items: list[object] = []
     try:

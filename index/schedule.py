@@ -3,6 +3,8 @@
 A large plain shard is cut into spans. Each span but the first starts at a guess, the first valid
 record in it. A guess counts only if the span before ends exactly there; otherwise that span is
 scanned again from the true place. So the result is always that of one scan from the start.
+
+Small files go in bundles, because handing one over costs more than scanning it.
 """
 
 import logging
@@ -11,15 +13,16 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import Empty
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import spans
 from .checks import Checks, check_shard
 from .child import ChildDied
 from .entry import Entry
 from .errors import cause_of
+from .names import split
 from .page import Page
-from .runners import Done, Runner
+from .runners import Done, Runner, bundle
 from .source import SUSPECT_MACHINE
 from .spans import Changed, Span, scan_span
 from .store import Store
@@ -33,12 +36,18 @@ Progress = Callable[[str, int, int], None]  # what is being done, bytes done, by
 
 _COMMIT_SECONDS = 1.0
 _COMMIT_BYTES = 16 << 20
+_SMALL, _BUNDLE_FILES, _BUNDLE_BYTES = 64 << 10, 64, 256 << 10
 
 
 class Work(NamedTuple):
     entry: Entry  # "partial" to scan it, from `scanned` on; "shard" to check its content
     fresh: bool = False  # read past the page cache
     optional: bool = False  # not to be started once time is up
+
+    @property
+    def small(self) -> bool:
+        """Whether it is a whole scan, whose time goes to Python and not to the C loops."""
+        return self.entry.kind == "partial" and not self.entry.scanned and self.entry.size < _SMALL
 
 
 class _File:
@@ -69,6 +78,7 @@ class Schedule:
         self._progress = progress
         self._results: dict[str, Entry] = {}
         self._splitting: deque[_File] = deque()
+        self._folders: dict[str, str] = {}  # their real paths
         self._running = 0
         self._done = 0
         self._unsaved = 0
@@ -82,7 +92,7 @@ class Schedule:
                 if self._progress:
                     self._progress(label, self._done, total)
                 with suppress(Empty):
-                    self._handle(*self._runner.events.get(timeout=_COMMIT_SECONDS / 2))
+                    self._receive(*self._runner.events.get(timeout=_COMMIT_SECONDS / 2))
                 if time.monotonic() - saved > _COMMIT_SECONDS or self._unsaved > _COMMIT_BYTES:
                     self._store.commit()
                     saved, self._unsaved = time.monotonic(), 0
@@ -108,7 +118,7 @@ class Schedule:
             elif not waiting:
                 break
             elif deadline is None or not waiting[0].optional:
-                self._begin(_File(waiting.popleft()))
+                self._begin_some(waiting)
             elif self._running >= self._runner.workers:
                 break  # what waits in the runner's queue would start after the deadline
             elif time.monotonic() < deadline or not (self._results or self._running):
@@ -116,6 +126,24 @@ class Schedule:
             else:
                 waiting.clear()
         return self._running > 0
+
+    def _begin_some(self, waiting: deque[Work]) -> None:
+        files = [_File(first := waiting.popleft())]
+        # Bundles shrink towards the end, so that no worker is left with all that remains.
+        most, room = min(_BUNDLE_FILES, len(waiting) // self._runner.capacity), _BUNDLE_BYTES
+        while first.small and len(files) < most and room > 0:
+            if not waiting[0].small or waiting[0].optional != first.optional:
+                break
+            room -= waiting[0].entry.size
+            files.append(_File(waiting.popleft()))
+        calls = None
+        with suppress(OSError):  # else they go one by one, and the error finds its file
+            calls = [(self._locate(f), f.entry.path, f.fresh, True) for f in files if files[1:]]
+        if calls:
+            self._running += 1
+            self._runner.submit(files, bundle, survey, calls)
+        for file in () if calls else files:
+            self._begin(file)
 
     def _begin(self, file: _File) -> None:
         if file.entry.kind == "shard":
@@ -139,12 +167,31 @@ class Schedule:
     def _submit(self, task: _Task, job: Callable[..., object], *args: object) -> None:
         self._running += 1
         try:
-            real = self._tree.real(task.file.entry.path)
+            location = self._locate(task.file)
         except OSError as error:
             self._runner.events.put((task, Done(error=error)))
         else:
-            location = real if self._runner.remote else self._tree.reach(real)
             self._runner.submit(task, job, location, *args)
+
+    def _locate(self, file: _File) -> str:
+        folder, name = split(file.entry.path)
+        if folder not in self._folders:
+            self._folders[folder] = self._tree.real(folder)
+        real = self._tree.resolve(name, self._folders[folder])
+        return real if self._runner.remote else self._tree.reach(real)
+
+    def _receive(self, task: _Task | list[_File], item: Any) -> None:
+        if isinstance(task, _Task):
+            self._handle(task, item)
+            return
+        self._running -= 1
+        for number, file in enumerate(task):
+            if isinstance(item.error, ChildDied):  # alone, only the file that killed it is lost
+                self._begin(file)
+                continue
+            self._running += 1
+            for each in [item] if item.error else item.result[number]:
+                self._handle(_Task(file), each)
 
     def _handle(self, task: _Task, item: Page | int | Done) -> None:
         file = task.file

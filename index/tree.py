@@ -68,10 +68,10 @@ class Tree:
             return real
         return f"/proc/{os.getpid()}/fd/{self._beneath}/.{real[len(self.cover) :]}"
 
-    def resolve(self, absolute: str) -> str:
-        """`os.path.realpath`, as it would be without our mount. The file must exist."""
-        real, links = "/", 0
-        pending = absolute.split("/")[::-1]
+    def resolve(self, path: str, real: str = "/") -> str:
+        """`os.path.realpath` from a real folder, as if without our mount. The file must exist."""
+        links = 0
+        pending = path.split("/")[::-1]
         while pending:
             name = pending.pop()
             if name in ("", ".", ".."):

@@ -156,3 +156,10 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def holds_open(pid, name):
+    try:
+        return any(link.resolve().name == name for link in Path(f"/proc/{pid}/fd").iterdir())
+    except OSError:
+        return False

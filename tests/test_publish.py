@@ -16,6 +16,7 @@ from kit import (
     compress,
     examples,
     flip,
+    holds_open,
     parse,
     replace,
     rot,
@@ -158,20 +159,11 @@ def cluster(tmp_path):
         yield json.loads(file.read_text())["address"], workers
 
 
-def holds_open(process, name):
-    try:
-        return any(
-            link.resolve().name == name for link in Path(f"/proc/{process.pid}/fd").iterdir()
-        )
-    except OSError:
-        return False
-
-
 def test_a_cluster_gives_the_local_index_though_a_worker_is_killed(
     data, tmp_path, faulty, cluster, mount
 ):
     (address, workers), (source, inject) = cluster, faulty
-    write(data, {**FILES, **{f"many-{n}": spoil(PAYLOADS, n) for n in range(40)}})
+    write(data, {**FILES, **{f"many-{n}": spoil(PAYLOADS, n % 50) for n in range(200)}})
     write(
         data,
         {"large": spoil([b"%d" % n + bytes(MIB // 2) for n in range(300)], 130), "slow": CLEAN},
@@ -181,7 +173,9 @@ def test_a_cluster_gives_the_local_index_though_a_worker_is_killed(
     with subprocess.Popen(
         [COMMAND, "index", "-q", source, *remote, "--scheduler", address]
     ) as indexer:
-        wait_for(lambda: [worker.kill() for worker in workers if holds_open(worker, "slow")], 90)
+        wait_for(
+            lambda: [worker.kill() for worker in workers if holds_open(worker.pid, "slow")], 90
+        )
         assert indexer.wait(90) == 0
     found = report(source, *remote)
     assert found["totals"]["scanned_files"] == 0 and found["files"] == report(source)["files"]

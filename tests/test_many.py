@@ -1,14 +1,18 @@
-"""The columns that stand for a tuple per file give what the tuples would."""
+"""Very many files: columns, batches and bundles give what one file at a time would."""
 
+import json
 import os
+import signal
 import stat
+import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
-from driver import cli, report
+from driver import COMMAND, cli, report
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import shard, write
+from kit import holds_open, shard, wait_for, write
 
 from tfrecordfs.index import _native, batch, pykernel
 from tfrecordfs.index.attributes import Stat
@@ -114,3 +118,24 @@ def test_thousands_of_files_are_the_same_when_scanned_stored_and_published(crowd
     assert [each["totals"]["scanned_files"] for each in (first, again, frozen)] == [2503, 0, 0]
     assert first["files"] == again["files"] == frozen["files"]
     assert first["sets"] == again["sets"] == frozen["sets"]
+
+
+def test_a_bad_file_or_a_killed_worker_costs_a_bundle_nothing(data, faulty):
+    source, inject = faulty
+    write(data, {f"{n:04}.tfrecord": shard([b"x"] * (n % 3 + 1)) for n in range(1200)})
+    inject(
+        {"name": "0100.tfrecord", "fault": "EIO"},
+        {"name": "0200.tfrecord", "fault": "stall", "seconds": 3, "times": 1},
+    )
+    command = [COMMAND, "index", source, "--jobs", "2", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as indexer:
+
+        def stalled():
+            lists = Path(f"/proc/{indexer.pid}/task").glob("*/children")
+            helpers = [int(pid) for each in lists for pid in each.read_text().split()]
+            return [pid for pid in helpers if holds_open(pid, "0200.tfrecord")]
+
+        os.kill(wait_for(stalled)[0], signal.SIGKILL)
+        files = json.loads(indexer.communicate(timeout=100)[0])["files"]
+    assert [file["records"] for file in files] == [(n % 3 + 1) * (n != 100) for n in range(1200)]
+    assert files[100]["kind"] == "unreadable"
