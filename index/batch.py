@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 from .entry import TYPES, Entry, decode, parse_array
-from .table import Table
+from .table import Table, compact
 
 SIZE = 1000
 _FEW_VALUES = {"kind", "content", "encoding", "expected"}  # shared, not held once for each file
@@ -24,12 +24,12 @@ def pack(entries: Sequence[Entry]) -> Iterator[bytes]:
         paths, *columns = zip(*entries[first : first + SIZE], strict=True)
         head: list[object] = [paths]
         numbers = array("q")
-        for wanted, column in zip(TYPES[1:], columns, strict=True):
+        for column in columns:
             if column.count(column[0]) == len(column):
                 head.append(column[0])
-            elif wanted is int and isinstance(compact := _compact(column), array):
+            elif isinstance(packed := compact(column), array):
                 head.append(None)
-                numbers += compact
+                numbers += packed
             else:
                 head.append(column)
         yield json.dumps(head, separators=(",", ":")).encode() + b"\n" + numbers.tobytes()
@@ -54,7 +54,7 @@ def _columns_of(batch: bytes) -> Iterator[Sequence[Any]]:
     for field, wanted, stored in zip(Entry._fields, TYPES, head, strict=True):
         part: Sequence[Any] = ()
         if type(stored) is wanted:
-            part = (_compact([stored]) if wanted is int else [stored]) * size
+            part = compact([stored]) * size
         elif stored is None and wanted is int:
             part, numbers = numbers[:size], numbers[size:]
         elif type(stored) is list and {*map(type, stored)} == {wanted}:
@@ -62,13 +62,6 @@ def _columns_of(batch: bytes) -> Iterator[Sequence[Any]]:
         if not size or len(part) != size:
             raise ValueError("wrong fields")
         yield part
-
-
-def _compact(numbers: Sequence[Any]) -> "array[int] | list[int]":
-    try:
-        return array("q", numbers)
-    except OverflowError:  # a time in the 23rd century or later
-        return list(numbers)
 
 
 def _join(parts: Sequence[Any]) -> Sequence[Any]:

@@ -55,6 +55,12 @@ class Catalog(NamedTuple):
     scanned: int  # how many files this run read
     unchecked: Table[Entry]  # the same before content checks
 
+    def replacing(self, entry: Entry, found: Stat) -> "Catalog":
+        """A copy with another version of one file."""
+        files, entries = self.listing.files.without(), self.entries.without()
+        files[entry.path], entries[entry.path] = found, entry
+        return self._replace(listing=self.listing._replace(files=files), entries=entries)
+
 
 class Dataset:
     def __init__(self, source: str, options: IndexOptions, cover: Cover | None = None) -> None:

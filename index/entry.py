@@ -71,7 +71,7 @@ class Entry(NamedTuple):
         return self.kind == "shard" and not self.skips and self.members == (self.encoding != "none")
 
     def same_content(self, other: "Entry") -> bool:
-        return self._replace(verified=0) == other._replace(verified=0)
+        return self[:-1] == other[:-1]  # all but `verified`
 
     def encode(self) -> bytes:
         return json.dumps(self, separators=(",", ":")).encode()

@@ -18,6 +18,14 @@ def reuse_buffers() -> None:
         mallopt(_ARENA_MAX, 1)
 
 
+def trim() -> None:
+    """Give the system back what loading a large catalog has left free."""
+    import ctypes
+
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def bulk() -> Iterator[None]:
     """For making a few objects per file, which the collector would go over again and again."""

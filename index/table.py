@@ -2,17 +2,21 @@
 
 Making, hashing and visiting a tuple for every file costs several times what its `stat` does. So a
 row is made only when it is asked for, and questions about all rows are put to the columns. Those
-never change: a row that is set later lies over them. So threads may read while one replaces rows.
+never change, and copies share them: a row that is set later lies over them.
 """
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from itertools import chain, compress, islice
-from operator import lt, ne
+from operator import itemgetter, lt, ne
 from typing import Any, NamedTuple, TypeVar
 
 Row = TypeVar("Row", bound=NamedTuple)
+
+_MOST_LATER = 2000  # past that, `update` makes new columns
 
 
 class Table(Mapping[str, Row]):
@@ -22,7 +26,7 @@ class Table(Mapping[str, Row]):
         """`columns` has a sequence for each field of `row`. Raises ValueError if a path repeats."""
         if not _ascending(paths):
             order = sorted(range(len(paths)), key=paths.__getitem__)
-            paths, *columns = ([each[at] for at in order] for each in (paths, *columns))
+            paths, *columns = (compact([each[at] for at in order]) for each in (paths, *columns))
             if not _ascending(paths):
                 raise ValueError("a path has two rows")
         self._row = row
@@ -45,7 +49,7 @@ class Table(Mapping[str, Row]):
             return row
         if (at := self._place(path)) is None:
             raise KeyError(path)
-        return tuple.__new__(self._row, [column[at] for column in self._columns])
+        return tuple.__new__(self._row, map(itemgetter(at), self._columns))
 
     def __setitem__(self, path: str, row: Row) -> None:
         if path not in self:
@@ -55,6 +59,8 @@ class Table(Mapping[str, Row]):
     def update(self, rows: Mapping[str, Row]) -> None:
         for path, row in rows.items():
             self[path] = row
+        if len(self._later) > _MOST_LATER:
+            vars(self).update(vars(self._rebuilt([True] * len(self))))
 
     def rows(self, paths: Iterable[str]) -> list[Row]:
         """Sorted by path."""
@@ -92,12 +98,14 @@ class Table(Mapping[str, Row]):
     def without(self, paths: Collection[str] = ()) -> "Table[Row]":
         """A copy, less these paths."""
         if paths:
-            kept = [path not in paths for path in self]
-            columns = [list(compress(self.column(field), kept)) for field in self._row._fields]
-            return Table(self._row, list(compress(self, kept)), columns)
+            return self._rebuilt([path not in paths for path in self])
         twin = copy(self)
         twin._later, twin._added = self._later.copy(), self._added.copy()
         return twin
+
+    def _rebuilt(self, kept: list[bool]) -> "Table[Row]":
+        columns = [compact(list(compress(self.column(f), kept))) for f in self._row._fields]
+        return Table(self._row, list(compress(self, kept)), columns)
 
     def _place(self, path: str) -> int | None:
         at = bisect_left(self._paths, path)
@@ -105,6 +113,14 @@ class Table(Mapping[str, Row]):
 
     def _aligned_with(self, other: "Table[Any]") -> bool:
         return (self._paths, self._added) == (other._paths, other._added)
+
+
+def compact(values: Sequence[Any]) -> Any:
+    """Whole numbers as an array, if they fit in one."""
+    with suppress(OverflowError):  # a time in the 23rd century, say
+        if values and type(values[0]) is int:
+            return array("q", values)
+    return values
 
 
 def _ascending(paths: Sequence[str]) -> bool:

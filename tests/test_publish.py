@@ -90,6 +90,12 @@ def test_shards_that_differ_are_reported_and_never_served_raw(data, frozen, moun
         (early / "a-1").read_bytes()
 
 
+def test_a_folder_where_the_index_has_a_shard(data, frozen, mount):
+    (data / "a-1").unlink()
+    point = mount(write(data, {"a-1/inner": CLEAN}), *frozen)
+    assert os.listdir(point / "a-1") == [] and (point / "a-0").read_bytes() == CLEAN
+
+
 def test_other_records_of_the_same_size_are_not_served(data, frozen, mount):
     write(data, {"a-1": shard(examples(50, 50, first=1))})
     with pytest.raises(OSError, match="Input/output"):

@@ -116,7 +116,7 @@ class _Export:
 
     def _remove_leftovers(self) -> None:
         """What we made of files that have left the view, unless they are only unreadable now."""
-        tree, entries = self._view.dataset.tree, self._view.context.entries
+        tree, entries = self._view.dataset.tree, self._view.context.catalog.entries
         wanted = {item.node.path for item in self.items}
         unreadable = entries.where("kind", lambda kind: kind == "unreadable")
         made = (path for path in self._ledger.paths() if self._ledger.content(path) is not None)

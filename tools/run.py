@@ -25,7 +25,7 @@ def run(args: Namespace) -> int:
     pid = log = None
     try:
         with prepared(args, point, sys.stderr) as (view, options):
-            lost = sum(view.context.entries.column("lost"))
+            lost = sum(view.context.catalog.entries.column("lost"))
             pid, log = background.detach(view, options, tethered=True)
         signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
         code = _supervise(args.child, options.point)

@@ -28,6 +28,7 @@ def prepared(args: Namespace, path: str, stream: IO[str]) -> Iterator[tuple[View
     with indexed(args, point) as found:
         view = View(found.dataset, found.catalog, view_options(args))
         summarise(found, args, stream)
+        del found  # else the daemon would hold its first catalog for ever
         yield view, MountOptions(point, fuse, args.metrics, read_ahead, args.log)
 
 

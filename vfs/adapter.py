@@ -131,7 +131,7 @@ class Handlers:
         found = result.contents
         found.f_bsize = found.f_frsize = 4096
         found.f_namemax = 255
-        entries = self._view.context.entries
+        entries = self._view.context.catalog.entries
         found.f_blocks = sum(entries.column("size")) // 4096 + 1
         found.f_files = len(entries)
 

@@ -5,10 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import IO
 
-from tfrecordfs.index.dataset import Dataset
-from tfrecordfs.index.entry import Entry
+from tfrecordfs.index.dataset import Catalog, Dataset
 from tfrecordfs.index.source import SourceFile
-from tfrecordfs.index.table import Table
 
 from .access import no_more_private
 from .options import ViewOptions
@@ -42,10 +40,10 @@ class Spool:
 
 
 class Context:
-    def __init__(self, dataset: Dataset, options: ViewOptions) -> None:
+    def __init__(self, dataset: Dataset, catalog: Catalog, options: ViewOptions) -> None:
         self.dataset = dataset
         self.options = options
-        self.entries = Table(Entry)
+        self.catalog = catalog  # never changed, only replaced
         self.lock = threading.Lock()  # for brief changes to shared state, never for I/O
         self.stats = Stats()
         self.cache = Cache()

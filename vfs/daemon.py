@@ -112,12 +112,13 @@ class Daemon:
         source = quote(self._view.dataset.tree.source)
         log.info("Serving %s at %s with %s.", source, quote(mount.point), self._options.binding)
         self._ready()
+        heap.trim()
 
     def _beneath(self) -> Reply:
         return {"pid": os.getpid(), "path": self._view.dataset.tree.reach(self._options.point)}
 
     def _shards(self) -> dict[str, int]:
-        suspects, entries = self._view.dataset.suspects, self._view.context.entries
+        suspects, entries = self._view.dataset.suspects, self._view.context.catalog.entries
         states: Counter[str] = Counter(dict.fromkeys(_STATES, 0))
         for path, kind, skips in entries.scan("path", "kind", "skips"):
             if kind == "shard":
@@ -154,7 +155,9 @@ class Daemon:
             "fingerprint": view.fingerprint(),
             "shards": self._shards(),
             "records": sum(
-                n for n, kind in view.context.entries.scan("records", "kind") if kind == "shard"
+                n
+                for n, kind in view.context.catalog.entries.scan("records", "kind")
+                if kind == "shard"
             ),
             "open_files": self._handlers.open_files,
             "bytes_served": stats.bytes_served,
@@ -175,6 +178,7 @@ class Daemon:
             raise Error(
                 self._options.point, cause, "Mount it again when its readers have finished."
             )
+        heap.trim()
         log.info("Reloaded: %d shards, %d records.", totals.shards, totals.records)
         return {"totals": totals._asdict()}
 

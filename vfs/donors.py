@@ -56,7 +56,7 @@ class Search:
         return bool(self._needs) and time.monotonic() < self._deadline
 
     def _siblings(self) -> Iterator[Entry]:
-        own, entries = self._source.entry.path, self._context.entries
+        own, entries = self._source.entry.path, self._context.catalog.entries
         for path in sorted(entries):
             if not self._searching():
                 return

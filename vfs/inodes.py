@@ -80,8 +80,10 @@ class Inodes:
             else:
                 node = self._view.lookup(path)
                 with self._lock:
-                    if self._view.is_current(node):
-                        self._bound.setdefault(path, node)
+                    if path not in self._bound and self._view.is_current(node):
+                        self._bound[path] = node
+                        if path not in self._retiring:
+                            return node
 
     def settle(self) -> str | None:
         """Wait until the kernel has heard of every change so far. Returns why not, if it hasn't."""

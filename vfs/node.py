@@ -2,10 +2,14 @@
 
 A node's size and layout never change. When its source does, the view makes a new node, and those
 who have the old one open keep it. So a node's identity is its version.
+
+There may be a node for every file, so it holds little. It looks its attributes up in the view's
+catalog for as long as that describes it, and keeps what its readers share only while they need it.
 """
 
 import os
 import weakref
+from collections.abc import Callable
 from hashlib import blake2b
 
 from tfrecordfs.index.attributes import Stat
@@ -33,36 +37,59 @@ def unchanged(entry: Entry, options: ViewOptions) -> bool:
     return entry.kind == "other" or not entry.size
 
 
-class _Lasting:
-    """What outlives a shard's open files."""
-
-    def __init__(self, checksums: Checksums | None) -> None:
-        self.wounds = Wounds()
-        self.checksums = checksums
-        self.extents: weakref.ref[Extents] | None = None
+def _nothing() -> None:
+    pass
 
 
 class Node:
-    __slots__ = ("_context", "_lasting", "entry", "path", "sidecar", "size", "stat")
+    __slots__ = (
+        "_checksums",
+        "_context",
+        "_extents",
+        "_pinned",
+        "_wounds",
+        "path",
+        "sidecar",
+        "size",
+    )
 
     def __init__(
-        self, context: Context, path: str, stat: Stat, entry: Entry | None, sidecar: Sidecar | None
+        self, context: Context, path: str, entry: Entry | None, sidecar: Sidecar | None
     ) -> None:
-        """A folder has no entry."""
         self.path = path
-        self.stat = stat
-        self.entry = entry
         self.sidecar = sidecar
         self._context = context
-        self._lasting: _Lasting | None = None
+        self._pinned: tuple[Stat, Entry | None] | None = None
+        self._wounds: Callable[[], Wounds | None] = _nothing
+        self._extents: Callable[[], Extents | None] = _nothing
+        self._checksums: Checksums | None = None
         if sidecar is not None:
             self.size = sidecar.size
         elif entry is None or unchanged(entry, context.options):
-            self.size = stat.size
+            self.size = self.stat.size
         elif entry.kind == "shard":
             self.size = encoded_size(entry.kept, served_encoding(entry, context.options))
         else:
             self.size = 0  # the one empty shard that reads in every encoding
+
+    def pin(self) -> None:
+        """The view must call this before it takes a catalog that has another version."""
+        self._pinned = self.stat, self.entry
+
+    @property
+    def stat(self) -> Stat:
+        listing = self._context.catalog.listing  # first, in case `pin` is being called
+        if self._pinned:
+            return self._pinned[0]
+        return listing.folders.get(self.path) or listing.files[self.path]
+
+    @property
+    def entry(self) -> Entry | None:
+        """A folder has none."""
+        catalog = self._context.catalog  # likewise
+        if self._pinned:
+            return self._pinned[1]
+        return None if self.path in catalog.listing.folders else catalog.entries[self.path]
 
     @property
     def inode(self) -> int:
@@ -79,16 +106,14 @@ class Node:
 
     @property
     def wounds(self) -> Wounds | None:
-        return self._lasting.wounds if self._lasting else None
+        return self._wounds()
 
     def extents(self) -> Extents:
         """Shared among the readers that are open at once, and freed after the last."""
-        assert self.entry
-        lasting = self._state()
-        extents = lasting.extents() if lasting.extents else None
-        if extents is None:
+        if (extents := self._extents()) is None:
+            assert self.entry
             extents = Extents(self._context.dataset.store, self.entry)
-            lasting.extents = weakref.ref(extents)
+            self._extents = weakref.ref(extents)
         return extents
 
     def open(self, file: SourceFile | None) -> Reader:
@@ -101,20 +126,20 @@ class Node:
             return readers.Constant(b"")
         if entry.kind == "other":
             return readers.PassThrough(file and file.duplicate(), self.size)
-        lasting = self._state()
-        source = Verified(self._context, entry, file and file.duplicate(), lasting.wounds)
+        with self._context.lock:
+            if (wounds := self._wounds()) is None:
+                self._wounds = weakref.ref(wounds := Wounds(self._keep))
+            encoding = served_encoding(entry, self._context.options)
+            if encoding != "none" and not self._checksums and not self.unchanged:
+                self._checksums = Checksums(encoding)
+        source = Verified(self._context, entry, file and file.duplicate(), wounds)
         try:
             if entry.encoding != "none" and self.unchanged:
                 return readers.verbatim(source)
-            return readers.records(source, self.extents(), lasting.checksums)
+            return readers.records(source, self.extents(), self._checksums)
         except BaseException:
             source.close()
             raise
 
-    def _state(self) -> _Lasting:
-        assert self.entry
-        with self._context.lock:
-            if self._lasting is None:
-                encoding = served_encoding(self.entry, self._context.options)
-                self._lasting = _Lasting(None if encoding == "none" else Checksums(encoding))
-            return self._lasting
+    def _keep(self, wounds: Wounds) -> None:
+        self._wounds = lambda: wounds

@@ -62,9 +62,12 @@ def encode(chunks: Iterable[Bytes], encoding: Encoding) -> Iterator[Bytes]:
 class Checksums:
     """The trailer's checksum, gathered from pieces as they are loaded, in any order."""
 
+    __slots__ = ("_known", "_trailer", "encoding")
+
     def __init__(self, encoding: Encoding) -> None:
         self.encoding = encoding
-        self.known: dict[int, int] = {}
+        self._known: dict[int, int] = {}  # for each piece, until there is a trailer
+        self._trailer = b""
 
     def watching(
         self, load: Callable[[int], bytes | bytearray]
@@ -73,28 +76,33 @@ class Checksums:
 
         def watched(number: int) -> bytes | bytearray:
             data = load(number)
-            if number not in self.known:
-                self.known[number] = checksum(data)
+            known = self._known
+            if not self._trailer and number not in known:
+                known[number] = checksum(data)
             return data
 
         return watched
 
     def trailer(self, stream: Pieces) -> bytes:
         """Reads whatever pieces no reader has loaded yet."""
+        known = self._known  # first: it is let go only after the trailer is set
+        if self._trailer:
+            return self._trailer
         crc, low, high = 0, 1, 0
         for number in range(len(stream.starts) - 1):
             size = stream.starts[number + 1] - stream.starts[number]
-            if number not in self.known:
+            if number not in known:
                 stream.preload(number)
-            part = self.known[number]
+            part = known[number]
             if self.encoding == "gzip":
                 crc = isal_zlib.crc32_combine(crc, part, size)
             else:
                 high = (high + (part >> 16) + size * (low - 1)) % _ADLER
                 low = (low + (part & 0xFFFF) - 1) % _ADLER
-        return _trailer(
-            self.encoding, crc if self.encoding == "gzip" else high << 16 | low, stream.size
-        )
+        checksum = crc if self.encoding == "gzip" else high << 16 | low
+        self._trailer = _trailer(self.encoding, checksum, stream.size)
+        self._known = {}
+        return self._trailer
 
 
 class Stored:

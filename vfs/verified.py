@@ -8,7 +8,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -38,13 +38,19 @@ class StandIn(NamedTuple):
 class Wounds:
     """What has gone wrong with one version of a file since it was indexed."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep: Callable[["Wounds"], None]) -> None:
+        """`keep` is for when they must outlast the file's readers, which is seldom."""
+        self._keep = keep
         self.lock = threading.Lock()  # held while choosing stand-ins
         self.lasting: set[int] = set()  # offsets of ranges that a whole back-off did not heal
         self.stand_ins: dict[int, StandIn] = {}  # by record number
         self.patched: set[int] = set()  # the segments that those are in
         self.hopeless: set[int] = set()  # segments for which no stand-ins were to be found
         self.rewritten = False  # it holds other records now, whatever its size and mtime say
+
+    def reader_left(self) -> None:
+        if self.lasting or self.stand_ins or self.hopeless or self.rewritten:
+            self._keep(self)
 
 
 class Verified:
@@ -56,6 +62,7 @@ class Verified:
         self.wounds = wounds
 
     def close(self) -> None:
+        self.wounds.reader_left()
         if self.file:
             self.file.close()
 

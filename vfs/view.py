@@ -73,7 +73,7 @@ class View:
     def __init__(self, dataset: Dataset, catalog: Catalog, options: ViewOptions) -> None:
         self.dataset = dataset
         self.options = options._replace(replicas=tuple(map(self._replica, options.replicas)))
-        self.context = Context(dataset, self.options)
+        self.context = Context(dataset, catalog, self.options)
         self.stats = self.context.stats
         # Told the paths whose nodes have been replaced or removed.
         self.on_change: Callable[[list[str]], None] = lambda paths: None
@@ -90,13 +90,11 @@ class View:
         if node := self._nodes.get(path):
             return node
         with self._lock:
-            if path in self._listing.folders:
-                node = Node(self.context, path, self._listing.folders[path], None, None)
-            elif (entry := self._entries.get(path)) and self._served(entry, listed=False):
-                stat = self._listing.files[path]
-                node = Node(self.context, path, stat, entry, self._sidecars.get(path))
-            else:
+            is_folder = path in self._listing.folders
+            entry = None if is_folder else self._entries.get(path)
+            if not is_folder and not (entry and self._served(entry, listed=False)):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+            node = Node(self.context, path, entry, self._sidecars.get(path))
             return self._nodes.setdefault(path, node)
 
     def peek(self, path: str) -> Node | None:
@@ -120,9 +118,8 @@ class View:
             if folder not in self._listing.children:
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
             prefix, withheld = join(folder, ""), self._withheld(listed=not unlisted)
-            return [
-                name for name in self._listing.children[folder] if prefix + name not in withheld
-            ]
+            names = self._listing.children[folder]
+            return [name for name in names if prefix + name not in withheld]
 
     def open(self, path: str, caller: Caller | None = None) -> File:
         node = self.lookup(path)
@@ -183,7 +180,8 @@ class View:
         """The files that are not served, or not listed."""
         if listed not in self._withheld_paths:
             rest = self._entries.rows(self._entries.where("kind", lambda kind: kind != "shard"))
-            self._withheld_paths[listed] = {e.path for e in rest if not self._served(e, listed)}
+            withheld = {entry.path for entry in rest if not self._served(entry, listed)}
+            self._withheld_paths[listed] = withheld
         return self._withheld_paths[listed]
 
     def _has_shards(self, folder: str) -> bool:
@@ -194,14 +192,13 @@ class View:
 
     def _adopt(self, catalog: Catalog, refreshed: str | None = None) -> None:
         """Serve a new catalog. Nodes that it leaves as they were stay, with their cached pages."""
-        self.context.entries = catalog.entries
         self.dataset.store.rely()
         planned = sidecars.plan(self.context, catalog, lambda entry: unchanged(entry, self.options))
         with self._lock:
             doubtful = (
                 [*self._nodes] if refreshed is None else [refreshed, *self._sidecars, *planned]
             )
-            self._catalog, self._listing, self._entries = catalog, catalog.listing, catalog.entries
+            self._listing, self._entries = catalog.listing, catalog.entries
             self._sidecars: dict[str, sidecars.Sidecar | None] = planned
             self._shard_folders: dict[str, bool] = {}
             self._withheld_paths: dict[bool, set[str]] = {}
@@ -209,17 +206,19 @@ class View:
                 p for p in dict.fromkeys(doubtful) if p in self._nodes and self._outdated(p)
             ]
             for path in outdated:
-                del self._nodes[path]
+                self._nodes.pop(path).pin()
+            self.context.catalog = catalog
             self.on_change(outdated)
 
     def _outdated(self, path: str) -> bool:
-        node, entry = self._nodes[path], self._entries.get(path)
-        found = self._listing.files.get(path) if node.entry else self._listing.folders.get(path)
+        node = self._nodes[path]
+        old, entry = node.entry, self._entries.get(path)
+        found = self._listing.files.get(path) if old else self._listing.folders.get(path)
         if found is None or found[:6] != node.stat[:6]:
             return True
-        if node.entry is None:
+        if old is None:
             return False
-        if entry is None or not entry.same_content(node.entry) or not self._served(entry, False):
+        if entry is None or not entry.same_content(old) or not self._served(entry, False):
             return True
         wounds = node.wounds
         wounded = wounds is not None and (wounds.rewritten or bool(wounds.stand_ins))
@@ -270,12 +269,9 @@ class View:
                 # `file` is still open, so its inode number can't have gone to another file.
                 same = after.stat.inode == file.stat.inode and after.size >= entry.size
                 if same and (entry.is_shard or after.stat[:2] == (entry.size, entry.mtime)):
+                    found = after.stat._replace(size=entry.size, mtime=entry.mtime)
                     with self._changing:
-                        self._entries[path] = entry
-                        self._listing.files[path] = after.stat._replace(
-                            size=entry.size, mtime=entry.mtime
-                        )
-                        self._adopt(self._catalog, refreshed=path)
+                        self._adopt(self.context.catalog.replacing(entry, found), refreshed=path)
                         return self.lookup(path), after
                 file = after
         log.error(
@@ -304,6 +300,6 @@ class View:
 
 
 def _describes(node: Node, found: Stat) -> bool:
-    if node.wounds and node.wounds.rewritten:
+    if (wounds := node.wounds) and wounds.rewritten:
         return False
     return found.version == node.stat.version

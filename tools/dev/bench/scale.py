@@ -16,6 +16,7 @@ from rig import COMMAND, Rig, Row, check_count, timed, times
 from tfrecordfs.index.framing import frame, header, masked
 from tfrecordfs.index.kernel import crc32c
 
+_COUNTS = (10_000, 100_000)
 _PEAK = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
@@ -33,29 +34,41 @@ def _index_megabytes(folder: Path, records: int) -> float:
 
 
 def many(rig: Rig) -> Iterator[Row]:
-    small, large = (_measure(rig, count) for count in (10_000, 100_000))
+    small, large = _COUNTS
+    found = rig.medians({count: partial(_round, rig, count) for count in _COUNTS})
     for name, peer, must in (
         ("frozen mount", "find", "2x"),
         ("remount", "find", "5x"),
         ("ls -l", "bindfs", "2x"),
     ):
-        what = f"100,000 shards: time of {name} against {peer}"
-        detail = f"{large[name]:.2f} and {large[peer]:.2f} s"
-        yield Row(what, times(large[name] / large[peer]), "", f"at most {must}", "", detail)
-    detail = f"{large['descriptors']:.0f} descriptors after listing and reading"
-    yield Row(
-        "100,000 shards: daemon's peak memory",
-        f"{large['memory']:.0f} MB",
-        "",
-        "256 MB",
-        "",
-        detail,
-    )
-    for name in ("first index", "frozen mount", "remount", "ls -l", "memory"):
-        unit = "MB" if name == "memory" else "s"
-        detail = f"{small[name]:.2f} to {large[name]:.2f} {unit}"
-        what = f"growth from 10,000 to 100,000 shards: {name}"
-        yield Row(what, times(large[name] / small[name]), "", "at most 10x", "", detail)
+        what = f"{large:,} shards: time of {name} against {peer}"
+        ours, theirs = found[name, large], found[peer, large]
+        detail = f"{ours:.2f} and {theirs:.2f} s"
+        yield Row(what, times(ours / theirs), "", f"at most {must}", "", detail)
+    yield from _long_life(rig, large)
+    targets = ("first index", "frozen mount", "remount", "ls -l", "memory")
+    for name in (*targets, "ls -l of the source", "bindfs"):
+        before, after = found[name, small], found[name, large]
+        what = f"growth from {small:,} to {large:,} shards" if name in targets else "for comparison"
+        detail = f"{before:.2f} to {after:.2f} {'MB' if name == 'memory' else 's'}"
+        must = "at most 10x" if name in targets else ""
+        yield Row(f"{what}: {name}", times(after / before), "", must, "", detail)
+
+
+def _long_life(rig: Rig, count: int) -> Iterator[Row]:
+    what = f"{count:,} shards: daemon's peak memory"
+    with rig.mounted(rig.data / f"{count}-small-shards"):
+        for path in rig.point.iterdir():
+            drain(str(path))
+        descriptors = os.listdir(f"/proc/{rig.status()['pid']}/fd")
+        held = f"{len(descriptors)} descriptors"
+        peak = f"{rig.daemon_megabytes():.0f} MB"
+        yield Row(f"{what}, after listing and reading them all", peak, "", "256 MB", "", held)
+        for _ in range(3):
+            timed(COMMAND, "reload", rig.point)
+        yield Row(
+            f"{what}, after three reloads too", f"{rig.daemon_megabytes():.0f} MB", "", "256 MB"
+        )
 
 
 def _make_shards(folder: Path, count: int) -> None:
@@ -70,47 +83,33 @@ def _make_shards(folder: Path, count: int) -> None:
     os.sync()
 
 
-def _measure(rig: Rig, count: int) -> dict[Any, float]:
-    folder = rig.data / f"{count}-small-shards"
+def _round(rig: Rig, count: int) -> dict[Any, float]:
+    folder, published = rig.data / f"{count}-small-shards", rig.scratch / f"published-{count}"
     if not folder.exists():
         _make_shards(folder, count)
-    published = rig.scratch / f"published-{count}"
-    timed(COMMAND, "publish", folder, published)
+    if not published.exists():
+        timed(COMMAND, "publish", folder, published)
 
-    def listing() -> float:
-        seconds, output = timed("ls", "-l", rig.point)
+    def listing(where: Path) -> float:
+        seconds, output = timed("ls", "-l", where)
         if output.count(" train-") != count:
             raise AssertionError("the listing is wrong")
         return seconds
 
-    def mount(name: str, *options: object) -> dict[Any, float]:
-        with rig.mounted(folder, 0, *options) as seconds:
-            if name == "frozen mount":
-                return {name: seconds}
-            listed = listing()
-            for path in sorted(rig.point.iterdir())[:2000]:
-                drain(str(path))
-            held = len(os.listdir(f"/proc/{rig.status()['pid']}/fd"))
-            return {
-                name: seconds,
-                "ls -l": listed,
-                "memory": rig.daemon_megabytes(),
-                "descriptors": held,
-            }
-
-    def bindfs() -> float:
-        with rig.bindfs(folder):
-            return listing()
-
-    return rig.medians(
-        {
-            "first index": partial(rig.index, folder, 4 * count),
-            "find": lambda: timed("find", folder, "-printf", "%s\n")[0],
-            "frozen mount": partial(mount, "frozen mount", "--index", published, "--frozen"),
-            "remount": partial(mount, "remount"),
-            "bindfs": bindfs,
-        }
-    )
+    for path in folder.iterdir():  # into the page cache
+        path.read_bytes()
+    found = {"first index": rig.index(folder, 4 * count)}
+    found["ls -l of the source"] = listing(folder)
+    found["find"] = timed("find", folder, "-printf", "%s\n")[0]
+    with rig.mounted(folder, 0, "--index", published, "--frozen") as found["frozen mount"]:
+        if rig.status()["records"] != 4 * count:
+            raise AssertionError("the frozen mount has other records")
+    with rig.mounted(folder) as found["remount"]:
+        found["ls -l"] = listing(rig.point)
+        found["memory"] = rig.daemon_megabytes()
+    with rig.bindfs(folder):
+        found["bindfs"] = listing(rig.point)
+    return {(name, count): value for name, value in found.items()}
 
 
 def large(rig: Rig) -> Iterator[Row]:
