@@ -8,7 +8,6 @@ import json
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from typing import Any
 
 from .entry import TYPES, Entry, decode, parse_array
@@ -43,8 +42,13 @@ def repack(rows: list[bytes]) -> list[bytes]:
 
 def unpack(batches: Iterable[bytes]) -> Table[Entry]:
     """Raises ValueError for what `pack` can't have written."""
-    columns = [_join(parts) for parts in zip(*map(_columns_of, batches), strict=True)]
-    return Table(Entry, columns[0], columns) if columns else Table(Entry)
+    columns: list[Any] = [array("q") if wanted is int else [] for wanted in TYPES]
+    for batch in batches:
+        for number, part in enumerate(_columns_of(batch)):
+            if isinstance(columns[number], array) and not isinstance(part, array):
+                columns[number] = list(columns[number])
+            columns[number].extend(part)
+    return Table(Entry, columns[0], columns)
 
 
 def _columns_of(batch: bytes) -> Iterator[Sequence[Any]]:
@@ -62,9 +66,3 @@ def _columns_of(batch: bytes) -> Iterator[Sequence[Any]]:
         if not size or len(part) != size:
             raise ValueError("wrong fields")
         yield part
-
-
-def _join(parts: Sequence[Any]) -> Sequence[Any]:
-    if all(isinstance(part, array) for part in parts):
-        return array("q", b"".join(parts))
-    return list(chain(*parts))

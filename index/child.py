@@ -11,6 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from . import heap
+
+_LARGE_REPLY = 4 << 20
 _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 # A batch system may send these to every process of a job, while the job's command goes on.
@@ -115,12 +118,13 @@ def serve() -> NoReturn:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not get into the replies
 
-    def reply(kind: str, value: object) -> None:
+    def reply(kind: str, value: object) -> int:
         try:
-            replies.write(pickle.dumps((kind, value)))
+            size = replies.write(pickle.dumps((kind, value)))
             replies.flush()
         except BrokenPipeError:
             os._exit(0)
+        return size
 
     while True:
         try:
@@ -130,6 +134,7 @@ def serve() -> NoReturn:
         if emits:
             args = (lambda item: reply("emit", item), *args)
         try:
-            reply("return", function(*args))
+            if reply("return", function(*args)) > _LARGE_REPLY:
+                heap.trim()
         except Exception as error:
             reply("raise", error)

@@ -1,4 +1,4 @@
-"""Settings of the allocator and the garbage collector that matter to speed."""
+"""Settings of the allocator and the garbage collector that matter to speed and memory."""
 
 import gc
 from collections.abc import Iterator
