@@ -5,7 +5,8 @@ from functools import cached_property
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
-from . import page, pairing, tfds
+from . import page
+from .corrections import Corrections, find_corrections
 from .dataset import ABSENT, Catalog, Dataset
 from .entry import Entry, outward
 from .errors import LossError
@@ -71,7 +72,10 @@ class Totals(NamedTuple):
 class Report:
     """The state of a source when it was indexed. It holds nothing open."""
 
-    def __init__(self, dataset: Dataset, catalog: Catalog) -> None:
+    def __init__(
+        self, dataset: Dataset, catalog: Catalog, corrections: Corrections | None = None
+    ) -> None:
+        corrections = corrections or find_corrections(dataset, catalog)
         self.source = dataset.tree.source
         self._entries = entries = catalog.entries
         self._options = dataset.options
@@ -85,19 +89,11 @@ class Report:
                     found = [s for data in dataset.store.pages(entry) for s in page.skips(data)]
                 self._skips[entry.path] = tuple(sorted(found, key=_position))
         self.sets: list[SetReport] = []
-        self.missing: list[str] = []
-        self.corrected_tfds: list[str] = []
+        self.missing = list(corrections.missing)
+        self.corrected_tfds = list(corrections.tfds)
+        self.corrected_indexes = [index.path for index, _ in corrections.indexes]
         self._shard_folders: set[str] = set()
         self._group(catalog)
-        for entry in self._odd:
-            if tfds.is_info(entry.path):
-                audit = tfds.audit(dataset, catalog, entry.path)
-                self.missing += audit.missing
-                self.corrected_tfds += [entry.path] if audit.corrected else []
-        indexes = [entry for entry in self._odd if entry.content == "offset_index"]
-        self.corrected_indexes = sorted(
-            i.path for i, _ in pairing.outdated(dataset, catalog, indexes)
-        )
         absent = {p for p in self.missing if p not in entries and not dataset.tree.excludes(p)}
         self.missing = sorted(absent)
         self.totals = self._add_up(catalog.scanned)

@@ -160,6 +160,12 @@ def test_imports_point_one_way_and_never_in_a_circle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
+def test_the_map_has_every_module():
+    text = (ROOT / "docs/architecture.md").read_text()
+    names = {path.stem for layer in ("index", "vfs") for path in (ROOT / layer).glob("[!_]*.py")}
+    assert {name for name in names if f"`{name}`" not in text} == set()
+
+
 def test_the_manual_has_every_command_option_reason_and_diagnosis():
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     words = [

@@ -105,7 +105,9 @@ def open_shard(source: StrPath, path: StrPath | None = None, **options: Any) -> 
             advice = "Give a shard, or a folder and a shard's path in it."
             raise Error(os.path.join(dataset.tree.root, name), f"not a shard: {why}", advice)
         serving = view_options(args)._replace(encoding="none", on_damage=args.on_damage or "fail")
-        view = resources.enter_context(closing(View(dataset, found.catalog, serving)))
+        view = resources.enter_context(
+            closing(View(dataset, found.catalog, serving, found.corrections))
+        )
         view.context.cache.may_prefetch = False  # no threads, so that the caller may fork
         return Shard(view, name, resources)
 

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from typing import IO, NamedTuple
 
 from tfrecordfs.index.checks import Checks
+from tfrecordfs.index.corrections import Corrections, find_corrections
 from tfrecordfs.index.dataset import Catalog, Dataset, IndexOptions
 from tfrecordfs.index.errors import UsageError
 from tfrecordfs.index.mounts import in_place_over
@@ -28,6 +29,7 @@ _SHAPE_THE_REPORT = ("index", "frozen", "exclude", *(option.name for option in C
 class Indexed(NamedTuple):
     dataset: Dataset
     catalog: Catalog
+    corrections: Corrections
     report: Report
 
 
@@ -77,7 +79,8 @@ def update(dataset: Dataset, quiet: bool) -> Indexed:
         log.debug("The index is in %s.", quote(dataset.store.location.folder))
     with closing(Meter(sys.stderr)) as meter:
         catalog = dataset.update(None if quiet else meter)
-    return Indexed(dataset, catalog, Report(dataset, catalog))
+    corrections = find_corrections(dataset, catalog)
+    return Indexed(dataset, catalog, corrections, Report(dataset, catalog, corrections))
 
 
 @contextmanager

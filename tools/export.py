@@ -41,7 +41,8 @@ def export(args: Namespace) -> None:
         refuse_inside(dataset.tree.source, dest, "the export")
         found = update(dataset, args.quiet)
         summarise(found, args, sys.stdout)
-        view = View(dataset, found.catalog, view_options(args)._replace(on_damage="fail"))
+        options = view_options(args)._replace(on_damage="fail")
+        view = View(dataset, found.catalog, options, found.corrections)
         try:
             with closing(view), closing(_Export(view, dest, args.copy)) as job:
                 job.run(args.quiet)

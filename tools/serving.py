@@ -26,7 +26,7 @@ def prepared(args: Namespace, path: str, stream: IO[str]) -> Iterator[tuple[View
     point = mountpoint.prepare(path, args.source)
     read_ahead = READ_AHEAD_KB if args.read_ahead is None else args.read_ahead
     with indexed(args, point) as found:
-        view = View(found.dataset, found.catalog, view_options(args))
+        view = View(found.dataset, found.catalog, view_options(args), found.corrections)
         summarise(found, args, stream)
         del found  # else the daemon would hold its first catalog for ever
         yield view, MountOptions(point, fuse, args.metrics, read_ahead, args.log)

@@ -13,28 +13,17 @@ from collections.abc import Callable
 from hashlib import blake2b
 
 from tfrecordfs.index.attributes import Stat
-from tfrecordfs.index.entry import Encoding, Entry
+from tfrecordfs.index.entry import Entry
 from tfrecordfs.index.source import SourceFile
 
 from . import readers
 from .context import Context
 from .extents import Extents
-from .options import ViewOptions
+from .options import served_encoding, unchanged
 from .pieces import Reader
 from .sidecars import Sidecar
 from .stored import Checksums, encoded_size
 from .verified import Verified, Wounds
-
-
-def served_encoding(entry: Entry, options: ViewOptions) -> Encoding:
-    return entry.outward_encoding if options.encoding == "keep" else options.encoding
-
-
-def unchanged(entry: Entry, options: ViewOptions) -> bool:
-    """Whether a file is served byte for byte, unless it is a sidecar."""
-    if entry.kind == "shard":
-        return entry.intact and served_encoding(entry, options) == entry.encoding
-    return entry.kind == "other" or not entry.size
 
 
 def _nothing() -> None:

@@ -1,11 +1,10 @@
 """Files that describe shards, made to describe the view instead."""
 
-from collections.abc import Callable
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from tfrecordfs.index import pairing, tfds
+from tfrecordfs.index.corrections import Corrections
 from tfrecordfs.index.dataset import Catalog
 from tfrecordfs.index.entry import Entry
 from tfrecordfs.index.names import join, split
@@ -13,6 +12,7 @@ from tfrecordfs.index.scanner import END
 
 from .context import Context
 from .extents import Extents
+from .options import unchanged
 from .pieces import Pieces, Reader
 from .readers import Constant
 
@@ -84,26 +84,20 @@ def _lines(extents: Extents, number: int, end: int) -> bytes:
 Sidecar = Corrected | OffsetIndex
 
 
-def plan(
-    context: Context, catalog: Catalog, unchanged: Callable[[Entry], bool]
-) -> dict[str, Sidecar | None]:
+def plan(context: Context, catalog: Catalog, corrections: Corrections) -> dict[str, Sidecar | None]:
     """The files to serve differently, by path. None hides one."""
     entries = catalog.entries
-    others = entries.rows(entries.where("kind", lambda kind: kind == "other"))
-    changes: dict[str, Sidecar | None] = {}
-    for entry in others:
-        if tfds.is_info(entry.path):
-            if corrected := tfds.audit(context.dataset, catalog, entry.path).corrected:
-                changes[entry.path] = Corrected(corrected)
-    indexes = [entry for entry in others if entry.content == "offset_index"]
-    for index, shard in pairing.outdated(context.dataset, catalog, indexes):
+    changes: dict[str, Sidecar | None] = {
+        path: Corrected(data) for path, data in corrections.tfds.items()
+    }
+    for index, shard in corrections.indexes:
         # With fewer lines than there are records it was meant to list only a part, and still does.
         end = index.kept if index.records < shard.records else END
         changes[index.path] = OffsetIndex(context, shard, end)
-    for entry in others:
-        folder, name = split(entry.path)
+    for path in sorted(entries.where("kind", lambda kind: kind == "other")):
+        folder, name = split(path)
         if name.startswith(".") and name.endswith(".crc"):
             covered = entries.get(join(folder, name[1:-4]))
-            if covered and (covered.path in changes or not unchanged(covered)):
-                changes[entry.path] = None
+            if covered and (covered.path in changes or not unchanged(covered, context.options)):
+                changes[path] = None
     return changes

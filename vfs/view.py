@@ -16,6 +16,7 @@ from hashlib import blake2b
 from weakref import WeakValueDictionary
 
 from tfrecordfs.index.attributes import Stat
+from tfrecordfs.index.corrections import Corrections, find_corrections
 from tfrecordfs.index.dataset import Catalog, Dataset
 from tfrecordfs.index.entry import Entry
 from tfrecordfs.index.errors import Error, IndexDamaged, UsageError, cause_of
@@ -28,7 +29,7 @@ from tfrecordfs.index.window import WINDOW
 from . import sidecars
 from .access import Caller, acting_as
 from .context import Context
-from .node import Node, unchanged
+from .node import Node
 from .options import ViewOptions
 from .pieces import Reader
 
@@ -70,7 +71,13 @@ class File:
 
 
 class View:
-    def __init__(self, dataset: Dataset, catalog: Catalog, options: ViewOptions) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        catalog: Catalog,
+        options: ViewOptions,
+        corrections: Corrections | None = None,
+    ) -> None:
         self.dataset = dataset
         self.options = options._replace(replicas=tuple(map(self._replica, options.replicas)))
         self.context = Context(dataset, catalog, self.options)
@@ -81,7 +88,7 @@ class View:
         self._lock = threading.RLock()  # over the tree, never held for I/O on a shard
         self._changing = threading.Lock()
         self._refreshing: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
-        self._adopt(catalog)
+        self._adopt(catalog, corrections)
 
     def close(self) -> None:
         self.context.close()
@@ -137,13 +144,14 @@ class View:
         suspects = self.dataset.suspects.copy()
         try:
             catalog = self.dataset.update()
-            report = Report(self.dataset, catalog)
+            corrections = find_corrections(self.dataset, catalog)
+            report = Report(self.dataset, catalog, corrections)
             report.enforce()
         except Error:
             self.dataset.suspects |= suspects  # scanned again, but still served as they were
             raise
         with self._changing:
-            self._adopt(catalog)
+            self._adopt(catalog, corrections)
         return report
 
     def fingerprint(self) -> str:
@@ -190,10 +198,13 @@ class View:
             self._shard_folders[folder] = any(entry and entry.is_shard for entry in inside)
         return self._shard_folders[folder]
 
-    def _adopt(self, catalog: Catalog, refreshed: str | None = None) -> None:
+    def _adopt(
+        self, catalog: Catalog, corrections: Corrections | None = None, refreshed: str | None = None
+    ) -> None:
         """Serve a new catalog. Nodes that it leaves as they were stay, with their cached pages."""
         self.dataset.store.rely()
-        planned = sidecars.plan(self.context, catalog, lambda entry: unchanged(entry, self.options))
+        corrections = corrections or find_corrections(self.dataset, catalog)
+        planned = sidecars.plan(self.context, catalog, corrections)
         with self._lock:
             doubtful = (
                 [*self._nodes] if refreshed is None else [refreshed, *self._sidecars, *planned]
