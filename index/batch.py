@@ -1,7 +1,7 @@
 """Many entries at once, stored as columns.
 
-A working index keeps rows, which change one at a time. Batches load several times faster, so they
-are what a published index keeps, and what the index's helper makes of rows.
+A working index keeps rows, which change one at a time. Batches load several times faster, so a
+published index keeps them too, and otherwise the index's helper makes them of the rows.
 """
 
 import json

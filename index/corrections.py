@@ -14,12 +14,13 @@ class Corrections(NamedTuple):
 
 
 def find_corrections(dataset: Dataset, catalog: Catalog) -> Corrections:
-    others = catalog.entries.rows(catalog.entries.where("kind", lambda kind: kind == "other"))
-    indexes = [entry for entry in others if entry.content == "offset_index"]
+    entries = catalog.entries
+    others = entries.where("kind", lambda kind: kind == "other")
+    indexes = entries.rows(others & entries.where("content", lambda c: c == "offset_index"))
     found = Corrections([], {}, list(pairing.outdated(dataset, catalog, indexes)))
-    for path in filter(tfds.is_info, (entry.path for entry in others)):
+    for path in sorted(filter(tfds.is_info, entries.where("kind", lambda kind: kind != "shard"))):
         missing, corrected = tfds.audit(dataset, catalog, path)
         found.missing.extend(missing)
-        if corrected:
+        if corrected and path in others:  # else it is not served at all
             found.tfds[path] = corrected
     return found

@@ -9,21 +9,27 @@ import fcntl
 import os
 import resource
 import struct
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import reduce
+from itertools import chain, islice
+from operator import itemgetter, xor
 from typing import Any, TypeVar
 from zlib import crc32
 
 from .heap import bulk
 
-ROW, PAGE = b"r", b"p"
-PATH_KEY = 17  # ROW and a digest of the path; a row's key goes on to say which row it is
+ROW, PAGE, BATCH = b"r", b"p", b"b"
+PATH_KEY = 17  # ROW and a digest of the path, or BATCH and a number; the rest says which sort
 DATA = "data.mdb"
 FULL_CHECK_BELOW = 256 << 20  # in a larger file, pages are checked as they are used
 
-_BATCH = 1000
-_TALLY_KEY = b"t"
+_WRITE_AT_ONCE, _CHECK_AT_ONCE = 1000, 32
+_TALLY_KEY, _BATCH_TALLY_KEY = b"t", b"u"
 _TALLY = struct.Struct("<QIQI")  # rows and the XOR of their checksums; the same for pages
+_BATCH_TALLY = struct.Struct("<QI")
+_CHECK, _PAYLOAD = itemgetter(slice(4)), itemgetter(slice(4, None))
 
 Changes = dict[bytes, bytes | None]
 Digest = Callable[[list[bytes]], list[bytes]]
@@ -57,23 +63,25 @@ class Database:
                 raise Damaged("the file is cut short")
 
     def load(self, digests: Mapping[bytes, Digest]) -> tuple[dict[bytes, list[bytes]], int]:
-        """Check the file. Returns its rows, and how many pages it has.
+        """Check the file. Returns its batches of each sort, and how many pages it has.
 
-        `digests` has a function for each sort of row that is wanted. It is given those rows,
-        sorted, and its result is returned in their place.
+        `digests` has a function for each sort that is wanted. Where the file has no batches, that
+        makes them from the rows.
         """
 
         def work(txn: Any) -> tuple[dict[bytes, list[bytes]], int]:
             tally = self._tally(txn)
-            rows: dict[bytes, list[bytes]] = {sort: [] for sort in digests}
-            for key, value in self._scan(txn, ROW, tally[:2]):
-                if (found := rows.get(key[PATH_KEY:])) is not None:
-                    found.append(value[4:])
-            # By path, which is the order of use: the caller's caches then miss far less.
-            results = {sort: digest(sorted(rows.pop(sort))) for sort, digest in digests.items()}
-            if self._identity.st_size < FULL_CHECK_BELOW:
-                for _ in self._scan(txn, PAGE, tally[2:]):
-                    pass
+            parts = [(ROW, tally[:2]), (PAGE, tally[2:])]
+            if batched := txn.get(_BATCH_TALLY_KEY):
+                parts.insert(0, (BATCH, [*_BATCH_TALLY.unpack(_unseal(_BATCH_TALLY_KEY, batched))]))
+            results: dict[bytes, list[bytes]] = {sort: [] for sort in digests}
+            for key, payload in chain.from_iterable(_scan(txn, *parts[0])):
+                if (found := results.get(key[PATH_KEY:])) is not None:
+                    found.append(payload)
+            for sort, digest in () if batched else digests.items():
+                results[sort] = digest(sorted(results[sort]))  # by path, as a table is
+            for part in parts[1:] if self._identity.st_size < FULL_CHECK_BELOW else ():
+                deque(_scan(txn, *part), maxlen=0)
             return results, tally[2]
 
         with bulk():
@@ -108,8 +116,8 @@ class Database:
         """Delete the pages that no row names, unless another process may still be serving them."""
 
         def orphans(txn: Any) -> Changes:
-            rows = self._scan(txn, ROW, self._tally(txn)[:2])
-            live = {key for _, value in rows for key in pages_of(value[4:])}
+            rows = chain.from_iterable(_scan(txn, ROW, self._tally(txn)[:2]))
+            live = {key for _, row in rows for key in pages_of(row)}
             return {key: None for key in _keys(txn, PAGE) if key not in live}
 
         try:
@@ -121,21 +129,22 @@ class Database:
             fcntl.flock(self._users, fcntl.LOCK_SH)
 
     def copy(self, target: str, rows: Changes, pages: list[bytes]) -> None:
-        """Write a new, tightly packed database with these rows, and these pages of ours."""
-        tally = [0, 0, 0, 0]
+        """Write a new, tightly packed database with these rows and batches, and our pages."""
+        tally = [0] * 6
         room = 2 * (os.path.getsize(self._path) + sum(len(row or b"") for row in rows.values()))
         with self._errors(), self._open(target, subdir=False, lock=False, sync=False) as env:
             env.set_mapsize(room + (64 << 20))
             keys = sorted({*pages, *rows})
-            for first in range(0, len(keys), _BATCH):
+            for first in range(0, len(keys), _WRITE_AT_ONCE):
                 with env.begin(write=True) as txn:
-                    for key in keys[first : first + _BATCH]:
+                    for key in keys[first : first + _WRITE_AT_ONCE]:
                         if (payload := rows.get(key) or self.get(key)) is None:
                             raise Damaged("a page is missing")
                         txn.put(key, value := _seal(key, payload), append=True)
                         _count(tally, key, value, 1)
             with env.begin(write=True) as txn:
-                txn.put(_TALLY_KEY, _seal(_TALLY_KEY, _TALLY.pack(*tally)))
+                txn.put(_TALLY_KEY, _seal(_TALLY_KEY, _TALLY.pack(*tally[:4])))
+                txn.put(_BATCH_TALLY_KEY, _seal(_BATCH_TALLY_KEY, _BATCH_TALLY.pack(*tally[4:])))
             env.sync(True)
 
     def _open(self, path: str, **options: Any) -> Any:
@@ -177,19 +186,22 @@ class Database:
             raise Damaged("its tally is missing")
         return [0, 0, 0, 0]
 
-    def _scan(self, txn: Any, sort: bytes, tally: list[int]) -> Iterator[tuple[bytes, bytes]]:
-        left, mixed = tally
-        cursor = txn.cursor()
-        for key, value in cursor if cursor.set_range(sort) else ():
-            if key[:1] != sort:
-                break
-            check = crc32(value[4:], crc32(key))
-            if not left or check.to_bytes(4, "little") != value[:4]:
-                raise Damaged("a value fails its checksum")
-            left, mixed = left - 1, mixed ^ check
-            yield key, value
-        if left or mixed:
-            raise Damaged("values are missing")
+
+def _scan(txn: Any, sort: bytes, tally: list[int]) -> Iterator[Iterator[tuple[bytes, bytes]]]:
+    """Checked keys and payloads. They come some at a time, which halves the cost."""
+    left, mixed = tally
+    cursor = txn.cursor()
+    items = iter(cursor if cursor.set_range(sort) else ())
+    while some := list(islice(items, min(left, _CHECK_AT_ONCE))):
+        keys, values = zip(*some, strict=True)
+        payloads = list(map(_PAYLOAD, values))
+        checks = list(map(crc32, payloads, map(crc32, keys)))
+        if struct.pack(f"<{len(checks)}I", *checks) != b"".join(map(_CHECK, values)):
+            raise Damaged("a value fails its checksum")
+        left, mixed = left - len(checks), reduce(xor, checks, mixed)
+        yield zip(keys, payloads, strict=True)
+    if left or mixed or next(items, (b"",))[0].startswith(sort):
+        raise Damaged("values are missing")
 
 
 def _seal(key: bytes, payload: bytes) -> bytes:
@@ -203,7 +215,7 @@ def _unseal(key: bytes, value: bytes) -> bytes:
 
 
 def _count(tally: list[int], key: bytes, value: bytes, step: int) -> None:
-    at = 0 if key[:1] == ROW else 2
+    at = 2 * (ROW, PAGE, BATCH).index(key[:1])
     tally[at] += step
     tally[at + 1] ^= int.from_bytes(value[:4], "little")
 

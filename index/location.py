@@ -18,8 +18,8 @@ from .text import quote
 
 log = logging.getLogger(__name__)
 
+FORMAT = 1
 WRITABLE, PUBLISHED = "index", "published"
-FORMATS = {WRITABLE: 1, PUBLISHED: 2}  # those that are written; earlier ones are read
 
 _MARKER = re.compile(r"tfrecordfs-(index|published)-(\d+)")
 
@@ -78,8 +78,8 @@ def private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
-def marker_path(folder: str, sort: str, version: int | None = None) -> str:
-    return os.path.join(folder, f"tfrecordfs-{sort}-{version or FORMATS[sort]}")
+def marker_path(folder: str, sort: str) -> str:
+    return os.path.join(folder, f"tfrecordfs-{sort}-{FORMAT}")
 
 
 def owner_of(marker: str) -> str:
@@ -101,8 +101,8 @@ def sort_of(folder: str) -> str | None:
     if names and not markers:
         raise Error(folder, "this folder holds something other than a tfrecordfs index", advice)
     for marker in markers:
-        if int(marker[2]) > (known := FORMATS[marker[1]]):
-            cause = f"this index has format {marker[2]}, and this tfrecordfs reads up to {known}"
+        if int(marker[2]) > FORMAT:
+            cause = f"this index has format {marker[2]}, and this tfrecordfs reads up to {FORMAT}"
             advice = "It was left alone. Upgrade tfrecordfs, or choose another folder with --index."
             raise Error(folder, cause, advice)
     return markers[0][1] if markers else None

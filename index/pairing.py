@@ -48,7 +48,7 @@ def _describes(dataset: Dataset, catalog: Catalog, index: Entry, shard: Entry) -
 def _pair(indexes: list[Entry], entries: Table[Entry]) -> Iterator[tuple[Entry, Entry]]:
     """Each offset index with its shard: the nearest whose name it has, less an ending or two."""
     by_stem: dict[str, list[Entry]] = defaultdict(list)
-    for entry in entries.values():
+    for entry in entries.every():
         if entry.is_shard:
             for stem in _stems(split(entry.path)[1]):
                 by_stem[stem].append(entry)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from .database import DATA
 from .dataset import Catalog, Dataset
 from .errors import Error, cause_of
-from .location import FORMATS, PUBLISHED, WRITABLE, marker_path, owner_of, refuse_inside, sort_of
+from .location import PUBLISHED, WRITABLE, marker_path, owner_of, refuse_inside, sort_of
 from .text import quote
 
 log = logging.getLogger(__name__)
@@ -19,32 +19,28 @@ def check_destination(dataset: Dataset, folder: str) -> None:
     refuse_inside(dataset.tree.source, real, "a published index")
     if sort_of(folder) == WRITABLE or (working and working.folder == real):
         raise Error(folder, "this is a working index", "Publish to a new or empty folder.")
-    for marker in _markers(folder):
-        with suppress(OSError):
-            if (owner := owner_of(marker)) not in ("", dataset.tree.source):
-                log.warning("Replacing the index of %s in %s.", quote(owner), quote(folder))
+    with suppress(OSError):
+        if (owner := owner_of(marker_path(folder, PUBLISHED))) not in ("", dataset.tree.source):
+            log.warning("Replacing the index of %s in %s.", quote(owner), quote(folder))
 
 
 def publish(dataset: Dataset, catalog: Catalog, folder: str) -> int:
     """Returns the size of the copy. Mounts that have the old one open keep it."""
     checked = catalog.entries.rows(catalog.entries.where("basis"))
-    entries = [
-        e for e in (*catalog.unchecked.values(), *checked) if e.is_shard or e.kind == "other"
-    ]
+    entries = [e for e in (*catalog.unchecked.every(), *checked) if e.is_shard or e.kind == "other"]
     folder = os.path.realpath(folder)
     draft = None
     try:
         if not os.path.isdir(folder):
             os.makedirs(folder)
             os.chmod(folder, 0o755)
-        if sort_of(folder) is None:  # a draft that a kill leaves must not look like a stranger's
-            _mark(folder, dataset.tree.source)
+        with open(marker_path(folder, PUBLISHED), "wb") as marker:
+            marker.write(os.fsencode(dataset.tree.source))
         fd, draft = tempfile.mkstemp(prefix=".draft-", dir=folder)
         os.close(fd)
         dataset.store.copy(draft, entries)
         os.chmod(draft, 0o444)
         size = os.path.getsize(draft)
-        _mark(folder, dataset.tree.source)
         os.replace(draft, os.path.join(folder, DATA))
     except (OSError, Error) as error:
         cause = error.cause if isinstance(error, Error) else cause_of(error)
@@ -55,17 +51,3 @@ def publish(dataset: Dataset, catalog: Catalog, folder: str) -> int:
             with suppress(FileNotFoundError):
                 os.unlink(draft)
     return size
-
-
-def _markers(folder: str) -> list[str]:
-    """Of each format, oldest first."""
-    return [marker_path(folder, PUBLISHED, n + 1) for n in range(FORMATS[PUBLISHED])]
-
-
-def _mark(folder: str, source: str) -> None:
-    *earlier, current = _markers(folder)
-    with open(current, "wb") as marker:
-        marker.write(os.fsencode(source))
-    for path in earlier:
-        with suppress(FileNotFoundError):
-            os.unlink(path)

@@ -101,7 +101,7 @@ class Report:
     @cached_property
     def files(self) -> list[FileReport]:
         """Every file, by path."""
-        return [self._file(entry) for entry in self._entries.rows(self._entries)]
+        return [self._file(entry) for entry in sorted(self._entries.every())]
 
     @cached_property
     def problems(self) -> list[FileReport]:
@@ -146,9 +146,10 @@ class Report:
             raise LossError(self.source, "there are no TFRecord records here", advice)
 
     def _group(self, catalog: Catalog) -> None:
-        entries, files = catalog.entries, catalog.listing.files
-        apart = {e.path for e in self._odd if e.path not in files or not _meant_as_shard(e)}
+        entries, (files, folders, _, _) = catalog.entries, catalog.listing
+        present = (e for e in self._odd if e.path in files or e.path in folders)
         changed = {entry.path for entry in self._odd}
+        apart = changed - {entry.path for entry in present if _meant_as_shard(entry)}
         columns = [entries.column(field) for field in ("path", "records", "encoding", "expected")]
         for (folder, name), runs in sorted(group_into_sets(columns[0], apart).items()):
             paths, records, *encodings = (

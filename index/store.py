@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from . import batch, database
 from .child import Child, ChildDied
-from .database import DATA, PAGE, PATH_KEY, ROW, Changes, Damaged, Digest
+from .database import BATCH, DATA, PAGE, PATH_KEY, ROW, Changes, Damaged
 from .entry import Entry, decode
 from .errors import Error, IndexDamaged, cause_of
 from .location import Location, remove_database
@@ -29,7 +29,7 @@ from .text import quote
 
 log = logging.getLogger(__name__)
 
-_SCANNED, _SUSPECT, _EVERY, _BATCH = b"", b"!", b"*", b"#"
+_SCANNED, _SUSPECT, _EVERY = b"", b"!", b"*"
 _MOST_FORMER = 2
 
 
@@ -60,9 +60,7 @@ class Store:
         with self._lock:
             if self.location and not self._loading:
                 self._follow_replacement()
-                digests: dict[bytes, Digest] = {_SUSPECT: list}
-                for sort in (_SCANNED, self._checks):
-                    digests |= {sort: batch.repack, _BATCH + sort: list}
+                digests = {_SCANNED: batch.repack, self._checks: batch.repack, _SUSPECT: list}
                 self._send("load", digests)
                 self._loading = True
 
@@ -75,8 +73,7 @@ class Store:
             with self.decoding():
                 rows, pages = self._receive()
                 scanned, checked = (
-                    batch.unpack(rows.pop(sort, []) + rows.pop(_BATCH + sort, []))
-                    for sort in (_SCANNED, self._checks)
+                    batch.unpack(rows.pop(sort, [])) for sort in (_SCANNED, self._checks)
                 )
         names = (each.column(field) for each in (scanned, checked) for field in ("pages", "blocks"))
         has_garbage = pages * DIGEST > sum(map(len, chain(*names)))
@@ -87,7 +84,11 @@ class Store:
         with self._lock:
             data: bytes | None = self._pending.get(key)
             if data is None and self.location:
-                data = self._call("get", key) or self._from_former(key)
+                try:
+                    data = self._call("get", key) or self._from_former(key)
+                except Error:  # what replaced our file may be unfit
+                    if (data := self._from_former(key)) is None:
+                        raise
         if data is None:
             raise self._damage("a page is missing")
         return data
@@ -138,12 +139,12 @@ class Store:
             self._call("sweep", _pages_of_row)
 
     def copy(self, target: str, entries: list[Entry]) -> None:
-        """Write a new LMDB file with just these entries, in batches, and their pages."""
-        rows = {}
+        """Write a new LMDB file with just these entries, as rows and batches, and their pages."""
+        rows = {_row_key(entry.path, self._sort_of(entry)): entry.encode() for entry in entries}
         for sort in (_SCANNED, self._checks):
             packed = batch.pack(sorted(entry for entry in entries if self._sort_of(entry) == sort))
             for number, data in enumerate(packed):
-                rows[ROW + number.to_bytes(PATH_KEY - 1, "big") + _BATCH + sort] = data
+                rows[BATCH + number.to_bytes(PATH_KEY - 1, "big") + sort] = data
         self._call("copy", target, rows, [key for entry in entries for key in _page_keys(entry)])
 
     def rely(self) -> None:

@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from itertools import chain, compress, islice
 from operator import itemgetter, lt, ne
 from typing import Any, NamedTuple, TypeVar
@@ -65,6 +66,10 @@ class Table(Mapping[str, Row]):
     def rows(self, paths: Iterable[str]) -> list[Row]:
         """Sorted by path."""
         return [self[path] for path in sorted(paths)]
+
+    def every(self) -> Iterator[Row]:
+        """As `values`, but several times faster."""
+        return map(partial(tuple.__new__, self._row), self.scan(*self._row._fields))
 
     def column(self, field: str) -> Sequence[Any]:
         """One field of every row, in the order of iteration."""

@@ -4,6 +4,7 @@ import os
 import stat
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from itertools import compress
 from operator import not_
 from typing import NamedTuple
@@ -136,10 +137,13 @@ def _lstat_in_shares(fd: int, names: list[str]) -> Iterator[tuple[list[str], "ar
         return text.split("\0"), array("Q", lstat_all(fd, os.fsencode(text)))
 
     shares = [names[first : first + _SHARE] for first in range(0, len(names), _SHARE)]
-    if len(shares) < 2 or not NATIVE:  # threads of Python would only fight for the GIL
-        yield from map(look, shares)
-        return
-    from concurrent.futures import ThreadPoolExecutor
+    results: Iterator[tuple[list[str], array[int]]] = map(look, shares)
+    with ExitStack() as threads:
+        if NATIVE and len(shares) > 1:  # threads of Python would only fight for the GIL
+            with suppress(RuntimeError):  # there is no pool once the main thread has ended
+                from concurrent.futures import ThreadPoolExecutor
 
-    with ThreadPoolExecutor(_THREADS, "walk") as pool:
-        yield from pool.map(look, shares)
+                pool = ThreadPoolExecutor(_THREADS, "walk")
+                threads.callback(pool.shutdown, cancel_futures=True)
+                results = pool.map(look, shares)
+        yield from results

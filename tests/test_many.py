@@ -5,6 +5,7 @@ import os
 import signal
 import stat
 import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -109,6 +110,18 @@ def test_c_and_python_stat_alike(crowd):
         assert _native.lstat_all(folder, names) == pykernel.lstat_all(folder, names)
     finally:
         os.close(folder)
+
+
+def test_the_api_works_in_a_thread_that_outlives_the_main_one(crowd):
+    script = """
+import sys, threading, tfrecordfs
+def job():
+    threading.main_thread().join()
+    print(tfrecordfs.build_index(sys.argv[1], jobs=1).totals.shards)
+threading.Thread(target=job).start()
+"""
+    result = subprocess.run([sys.executable, "-c", script, crowd], capture_output=True, timeout=100)
+    assert result.stdout == b"2503\n", result.stderr
 
 
 def test_thousands_of_files_are_the_same_when_scanned_stored_and_published(crowd, tmp_path):

@@ -299,7 +299,6 @@ def test_a_mount_that_is_refused_leaves_nothing(data, tmp_path):
         ([tmp_path / "typo", point], 1, "can't read the source"),
         ([data, point, "--log", data / "a.log"], 2, "inside the source"),
         ([data / "a", point, "--log", data / "a"], 2, "inside the source"),
-        ([data, point, "--log", point / "log"], 2, "would hide"),
         ([data, point, "--log", tmp_path / "link"], 1, "symbolic link"),
     ):
         assert why in cli("mount", *args, code=code).stderr

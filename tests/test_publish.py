@@ -15,7 +15,6 @@ from kit import (
     MIB,
     compress,
     examples,
-    flip,
     holds_open,
     parse,
     replace,
@@ -94,6 +93,7 @@ def test_a_folder_where_the_index_has_a_shard(data, frozen, mount):
     (data / "a-1").unlink()
     point = mount(write(data, {"a-1/inner": CLEAN}), *frozen)
     assert os.listdir(point / "a-1") == [] and (point / "a-0").read_bytes() == CLEAN
+    assert report(data, *frozen)["sets"][0]["shards"] == 2
 
 
 def test_other_records_of_the_same_size_are_not_served(data, frozen, mount):
@@ -118,9 +118,10 @@ def test_publishing_again_disturbs_no_mount(data, frozen, mount):
         lambda d: d[:8192],
         lambda d: bytes(len(d)),
         lambda d: b"",
-        lambda d: flip(d, d.rindex(b"a-0")),
+        lambda d: d.replace(b'["a-0","a-1"', b'["a-0","a-2"'),
+        lambda d: d.replace(b'["a-1",', b'["a-2",'),
     ],
-    ids=["cut", "zeroed", "empty", "flipped"],
+    ids=["cut", "zeroed", "empty", "a batch", "a row"],
 )
 def test_a_damaged_published_index_is_a_clear_error(data, frozen, mount, ruin):
     file = frozen[1] / "data.mdb"
@@ -201,6 +202,15 @@ def test_a_refused_reload_keeps_the_old_index_in_use(data, tmp_path, frozen, mou
         cli("publish", newer, frozen[1])
         message = cli("reload", point, code=3).stderr
         assert "lost, in a-1, a-0" in message and "Nothing has changed" in message
+        os.utime(data / "a-0")
+        assert (point / "a-0").read_bytes() == CLEAN
+    assert (point / "a-1").read_bytes() == FILES["a-1"]
+
+
+def test_a_mount_outlives_a_reload_that_finds_no_index(data, tmp_path, frozen, mount):
+    point = mount(data, *frozen)
+    frozen[1].rename(tmp_path / "moved")
+    assert "not a published index" in cli("reload", point, code=1).stderr
     assert (point / "a-1").read_bytes() == FILES["a-1"]
 
 

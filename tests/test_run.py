@@ -76,6 +76,7 @@ def test_commands_that_cannot_run_or_are_killed(source):
     cli("run", source, "--", "sh", "-c", "kill -9 $$", code=137)
     for rest in ([], ["--"], ["python", "train.py", "--data_dir", "{}"]):
         assert "no command after --" in cli("run", source, *rest, code=2).stderr
+    assert "--bogus" in cli("run", source, "--bogus", code=2).stderr
     assert cli("run", source, "--max-loss", 0, "--", "echo", "ran", code=3).stdout == ""
 
 

@@ -59,6 +59,15 @@ def test_tfds_reads_an_epoch_and_a_slice(tf2, tfds, mount, content, lost, compla
     assert report(tfds)["missing"] == ([] if content else [NAMES[0]])
 
 
+def test_tfds_lists_a_missing_shard_though_its_metadata_differs_from_a_frozen_index(tfds, tmp_path):
+    for name in NAMES:
+        (tfds / name).unlink()
+    cli("publish", tfds, tmp_path / "published", "--allow-empty")
+    write(tfds, {INFO: (tfds / INFO).read_bytes() + b" "})
+    found = report(tfds, "--index", tmp_path / "published", "--frozen", "--allow-empty")
+    assert found["missing"] == NAMES
+
+
 def test_tfds_metadata_is_untouched_until_a_shard_changes(tfds, mount):
     point = mount(tfds)
     assert (point / INFO).read_bytes() == (tfds / INFO).read_bytes()

@@ -10,6 +10,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+import lmdb
 import pytest
 from driver import COMMAND, cli, report, status
 from kit import compress, examples, flip, needs_root, replace, rot, shard, spoil, without, write
@@ -201,16 +202,11 @@ def fixture_source(folder):
     return payloads
 
 
-def stored_index(folder, sort, version):
-    write(folder, {f"tfrecordfs-{sort}-{version}": b""})
-    shutil.copy(FIXTURES / f"format-{version}" / f"{sort}.mdb", folder / "data.mdb")
-    return folder
-
-
-@pytest.mark.parametrize(("sort", "version"), [("index", 1), ("published", 1), ("published", 2)])
-def test_an_index_of_every_released_format_opens_whole(data, tmp_path, mount, sort, version):
-    payloads = fixture_source(data)
-    index = stored_index(tmp_path / "index", sort, version)
+@pytest.mark.parametrize("name", ["index", "published", "published-with-batches"])
+def test_an_index_of_format_1_opens_whole(data, tmp_path, mount, name):
+    payloads, sort = fixture_source(data), name.partition("-")[0]
+    index = write(tmp_path / "index", {f"tfrecordfs-{sort}-1": b""})
+    shutil.copy(FIXTURES / "format-1" / f"{name}.mdb", index / "data.mdb")
     args = ["--index", index, "--allow-empty", *(["--frozen"] if sort == "published" else [])]
     totals = report(data, *args)["totals"]
     assert (totals["scanned_files"], totals["records"], totals["unusable_files"]) == (0, 119, 1)
@@ -219,14 +215,14 @@ def test_an_index_of_every_released_format_opens_whole(data, tmp_path, mount, so
     assert (point / "stored.gz").read_bytes() == shard(payloads)
 
 
-def test_publishing_over_an_earlier_format(data, tmp_path, mount):
-    payloads = fixture_source(data)
-    index = stored_index(tmp_path / "index", "published", 1)
-    point = mount(data, "--index", index, "--frozen", "--allow-empty")
-    cli("publish", write(data, {"new": shard(payloads)}), index, "--allow-empty")
-    assert sorted(os.listdir(index)) == ["data.mdb", "tfrecordfs-published-2"]
-    cli("reload", point)
-    assert (point / "new").read_bytes() == shard(payloads)
+def test_a_published_index_is_whole_for_a_reader_that_knows_no_batches(source, tmp_path):
+    cli("publish", source, index := tmp_path / "index")
+    expected = report(source, "--index", index, "--frozen")
+    (index / "data.mdb").chmod(0o644)
+    with lmdb.open(str(index), lock=False) as env, env.begin(write=True) as txn:
+        extra = [key for key in txn.cursor().iternext(values=False) if key[0] not in b"rpt"]
+        assert extra and all(map(txn.delete, extra))
+    assert report(source, "--index", index, "--frozen") == expected
 
 
 def test_an_index_never_vouches_for_another_source(tmp_path):

@@ -267,7 +267,8 @@ def dispatch(argv: list[str]) -> int:
     cut = argv.index("--") if name == "run" and "--" in argv else len(argv)
     parser = build_parser(name)
     if name == "run" and not argv[cut + 1 :]:
-        parser.parse_known_args(argv[:cut])  # for --help
+        if (unknown := parser.parse_known_args(argv[:cut])[1]) and unknown[0].startswith("-"):
+            parser.parse_args(argv[:cut])  # which names the wrong option
         example = "For example: tfrecordfs run data -- python train.py --data_dir {}"
         raise UsageError(None, "there is no command after --", example)
     args = parser.parse_args(argv[:cut])

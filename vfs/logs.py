@@ -5,10 +5,12 @@ import os
 import time
 
 from tfrecordfs.index.cache import cache_folder, name_for
-from tfrecordfs.index.errors import Error, UsageError, cause_of
+from tfrecordfs.index.errors import Error, cause_of
 from tfrecordfs.index.location import private, refuse_inside
 from tfrecordfs.index.mounts import within
-from tfrecordfs.index.text import printable
+from tfrecordfs.index.text import printable, quote
+
+log = logging.getLogger(__name__)
 
 BURST = 20  # lines of one sort in one period
 PERIOD = 60.0
@@ -56,7 +58,7 @@ def check_place(path: str, source: str, mountpoint: str) -> None:
     real = os.path.realpath(path)
     refuse_inside(os.path.realpath(source), real, "the log")
     if within(real, os.path.realpath(mountpoint)):
-        raise UsageError(path, "the mount would hide this log", "Choose a file outside it.")
+        log.warning("The mount will hide its log, %s, which is inside it.", quote(path))
 
 
 def open_file(path: str | None, source: str, mountpoint: str) -> tuple[str, int]:

@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from hashlib import blake2b
 from weakref import WeakValueDictionary
 
 from tfrecordfs.index.attributes import Stat
@@ -20,14 +19,13 @@ from tfrecordfs.index.corrections import Corrections, find_corrections
 from tfrecordfs.index.dataset import Catalog, Dataset
 from tfrecordfs.index.entry import Entry
 from tfrecordfs.index.errors import Error, IndexDamaged, UsageError, cause_of
-from tfrecordfs.index.names import join, split
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.source import SourceFile, attempts
 from tfrecordfs.index.text import amount, count, quote
 from tfrecordfs.index.window import WINDOW
 
-from . import sidecars
 from .access import Caller, acting_as
+from .contents import Contents
 from .context import Context
 from .node import Node
 from .options import ViewOptions
@@ -88,7 +86,8 @@ class View:
         self._lock = threading.RLock()  # over the tree, never held for I/O on a shard
         self._changing = threading.Lock()
         self._refreshing: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
-        self._adopt(catalog, corrections)
+        self._contents = Contents(self.context, catalog, corrections)
+        dataset.store.rely()
 
     def close(self) -> None:
         self.context.close()
@@ -97,11 +96,12 @@ class View:
         if node := self._nodes.get(path):
             return node
         with self._lock:
-            is_folder = path in self._listing.folders
-            entry = None if is_folder else self._entries.get(path)
-            if not is_folder and not (entry and self._served(entry, listed=False)):
+            contents = self._contents
+            is_folder = path in contents.catalog.listing.folders
+            entry = None if is_folder else contents.catalog.entries.get(path)
+            if not is_folder and not (entry and contents.serves(entry)):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-            node = Node(self.context, path, entry, self._sidecars.get(path))
+            node = Node(self.context, path, entry, contents.sidecars.get(path))
             return self._nodes.setdefault(path, node)
 
     def peek(self, path: str) -> Node | None:
@@ -121,12 +121,9 @@ class View:
 
     def names(self, folder: str, unlisted: bool = False) -> list[str]:
         """The names in a folder, sorted. `unlisted` adds those that only open by exact name."""
-        with self._lock:
-            if folder not in self._listing.children:
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
-            prefix, withheld = join(folder, ""), self._withheld(listed=not unlisted)
-            names = self._listing.children[folder]
-            return [name for name in names if prefix + name not in withheld]
+        if (names := self._contents.names(folder, listed=not unlisted)) is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
+        return names
 
     def open(self, path: str, caller: Caller | None = None) -> File:
         node = self.lookup(path)
@@ -151,21 +148,13 @@ class View:
             self.dataset.suspects |= suspects  # scanned again, but still served as they were
             raise
         with self._changing:
-            self._adopt(catalog, corrections)
+            self.dataset.store.rely()
+            self._adopt(Contents(self.context, catalog, corrections))
         return report
 
     def fingerprint(self) -> str:
         """Equal for views with the same names, the same shards and the same sizes of the rest."""
-        digest = blake2b(repr(self.options[:2]).encode(), digest_size=16)
-        with self._lock:
-            rows = self._entries.scan("path", "kind", "pages", "blocks", "size")
-            withheld = self._withheld(listed=False)
-        for path, kind, pages, blocks, size in sorted(rows):
-            if path not in withheld:
-                digest.update(os.fsencode(f"{path}\0{kind} {pages} {blocks} {size}\0"))
-        return digest.hexdigest()
-
-    # What is served
+        return self._contents.fingerprint()
 
     def _replica(self, folder: str) -> str:
         try:
@@ -174,66 +163,21 @@ class View:
             advice = "Give --replica a folder with the same tree as the source."
             raise UsageError(folder, f"can't use the replica: {cause_of(error)}", advice) from None
 
-    def _served(self, entry: Entry, listed: bool) -> bool:
-        if entry.kind != "other":
-            return entry.is_shard
-        if entry.content == "special" or self._sidecars.get(entry.path, entry) is None:
-            return False
-        policy = self.options.other_files
-        if policy == "show" or (policy == "unlisted" and not listed):
-            return True
-        return not self._has_shards(split(entry.path)[0])
-
-    def _withheld(self, listed: bool) -> set[str]:
-        """The files that are not served, or not listed."""
-        if listed not in self._withheld_paths:
-            rest = self._entries.rows(self._entries.where("kind", lambda kind: kind != "shard"))
-            withheld = {entry.path for entry in rest if not self._served(entry, listed)}
-            self._withheld_paths[listed] = withheld
-        return self._withheld_paths[listed]
-
-    def _has_shards(self, folder: str) -> bool:
-        if folder not in self._shard_folders:
-            inside = (self._entries.get(join(folder, n)) for n in self._listing.children[folder])
-            self._shard_folders[folder] = any(entry and entry.is_shard for entry in inside)
-        return self._shard_folders[folder]
-
-    def _adopt(
-        self, catalog: Catalog, corrections: Corrections | None = None, refreshed: str | None = None
-    ) -> None:
-        """Serve a new catalog. Nodes that it leaves as they were stay, with their cached pages."""
-        self.dataset.store.rely()
-        corrections = corrections or find_corrections(self.dataset, catalog)
-        planned = sidecars.plan(self.context, catalog, corrections)
+    def _adopt(self, contents: Contents, refreshed: str | None = None) -> None:
+        """Serve new contents. Nodes that they leave as they were stay, with their cached pages."""
         with self._lock:
-            doubtful = (
-                [*self._nodes] if refreshed is None else [refreshed, *self._sidecars, *planned]
-            )
-            self._listing, self._entries = catalog.listing, catalog.entries
-            self._sidecars: dict[str, sidecars.Sidecar | None] = planned
-            self._shard_folders: dict[str, bool] = {}
-            self._withheld_paths: dict[bool, set[str]] = {}
-            outdated = [
-                p for p in dict.fromkeys(doubtful) if p in self._nodes and self._outdated(p)
-            ]
+            if refreshed is None:
+                doubtful = [*self._nodes]
+            elif contents.sidecars is self._contents.sidecars:
+                doubtful = [refreshed]
+            else:
+                doubtful = [*{refreshed, *self._contents.sidecars, *contents.sidecars}]
+            nodes = filter(None, map(self._nodes.get, doubtful))
+            outdated = [node.path for node in nodes if _outdated(node, contents)]
             for path in outdated:
                 self._nodes.pop(path).pin()
-            self.context.catalog = catalog
+            self._contents, self.context.catalog = contents, contents.catalog
             self.on_change(outdated)
-
-    def _outdated(self, path: str) -> bool:
-        node = self._nodes[path]
-        old, entry = node.entry, self._entries.get(path)
-        found = self._listing.files.get(path) if old else self._listing.folders.get(path)
-        if found is None or found[:6] != node.stat[:6]:
-            return True
-        if old is None:
-            return False
-        if entry is None or not entry.same_content(old) or not self._served(entry, False):
-            return True
-        wounds = node.wounds
-        wounded = wounds is not None and (wounds.rewritten or bool(wounds.stand_ins))
-        return wounded or self._sidecars.get(path) != node.sidecar
 
     # Opening
 
@@ -282,7 +226,7 @@ class View:
                 if same and (entry.is_shard or after.stat[:2] == (entry.size, entry.mtime)):
                     found = after.stat._replace(size=entry.size, mtime=entry.mtime)
                     with self._changing:
-                        self._adopt(self.context.catalog.replacing(entry, found), refreshed=path)
+                        self._adopt(self._contents.replacing(entry, found), refreshed=path)
                         return self.lookup(path), after
                 file = after
         log.error(
@@ -302,12 +246,28 @@ class View:
                 return old._replace(kind="unindexed", note="it differs from the frozen index")
             return old._replace(size=found.size, mtime=found.mtime)
         entry = self.dataset.refresh(node.path, found)
+        self.dataset.store.rely()
         if entry.kind == "other" and old.is_shard:  # its reader is expecting records
             entry = entry._replace(kind="unusable", lost=entry.size, pages="", records=0, kept=0)
         if entry.is_shard:
             kept, lost = count(entry.records, "record"), amount(entry.lost)
             log.warning("%s was indexed again: %s, %s skipped.", quote(node.path), kept, lost)
         return entry
+
+
+def _outdated(node: Node, contents: Contents) -> bool:
+    listing, old = contents.catalog.listing, node.entry
+    found = listing.files.get(node.path) if old else listing.folders.get(node.path)
+    if found is None or found[:6] != node.stat[:6]:
+        return True
+    if old is None:
+        return False
+    entry = contents.catalog.entries.get(node.path)
+    if entry is None or not entry.same_content(old) or not contents.serves(entry):
+        return True
+    wounds = node.wounds
+    wounded = wounds is not None and (wounds.rewritten or bool(wounds.stand_ins))
+    return wounded or contents.sidecars.get(node.path) != node.sidecar
 
 
 def _describes(node: Node, found: Stat) -> bool:
