@@ -11,13 +11,14 @@ import resource
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
 from itertools import chain, islice
 from operator import itemgetter, xor
 from typing import Any, TypeVar
 from zlib import crc32
 
+from . import seal
 from .heap import bulk
 
 ROW, PAGE, BATCH = b"r", b"p", b"b"
@@ -73,15 +74,17 @@ class Database:
             tally = self._tally(txn)
             parts = [(ROW, tally[:2]), (PAGE, tally[2:])]
             if batched := txn.get(_BATCH_TALLY_KEY):
-                parts.insert(0, (BATCH, [*_BATCH_TALLY.unpack(_unseal(_BATCH_TALLY_KEY, batched))]))
+                counts = _BATCH_TALLY.unpack(_without_crc(_BATCH_TALLY_KEY, batched))
+                parts.insert(0, (BATCH, [*counts]))
             results: dict[bytes, list[bytes]] = {sort: [] for sort in digests}
             for key, payload in chain.from_iterable(_scan(txn, *parts[0])):
                 if (found := results.get(key[PATH_KEY:])) is not None:
                     found.append(payload)
             for sort, digest in () if batched else digests.items():
                 results[sort] = digest(sorted(results[sort]))  # by path, as a table is
-            for part in parts[1:] if self._identity.st_size < FULL_CHECK_BELOW else ():
-                deque(_scan(txn, *part), maxlen=0)
+            if self._identity.st_size < FULL_CHECK_BELOW and not (self._frozen and self._sealed()):
+                for part in parts[1:]:
+                    deque(_scan(txn, *part), maxlen=0)
             return results, tally[2]
 
         with bulk():
@@ -89,7 +92,7 @@ class Database:
 
     def get(self, key: bytes) -> bytes | None:
         value = self._transact(lambda txn: txn.get(key))
-        return None if value is None else _unseal(key, value)
+        return None if value is None else _without_crc(key, value)
 
     def replaced(self) -> bool:
         """Whether the file was rebuilt, published again or deleted since it was opened."""
@@ -108,7 +111,7 @@ class Database:
                 every = key[PATH_KEY:] == b"*"
                 for each in _keys(txn, key[:PATH_KEY]) if every else [key]:
                     _change(txn, tally, each, payload, empty)
-            txn.put(_TALLY_KEY, _seal(_TALLY_KEY, _TALLY.pack(*tally)))
+            _put(txn, _TALLY_KEY, _TALLY.pack(*tally))
 
         self._transact(work, write=True)
 
@@ -140,12 +143,21 @@ class Database:
                     for key in keys[first : first + _WRITE_AT_ONCE]:
                         if (payload := rows.get(key) or self.get(key)) is None:
                             raise Damaged("a page is missing")
-                        txn.put(key, value := _seal(key, payload), append=True)
+                        txn.put(key, value := _with_crc(key, payload), append=True)
                         _count(tally, key, value, 1)
             with env.begin(write=True) as txn:
-                txn.put(_TALLY_KEY, _seal(_TALLY_KEY, _TALLY.pack(*tally[:4])))
-                txn.put(_BATCH_TALLY_KEY, _seal(_BATCH_TALLY_KEY, _BATCH_TALLY.pack(*tally[4:])))
-            env.sync(True)
+                _put(txn, _TALLY_KEY, _TALLY.pack(*tally[:4]))
+                _put(txn, _BATCH_TALLY_KEY, _BATCH_TALLY.pack(*tally[4:]))
+        seal.append(target)
+
+    def _sealed(self) -> bool:
+        """Whether the whole file is vouched for. By now, its path may lead to a newer one."""
+        with suppress(OSError), open(self._path, "rb") as file:
+            if os.path.samestat(os.fstat(file.fileno()), self._identity):
+                if (verdict := seal.holds(file.fileno())) is False:
+                    raise Damaged("the file fails its checksum")
+                return bool(verdict)
+        return False
 
     def _open(self, path: str, **options: Any) -> Any:
         return self._lmdb.open(
@@ -181,7 +193,7 @@ class Database:
     def _tally(self, txn: Any) -> list[int]:
         value = txn.get(_TALLY_KEY)
         if value is not None:
-            return list(_TALLY.unpack(_unseal(_TALLY_KEY, value)))
+            return list(_TALLY.unpack(_without_crc(_TALLY_KEY, value)))
         if self._frozen or txn.stat()["entries"]:
             raise Damaged("its tally is missing")
         return [0, 0, 0, 0]
@@ -204,14 +216,18 @@ def _scan(txn: Any, sort: bytes, tally: list[int]) -> Iterator[Iterator[tuple[by
         raise Damaged("values are missing")
 
 
-def _seal(key: bytes, payload: bytes) -> bytes:
+def _with_crc(key: bytes, payload: bytes) -> bytes:
     return crc32(payload, crc32(key)).to_bytes(4, "little") + payload
 
 
-def _unseal(key: bytes, value: bytes) -> bytes:
-    if _seal(key, value[4:]) != value:
+def _without_crc(key: bytes, value: bytes) -> bytes:
+    if _with_crc(key, value[4:]) != value:
         raise Damaged("a value fails its checksum")
     return value[4:]
+
+
+def _put(txn: Any, key: bytes, payload: bytes) -> None:
+    txn.put(key, _with_crc(key, payload))
 
 
 def _count(tally: list[int], key: bytes, value: bytes, step: int) -> None:
@@ -221,7 +237,7 @@ def _count(tally: list[int], key: bytes, value: bytes, step: int) -> None:
 
 
 def _change(txn: Any, tally: list[int], key: bytes, payload: bytes | None, append: bool) -> None:
-    old, new = txn.get(key), None if payload is None else _seal(key, payload)
+    old, new = txn.get(key), None if payload is None else _with_crc(key, payload)
     if old == new:
         return
     if old is not None:

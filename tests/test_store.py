@@ -17,6 +17,7 @@ from kit import compress, examples, flip, needs_root, replace, rot, shard, spoil
 
 from tfrecordfs.index.cache import cache_folder
 from tfrecordfs.index.dataset import Dataset, IndexOptions
+from tfrecordfs.index.errors import IndexDamaged
 from tfrecordfs.index.report import Report
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -28,8 +29,8 @@ def source(data):
     return write(data, {f"{n}.tfrecord": spoil(examples(50, first=n), n) for n in range(40)})
 
 
-def described(source, folder):
-    with closing(Dataset(str(source), IndexOptions(str(folder)))) as dataset:
+def described(source, folder, **options):
+    with closing(Dataset(str(source), IndexOptions(str(folder), **options))) as dataset:
         catalog = dataset.update()
         return catalog.scanned, Report(dataset, catalog).files
 
@@ -219,10 +220,26 @@ def test_a_published_index_is_whole_for_a_reader_that_knows_no_batches(source, t
     cli("publish", source, index := tmp_path / "index")
     expected = report(source, "--index", index, "--frozen")
     (index / "data.mdb").chmod(0o644)
+    os.truncate(index / "data.mdb", (index / "data.mdb").stat().st_size - 4096)  # the seal
     with lmdb.open(str(index), lock=False) as env, env.begin(write=True) as txn:
         extra = [key for key in txn.cursor().iternext(values=False) if key[0] not in b"rpt"]
         assert extra and all(map(txn.delete, extra))
     assert report(source, "--index", index, "--frozen") == expected
+
+
+@pytest.mark.parametrize("sealed", [True, False])
+def test_any_damage_to_a_published_index_is_an_error_or_harmless(source, tmp_path, sealed):
+    cli("publish", source, index := tmp_path / "index")
+    _, truth = described(source, index, frozen=True)
+    good = (index / "data.mdb").read_bytes()
+    rng, refused = random.Random(0), 0
+    for at in rng.sample([at for at in range(len(good) - 4096) if good[at]], 40):
+        replace(index / "data.mdb", flip(good if sealed else good[:-4096], at, rng.randrange(8)))
+        try:
+            assert described(source, index, frozen=True)[1] == truth
+        except IndexDamaged:
+            refused += 1
+    assert refused == 40 if sealed else refused > 20
 
 
 def test_an_index_never_vouches_for_another_source(tmp_path):
