@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import subprocess
 import sys
 
@@ -11,6 +12,8 @@ from hypothesis import settings
 from kit import is_mounted
 
 os.environ.update(NO_GCE_CHECK="true", CUDA_VISIBLE_DEVICES="-1", TF_CPP_MIN_LOG_LEVEL="3")
+# A shell starts a background job with SIGINT ignored, and the commands under test would inherit it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
