@@ -136,13 +136,13 @@ class Schedule:
                 break
             room -= waiting[0].entry.size
             files.append(_File(waiting.popleft()))
-        calls = None
-        with suppress(OSError):  # else they go one by one, and the error finds its file
-            calls = [(self._locate(f), f.entry.path, f.fresh, True) for f in files if files[1:]]
-        if calls:
-            self._running += 1
-            self._runner.submit(files, bundle, survey, calls)
-        for file in () if calls else files:
+        if len(files) > 1:
+            with suppress(OSError):  # else they go one by one, and the error finds its file
+                calls = [(self._locate(f), f.entry.path, f.fresh, True) for f in files]
+                self._runner.submit(files, bundle, survey, calls)
+                self._running += 1
+                return
+        for file in files:
             self._begin(file)
 
     def _begin(self, file: _File) -> None:

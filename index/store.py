@@ -141,7 +141,7 @@ class Store:
     def copy(self, target: str, entries: list[Entry]) -> None:
         """Write a new LMDB file with just these entries, as rows and batches, and their pages."""
         rows = {_row_key(entry.path, self._sort_of(entry)): entry.encode() for entry in entries}
-        for sort in (_SCANNED, self._checks):
+        for sort in dict.fromkeys((_SCANNED, self._checks)):  # the same without content checks
             packed = batch.pack(sorted(entry for entry in entries if self._sort_of(entry) == sort))
             for number, data in enumerate(packed):
                 rows[BATCH + number.to_bytes(PATH_KEY - 1, "big") + sort] = data
