@@ -6,6 +6,7 @@ A helper ends when its pipe closes, and so never outlives its last user. One thr
 import os
 import pickle
 import signal
+import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -40,8 +41,10 @@ class Child:
             self._pid: int | None = os.fork() or _become_helper(streams)
         else:
             argv = [sys.executable, "-c", _MAIN, *map(os.path.abspath, sys.path)]
-            actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in streams]
-            self._pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=actions, setsid=True)
+            self._process = subprocess.Popen(
+                argv, stdin=their_input, stdout=their_output, stderr=null, start_new_session=True
+            )
+            self._pid, self._process.returncode = self._process.pid, 0  # `_reap` waits for it
         for _, fd in streams:
             os.close(fd)
         self.adopt()

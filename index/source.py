@@ -79,13 +79,6 @@ class SourceFile:
             if again.stat.version == self.stat.version:
                 os.dup2(again.fd, self.fd, inheritable=False)
 
-    def is_cached(self, offset: int) -> bool:
-        """False too where the filesystem won't say, as network and FUSE filesystems won't."""
-        try:
-            return os.preadv(self.fd, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
-        except (OSError, AttributeError):
-            return False
-
     def forget(self, offset: int = 0, size: int = 0) -> None:
         """Ask the kernel to drop its copy of a range, or of the whole file."""
         with suppress(OSError):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import struct
 import time
 import zlib
@@ -11,7 +12,8 @@ import pytest
 from crc32c import crc32c
 
 MIB = 1 << 20
-SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
+ROOT = Path(__file__).resolve().parents[1]
+SAMPLES = ROOT.parent / "shared" / "samples"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="optional: no ../shared/samples")
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as other users")
 
@@ -113,6 +115,14 @@ def write(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
     return folder
+
+
+def copy_checkout(folder):
+    """What pip needs to build the project, without the products of earlier builds."""
+    for name in ("index", "vfs", "tools"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
 
 
 def replace(path, data):

@@ -17,14 +17,13 @@ from pathlib import Path
 
 import pytest
 from driver import COMMAND, cli, report
-from kit import examples, shard, spoil, write
+from kit import ROOT, copy_checkout, examples, shard, spoil, write
 
 from tfrecordfs.index.layout import Reason
 from tfrecordfs.index.sniff import CONTENTS
 from tfrecordfs.tools import options, render
 from tfrecordfs.tools.cli import COMMANDS
 
-ROOT = Path(__file__).resolve().parents[1]
 PAYLOADS = examples(100, 50)
 NAMES = [command.name for group in COMMANDS.values() for command in group]
 
@@ -179,8 +178,7 @@ def test_the_manual_has_every_command_option_reason_and_diagnosis():
 
 
 def test_a_wheel_builds_with_no_compiler_and_runs_outside_the_checkout(data, tmp_path):
-    junk = shutil.ignore_patterns(".*", "*.so", "build", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, tmp_path / "checkout", ignore=junk)
+    copy_checkout(tmp_path / "checkout")
     build = [
         sys.executable,
         "-c",

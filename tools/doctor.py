@@ -48,8 +48,8 @@ def _trial() -> str:
         shard = os.path.join(folder, "trial.tfrecord")
         with open(shard, "wb") as file:
             file.write(b"damage" + good)
-        index, log = os.path.join(folder, "index"), os.path.join(folder, "log")
-        with api.mount(shard, index=index, log=log) as point:
+        # The log goes to the cache folder, where it is still there if an error names it.
+        with api.mount(shard, index=os.path.join(folder, "index")) as point:
             if (point / "trial.tfrecord").read_bytes() != good:
                 raise Error(None, "the mount gave wrong bytes", "Please report this as a bug.")
     return "a damaged shard read clean"

@@ -59,8 +59,9 @@ class Daemon:
 
             self._metrics = metrics.serve(self._options.metrics, self._view.stats, self._shards)
         # libfuse and its helper explain a failure only on stderr.
-        self._stderr, complaints = os.dup(2), os.memfd_create("libfuse")
-        os.dup2(complaints, 2)
+        self._stderr, (complaints, writing) = os.dup(2), os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        os.dup2(writing, 2)
+        os.write(writing, b"\n")
         # mfusepy's loop also ends in RuntimeError after a signal, so `_mount` tells what happened.
         with suppress(RuntimeError):
             try:
@@ -68,7 +69,7 @@ class Daemon:
             finally:
                 os.dup2(self._stderr, 2)
         if self._mount is None:
-            raise self._refusal(os.fsdecode(os.pread(complaints, 4096, 0)))
+            raise self._refusal(os.fsdecode(os.read(complaints, 1 << 16)))
         stats = self._view.stats
         log.info(
             "Unmounted %s. Healed reads: %d, stand-ins: %d, failed reads: %d.",

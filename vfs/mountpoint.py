@@ -4,7 +4,6 @@ import ctypes
 import errno
 import logging
 import os
-import select
 import signal
 import subprocess
 import time
@@ -83,16 +82,13 @@ def unmount(mount: Mounted, lazy: bool = False) -> None:
     daemon = None
     lazy = lazy or is_dead(mount)
     if not lazy:
-        with suppress(Error, OSError, AttributeError):
-            daemon = os.pidfd_open(control.ask(mount, "beneath", timeout=2)["pid"])
-    try:
-        if (problem := detach(mount.point, lazy)) is None:
-            if daemon is not None:
-                select.select([daemon], [], [], 10)
-            return
-    finally:
-        if daemon is not None:
-            os.close(daemon)
+        with suppress(Error):
+            daemon = control.ask(mount, "beneath", timeout=2)["pid"]
+    if (problem := detach(mount.point, lazy)) is None:
+        deadline = time.monotonic() + 10
+        while daemon and _is_running(daemon) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return
     if "busy" not in problem:
         raise Error(mount.point, f"can't unmount: {problem}", "Try `fusermount3 -u` or `umount`.")
     holders = ", ".join(_holders(mount)) or "a process that you can't see"
@@ -123,6 +119,12 @@ def detach(point: str, lazy: bool) -> str | None:
     command = [binding.helper(), "-uz" if lazy else "-u", "--", point]
     result = subprocess.run(command, capture_output=True, env={**os.environ, "LC_ALL": "C"})
     return os.fsdecode(result.stderr).strip().rpartition(": ")[2] if result.returncode else None
+
+
+def _is_running(pid: int) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
+        return not status.read().rpartition(b") ")[2].startswith(b"Z")
+    return False
 
 
 def _holders(mount: Mounted) -> list[str]:

@@ -5,6 +5,7 @@ delivered. One `Cache` bounds what all readers hold together, and loads ahead of
 Only a piece's own lock is held during I/O, and no reader ever waits for the prefetch queue.
 """
 
+import ctypes
 import threading
 import time
 from bisect import bisect_right
@@ -20,6 +21,16 @@ _PREFETCH_LIMIT = 32 << 20
 _STALE_SECONDS = 20.0
 _PREFETCH_THREADS = 32
 _DEEP = 8
+_RWF_NOWAIT = 8
+
+_preadv2 = getattr(ctypes.CDLL(None), "preadv2", None)  # conda's `os.preadv` takes no flags
+
+
+def is_cached(fd: int, offset: int) -> bool:
+    """Whether a byte is in the page cache. Network and FUSE filesystems always answer no."""
+    byte = ctypes.c_char()
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    return bool(_preadv2 and _preadv2(fd, vector, 1, ctypes.c_int64(offset), _RWF_NOWAIT) == 1)
 
 
 class Reader(Protocol):

@@ -10,7 +10,7 @@ from tfrecordfs.index.source import SourceFile, attempts
 from tfrecordfs.index.window import WINDOW, Blocks, Memory, read
 
 from .extents import Extents
-from .pieces import Pieces, Reader
+from .pieces import Pieces, Reader, is_cached
 from .stored import Checksums, Stored
 from .substitute import Substituting
 from .verified import Unservable, Verified
@@ -90,7 +90,7 @@ def _pieces(
 
     def at_hand(number: int) -> bool:
         last_byte = offsets[number] + starts[number + 1] - starts[number] - 1
-        return source.file is not None and source.file.is_cached(last_byte)
+        return source.file is not None and is_cached(source.file.fd, last_byte)
 
     def condemning(number: int) -> bytes | bytearray:
         try:

@@ -61,12 +61,29 @@ need_tensorflow_1() {
     if [[ -n $python ]]; then
         "$python" -m venv "$folder"
     else
-        quietly pip install py-rattler
-        python "$root/tools/dev/python37.py" "$folder"
+        conda_python 3.7 "$folder"
     fi
     quietly "$TF1_PYTHON" -m pip install --upgrade pip
     quietly "$TF1_PYTHON" -m pip install tensorflow==1.15.5 'protobuf<3.21'
     touch "$folder/done"
+}
+
+# conda's Pythons lack some system calls. This one gets the dependencies, and a test installs the
+# project on top of them.
+need_conda_python() {
+    local folder=$root/.venv-conda
+    export CONDA_FORGE_PYTHON=$folder/bin/python
+    [[ -x $CONDA_FORGE_PYTHON ]] || conda_python 3.12 "$folder"
+    echo "Installing the dependencies in $folder" >&2
+    quietly "$CONDA_FORGE_PYTHON" -m pip install 'setuptools>=74.1' "$root"
+    quietly "$CONDA_FORGE_PYTHON" -m pip uninstall --yes tfrecordfs
+    rm -rf "$root/build" "$root/tfrecordfs.egg-info"
+}
+
+# conda_python VERSION FOLDER
+conda_python() {
+    quietly pip install py-rattler
+    python "$root/tools/dev/conda_python.py" "$@"
 }
 
 # Shows a command's output only if it fails.

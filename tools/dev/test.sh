@@ -7,6 +7,7 @@ cd "$root"
 need_packages fuse3 libfuse2 acl nginx-light samba smbclient systemd util-linux mount gzip
 need_project dev
 need_tensorflow_1
+need_conda_python
 
 tools/dev/lint.sh
 # The tests mostly wait for processes to start, so a worker more than there are cores pays.
