@@ -11,22 +11,22 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import NamedTuple
 
-from .attributes import Stat
-from .checks import Checks, basis_of
-from .entry import Entry
-from .errors import Error, IndexDamaged
-from .heap import bulk
-from .kernel import NATIVE
-from .location import locate
-from .names import download_copies
-from .runners import Cluster, Local, Runner, allowed_cores
-from .schedule import Progress, Schedule, Work
-from .source import SourceFile
-from .store import Rows, Store
-from .table import Table
-from .tree import Cover, Tree
-from .walk import Listing, walk
-from .window import read
+from tfrecordfs.index.base.allocator import bulk
+from tfrecordfs.index.base.errors import Error, IndexDamaged
+from tfrecordfs.index.base.table import Table
+from tfrecordfs.index.build.runners import Cluster, Local, Runner, allowed_cores
+from tfrecordfs.index.build.schedule import Progress, Schedule, Work
+from tfrecordfs.index.classify.names import download_copies
+from tfrecordfs.index.content.checks import Checks, basis_of
+from tfrecordfs.index.records.loops import NATIVE
+from tfrecordfs.index.records.window import read
+from tfrecordfs.index.sources.attributes import Stat
+from tfrecordfs.index.sources.file import SourceFile
+from tfrecordfs.index.sources.listing import Listing, walk
+from tfrecordfs.index.sources.tree import Cover, Tree
+from tfrecordfs.index.storage.location import locate
+from tfrecordfs.index.storage.rows import Entry
+from tfrecordfs.index.storage.stores import Rows, Store
 
 ABSENT = "it is in the index, but not in the source"
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .errors import LossError
-from .layout import Reason, Skip
-from .text import some_names
+from tfrecordfs.index.base.errors import LossError
+from tfrecordfs.index.base.text import some_names
+from tfrecordfs.index.records.segments import Reason, Skip
 
 CONTENT_REASONS = {Reason.BAD_EXAMPLE, Reason.MISSING_FEATURE, Reason.BAD_IMAGE}
 _HARMLESS = {Reason.BAD_STREAM_HEADER, Reason.BAD_TRAILER}

@@ -5,17 +5,18 @@ from functools import cached_property
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
-from . import page
-from .corrections import Corrections, find_corrections
+from tfrecordfs.index.base.errors import LossError
+from tfrecordfs.index.base.text import count, some_names
+from tfrecordfs.index.classify.diagnoses import CONTENTS
+from tfrecordfs.index.classify.names import is_partial_download, is_shard_name
+from tfrecordfs.index.classify.sets import group_into_sets, missing_from_series
+from tfrecordfs.index.records.segments import Reason, Skip
+from tfrecordfs.index.sidecars.corrections import Corrections, find_corrections
+from tfrecordfs.index.storage.rows import Entry, outward
+
 from .dataset import ABSENT, Catalog, Dataset
-from .entry import Entry, outward
-from .errors import LossError
-from .layout import Reason, Skip
 from .limits import CONTENT_REASONS, Loss, is_uncounted, require_within
-from .names import is_partial_download, is_shard_name
-from .sets import group_into_sets, missing_from_series
-from .sniff import CONTENTS
-from .text import count, some_names
+from .storage import map_blocks as page
 
 
 class FileReport(NamedTuple):

@@ -10,11 +10,17 @@ import zlib
 
 from kit import compress, flip, frame, header, parse
 
-from tfrecordfs.index import _native, batch, entry, page, pykernel, sniff, survey
-from tfrecordfs.index.inflate import Inflated
-from tfrecordfs.index.layout import Segment
-from tfrecordfs.index.scanner import Scanner
-from tfrecordfs.index.window import Memory, read
+from tfrecordfs.index.build import identify as survey
+from tfrecordfs.index.classify import diagnoses as sniff
+from tfrecordfs.index.records import _native
+from tfrecordfs.index.records import loops_py as pykernel
+from tfrecordfs.index.records.inflate import Inflated
+from tfrecordfs.index.records.scanner import Scanner
+from tfrecordfs.index.records.segments import Segment
+from tfrecordfs.index.records.window import Memory, read
+from tfrecordfs.index.storage import batch
+from tfrecordfs.index.storage import map_blocks as page
+from tfrecordfs.index.storage import rows as entry
 
 
 def apply(out, operation, size, part):

@@ -19,10 +19,11 @@ import pytest
 from driver import COMMAND, cli, report
 from kit import ROOT, copy_checkout, examples, shard, spoil, write
 
-from tfrecordfs.index.layout import Reason
-from tfrecordfs.index.sniff import CONTENTS
-from tfrecordfs.tools import options, render
+from tfrecordfs.index.classify.diagnoses import CONTENTS
+from tfrecordfs.index.records.segments import Reason
+from tfrecordfs.tools import options
 from tfrecordfs.tools.cli import COMMANDS
+from tfrecordfs.tools.output import render
 
 PAYLOADS = examples(100, 50)
 NAMES = [command.name for group in COMMANDS.values() for command in group]
@@ -143,7 +144,7 @@ def imports_of(path):
     """The product's modules that one imports, at its top or in a function."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
-            base = [path.parent.name] if node.level else []
+            base = path.parent.relative_to(ROOT).parts if node.level else []
             parts = [*base, *(node.module or "").removeprefix("tfrecordfs.").split(".")]
             places = [ROOT.joinpath(*parts, name) for name in ("", *(n.name for n in node.names))]
             yield from filter(Path.exists, (Path(f"{place}.py") for place in places))
@@ -151,11 +152,11 @@ def imports_of(path):
 
 def test_imports_point_one_way_and_never_in_a_circle():
     layers = ["index", "vfs", "tools"]
-    graph = {p: set(imports_of(p)) for layer in layers for p in (ROOT / layer).glob("*.py")}
-    assert ROOT / "index/dataset.py" in graph[ROOT / "vfs/view.py"]
+    graph = {p: set(imports_of(p)) for layer in layers for p in (ROOT / layer).rglob("*.py")}
+    assert ROOT / "index/dataset.py" in graph[ROOT / "vfs/view/view.py"]
     for path, imported in graph.items():
-        allowed = layers[: layers.index(path.parent.name) + 1]
-        assert {each.parent.name for each in imported} <= set(allowed), path
+        allowed = layers[: layers.index(path.relative_to(ROOT).parts[0]) + 1]
+        assert {each.relative_to(ROOT).parts[0] for each in imported} <= set(allowed), path
     graphlib.TopologicalSorter(graph).prepare()
 
 

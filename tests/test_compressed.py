@@ -28,12 +28,12 @@ from kit import (
     write,
 )
 
-from tfrecordfs.index import inflate as inflating
 from tfrecordfs.index.dataset import Dataset, IndexOptions
-from tfrecordfs.index.window import Memory, read
-from tfrecordfs.vfs.options import ViewOptions
-from tfrecordfs.vfs.pieces import Cache, Pieces
-from tfrecordfs.vfs.view import View
+from tfrecordfs.index.records import inflate as inflating
+from tfrecordfs.index.records.window import Memory, read
+from tfrecordfs.vfs.read.cache import Cache, Pieces
+from tfrecordfs.vfs.view.options import ViewOptions
+from tfrecordfs.vfs.view.view import View
 
 PAYLOADS = examples(3000)
 CLEAN = shard(PAYLOADS)

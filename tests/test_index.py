@@ -26,7 +26,8 @@ from kit import (
     write,
 )
 
-from tfrecordfs.index import schedule, spans, survey
+from tfrecordfs.index.build import identify as survey
+from tfrecordfs.index.build import schedule, spans
 from tfrecordfs.index.dataset import Dataset, IndexOptions
 
 PAYLOADS = examples(20)
@@ -289,5 +290,5 @@ def test_indexing_imports_neither_fuse_nor_tensorflow(data):
     ]
     imports = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stderr
     names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "tfrecordfs.index.scanner" in names
+    assert "tfrecordfs.index.records.scanner" in names
     assert not names & {"fuse", "mfusepy", "tensorflow", "distributed", "prometheus_client"}

@@ -15,13 +15,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kit import holds_open, shard, wait_for, write
 
-from tfrecordfs.index import _native, batch, pykernel
-from tfrecordfs.index.attributes import Stat
-from tfrecordfs.index.entry import Entry
-from tfrecordfs.index.sets import group_into_sets, set_of
-from tfrecordfs.index.table import Table
-from tfrecordfs.index.tree import Tree
-from tfrecordfs.index.walk import walk
+from tfrecordfs.index.base.table import Table
+from tfrecordfs.index.classify.sets import group_into_sets, set_of
+from tfrecordfs.index.records import _native
+from tfrecordfs.index.records import loops_py as pykernel
+from tfrecordfs.index.sources.attributes import Stat
+from tfrecordfs.index.sources.listing import walk
+from tfrecordfs.index.sources.tree import Tree
+from tfrecordfs.index.storage import batch
+from tfrecordfs.index.storage.rows import Entry
 
 paths = st.text("a01/\n\udcff", min_size=1, max_size=4)
 numbers = st.sampled_from([0, 1, -1, 1 << 62, 1 << 63, -(1 << 70)])

@@ -8,11 +8,12 @@ from itertools import pairwise
 import pytest
 from kit import compress, flip, frame, header, inflate, shard, write
 
-from tfrecordfs.index import spans, survey
+from tfrecordfs.index.build import identify as survey
+from tfrecordfs.index.build import spans
 from tfrecordfs.index.dataset import Dataset, IndexOptions
 from tfrecordfs.index.report import Report
-from tfrecordfs.vfs.options import ViewOptions
-from tfrecordfs.vfs.view import View
+from tfrecordfs.vfs.view.options import ViewOptions
+from tfrecordfs.vfs.view.view import View
 
 
 def model(data):

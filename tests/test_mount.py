@@ -122,7 +122,7 @@ def test_a_mismatch_is_eio_and_never_a_short_file(data, mount):
 )
 def test_no_exception_becomes_an_end_of_file(data, mount, tmp_path, sabotage):
     program = f"""
-from tfrecordfs.vfs.view import File
+from tfrecordfs.vfs.view.view import File
 from tfrecordfs.tools.cli import main
 def read_into(*_): {sabotage}
 File.read_into = read_into
@@ -314,8 +314,8 @@ def test_missing_libfuse_is_exit_code_4(data, tmp_path):
 def test_a_daemon_that_lingers_does_not_answer_for_the_next_mount():
     program = """
 import os
-from tfrecordfs.index.mounts import Mounted
-from tfrecordfs.vfs import control
+from tfrecordfs.index.base.mounts import Mounted
+from tfrecordfs.vfs.daemon import control
 mount = Mounted(0, f"test-{os.getpid()}", "/", "", "", [f"user_id={os.geteuid()}"])
 for age in range(8):
     control.listen(mount, {"age": lambda age=age: {"age": age}})

@@ -24,7 +24,8 @@ from kit import (
     write,
 )
 
-from tfrecordfs.vfs import logs, padding
+from tfrecordfs.vfs.daemon import logs
+from tfrecordfs.vfs.recovery import padding
 
 PAYLOADS = examples(20_000)
 CLEAN = shard(PAYLOADS)

@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kit import MIB, examples, flip, frame, header, masked, shard, spoil, start_of, without
 
-from tfrecordfs.index import _native, framing, pykernel
-from tfrecordfs.index.layout import SEGMENT, Segment, Skip
-from tfrecordfs.index.scanner import Scanner
-from tfrecordfs.index.window import Memory, RangeCrc, Window
+from tfrecordfs.index.records import _native, framing
+from tfrecordfs.index.records import loops_py as pykernel
+from tfrecordfs.index.records.scanner import Scanner
+from tfrecordfs.index.records.segments import SEGMENT, Segment, Skip
+from tfrecordfs.index.records.window import Memory, RangeCrc, Window
 
 PAYLOADS = examples(10)
 CLEAN = shard(PAYLOADS)
@@ -187,7 +188,7 @@ def test_c_and_python_kernels_agree(data, limit):
 def test_the_portable_crc_is_right():
     program = """
 import random, crc32c
-from tfrecordfs.index import _native
+from tfrecordfs.index.records import _native
 assert _native.CRC_ENGINE == "software"
 for size in range(0, 5000, 7):
     data = random.Random(size).randbytes(size)

@@ -15,9 +15,9 @@ import pytest
 from driver import COMMAND, cli, report, status
 from kit import compress, examples, flip, needs_root, replace, rot, shard, spoil, without, write
 
-from tfrecordfs.index.cache import cache_folder
+from tfrecordfs.index.base.cachedir import cache_folder
+from tfrecordfs.index.base.errors import IndexDamaged
 from tfrecordfs.index.dataset import Dataset, IndexOptions
-from tfrecordfs.index.errors import IndexDamaged
 from tfrecordfs.index.report import Report
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -164,7 +164,7 @@ def test_a_fallback_that_others_could_have_made_is_not_used(tmp_path, monkeypatc
     (tmp_path / "open").mkdir()
     (tmp_path / "open").chmod(0o777)
     candidates = ["/dev/null/x", *(str(tmp_path / name) for name in ("link", "open", "safe"))]
-    monkeypatch.setattr("tfrecordfs.index.cache.cache_candidates", lambda: iter(candidates))
+    monkeypatch.setattr("tfrecordfs.index.base.cachedir.cache_candidates", lambda: iter(candidates))
     assert cache_folder() == candidates[-1]
 
 

@@ -175,7 +175,7 @@ def test_only_the_owner_or_root_controls_a_mount(data, tmp_path, mount):
     write(data, {"b": CLEAN})
     # The daemon decides, not the client: here the client's own check is taken out.
     program = """
-from tfrecordfs.vfs import control
+from tfrecordfs.vfs.daemon import control
 control.require_owner = lambda mount: None
 import tfrecordfs.__main__
 """

@@ -9,11 +9,11 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, overload
 
-from tfrecordfs.index.child import Child
-from tfrecordfs.index.errors import Error, UsageError
-from tfrecordfs.index.framing import FOOTER, HEADER
+from tfrecordfs.index.base.errors import Error, UsageError
+from tfrecordfs.index.base.helper import Child
+from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.report import Report
-from tfrecordfs.vfs.view import View
+from tfrecordfs.vfs.view.view import View
 
 from . import options as shared
 from .common import index_options, indexed, open_dataset, update, view_options
@@ -141,7 +141,7 @@ def mount(source: StrPath, mountpoint: StrPath | None = None, **options: Any) ->
 
 def _start(args: Namespace, point: str, cwd: str) -> tuple[int, str]:
     """In a helper process, because forking the caller's, with its threads, would not be safe."""
-    from tfrecordfs.vfs import background
+    from tfrecordfs.vfs.daemon import background
 
     from .serving import prepared
 
@@ -152,7 +152,7 @@ def _start(args: Namespace, point: str, cwd: str) -> tuple[int, str]:
 
 def _stop(pid: int, point: str, log: str | None) -> None:
     """The `log` of a temporary folder is of no use unless something happened."""
-    from tfrecordfs.vfs import control, mountpoint
+    from tfrecordfs.vfs.daemon import control, mountpoint
 
     from .serving import is_uneventful
 

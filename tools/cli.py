@@ -13,9 +13,9 @@ from importlib import import_module
 from typing import Any, NamedTuple, NoReturn
 
 from tfrecordfs import __version__
-from tfrecordfs.index.child import Child
-from tfrecordfs.index.errors import Error, UsageError, cause_of
-from tfrecordfs.index.text import printable, quote
+from tfrecordfs.index.base.errors import Error, UsageError, cause_of
+from tfrecordfs.index.base.helper import Child
+from tfrecordfs.index.base.text import printable, quote
 
 from . import options
 from .options import CHECKS, INDEXING, LIMITS, MOUNTING, SERVING, Group
@@ -274,7 +274,7 @@ def dispatch(argv: list[str]) -> int:
     args = parser.parse_args(argv[:cut])
     args.child = argv[cut + 1 :]
     if args.version:
-        from tfrecordfs.index.kernel import CRC_ENGINE, NATIVE
+        from tfrecordfs.index.records.loops import CRC_ENGINE, NATIVE
 
         scanner = "C extension" if NATIVE else "pure Python"
         print(f"tfrecordfs {__version__} (scanner: {scanner}, CRC: {CRC_ENGINE})")
@@ -288,7 +288,9 @@ def dispatch(argv: list[str]) -> int:
     logger.addHandler(handler)
     logger.setLevel("ERROR" if args.quiet else "DEBUG" if args.verbose else "WARNING")
     options.complete(args)
-    code: int | None = getattr(import_module(f"{__package__}.{args.module}"), args.command)(args)
+    code: int | None = getattr(
+        import_module(f"{__package__}.commands.{args.module}"), args.command
+    )(args)
     return code or 0
 
 

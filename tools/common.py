@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import IO, NamedTuple
 
-from tfrecordfs.index.checks import Checks
-from tfrecordfs.index.corrections import Corrections, find_corrections
+from tfrecordfs.index.base.errors import UsageError
+from tfrecordfs.index.base.mounts import in_place_over
+from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.content.checks import Checks
 from tfrecordfs.index.dataset import Catalog, Dataset, IndexOptions
-from tfrecordfs.index.errors import UsageError
-from tfrecordfs.index.mounts import in_place_over
 from tfrecordfs.index.report import Report
-from tfrecordfs.index.text import quote
-from tfrecordfs.index.tree import Cover
-from tfrecordfs.vfs.options import ViewOptions
+from tfrecordfs.index.sidecars.corrections import Corrections, find_corrections
+from tfrecordfs.index.sources.tree import Cover
+from tfrecordfs.tools.output.progress import Meter
+from tfrecordfs.vfs.view.options import ViewOptions
 
-from . import render
 from .options import CHECKS, as_flags
-from .progress import Meter
+from .output import render
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def open_dataset(source: str, options: IndexOptions, mountpoint: str | None = No
     """Where a mount lies in place over the source, its daemon shows the way beneath."""
     cover = Cover(mountpoint, mountpoint) if mountpoint else None
     if (mount := in_place_over(source)) and mount.point != mountpoint:
-        from tfrecordfs.vfs import control
+        from tfrecordfs.vfs.daemon import control
 
         cover = Cover(mount.point, control.ask(mount, "beneath")["path"])
     return Dataset(source, options, cover)

@@ -9,9 +9,9 @@ import sys
 from argparse import ArgumentParser
 from typing import NoReturn
 
-from tfrecordfs.index.errors import UsageError
-from tfrecordfs.index.text import printable
-from tfrecordfs.vfs import mountpoint
+from tfrecordfs.index.base.errors import UsageError
+from tfrecordfs.index.base.text import printable
+from tfrecordfs.vfs.daemon import mountpoint
 
 from . import cli, options
 

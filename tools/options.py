@@ -9,8 +9,8 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from tfrecordfs.index.errors import UsageError
-from tfrecordfs.index.text import quote
+from tfrecordfs.index.base.errors import UsageError
+from tfrecordfs.index.base.text import quote
 
 _YES = ("1", "true", "yes", "on")
 

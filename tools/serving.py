@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from tfrecordfs.vfs import binding, logs, mountpoint
-from tfrecordfs.vfs.control import Reply
-from tfrecordfs.vfs.daemon import READ_AHEAD_KB, MountOptions
-from tfrecordfs.vfs.view import View
+from tfrecordfs.vfs.daemon import logs, mountpoint
+from tfrecordfs.vfs.daemon.control import Reply
+from tfrecordfs.vfs.daemon.daemon import READ_AHEAD_KB, MountOptions
+from tfrecordfs.vfs.fuse import requirements as binding
+from tfrecordfs.vfs.view.view import View
 
 from .common import indexed, summarise, view_options
 
@@ -18,7 +19,7 @@ def prepared(args: Namespace, path: str, stream: IO[str]) -> Iterator[tuple[View
     """What can fail at once is tried first, so that nobody waits for a scan to learn of it."""
     fuse = binding.prepare(args.binding, bool(args.allow_other))
     if args.metrics:
-        from tfrecordfs.vfs import metrics
+        from tfrecordfs.vfs.daemon import metrics
 
         metrics.check(args.metrics)
     if args.log:

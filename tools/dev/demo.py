@@ -4,7 +4,7 @@ import random
 import sys
 from pathlib import Path
 
-from tfrecordfs.index.framing import frame
+from tfrecordfs.index.records.framing import frame
 
 
 def make(folder: Path) -> None:

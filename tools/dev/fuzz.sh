@@ -15,8 +15,8 @@ if [[ $1 == kernels ]]; then
     cp -r "$(python -c 'import tfrecordfs; print(*tfrecordfs.__path__)')" "$work"
     include=$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')
     checks=(-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -fsanitize-trap=undefined)
-    clang -O2 -g -c -fPIC "${checks[@]}" -I"$include" "$root/index/_native.c" -o "$work/native.o"
-    gcc -shared "$work/native.o" -o "$(echo "$work"/tfrecordfs/index/_native.*.so)" # atheris has the runtime
+    clang -O2 -g -c -fPIC "${checks[@]}" -I"$include" "$root/index/records/_native.c" -o "$work/native.o"
+    gcc -shared "$work/native.o" -o "$(echo "$work"/tfrecordfs/index/records/_native.*.so)" # atheris has the runtime
     LD_PRELOAD=$(python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
     export LD_PRELOAD PYTHONPATH=$work PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0
 fi

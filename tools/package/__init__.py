@@ -5,7 +5,7 @@ They are the whole public API: the subpackages are internal, and may change in a
 
 TYPE_CHECKING = False  # importing `typing` for this would slow every command and helper
 if TYPE_CHECKING:
-    from tfrecordfs.index.errors import Error, FuseUnavailable, LossError, UsageError
+    from tfrecordfs.index.base.errors import Error, FuseUnavailable, LossError, UsageError
     from tfrecordfs.index.report import Report
     from tfrecordfs.tools.api import Shard, build_index, mount, open_shard
 else:
@@ -13,7 +13,7 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tfrecordfs.index import errors
+        from tfrecordfs.index.base import errors
         from tfrecordfs.tools import api
 
         return getattr(errors, name, None) or getattr(api, name)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from tfrecordfs.index.framing import frame
+from tfrecordfs.index.records.framing import frame
 
 
 class Recipe(NamedTuple):

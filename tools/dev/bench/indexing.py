@@ -11,11 +11,11 @@ from pathlib import Path
 from corpus import RECIPES
 from rig import Rig, Row, rate, times
 
-from tfrecordfs.index.framing import frame
-from tfrecordfs.index.layout import Segment
-from tfrecordfs.index.scanner import Scanner
-from tfrecordfs.index.source import SourceFile
-from tfrecordfs.index.text import count
+from tfrecordfs.index.base.text import count
+from tfrecordfs.index.records.framing import frame
+from tfrecordfs.index.records.scanner import Scanner
+from tfrecordfs.index.records.segments import Segment
+from tfrecordfs.index.sources.file import SourceFile
 
 _TARGETS = {
     "110 kB": ("1.5x", "3x"),

@@ -17,7 +17,7 @@ from rig import TUNINGS, Rig, Row, rate, timed, times
 Epoch = Callable[[Path], float]
 _BINDFS_MODES = ((), ("--multithreaded",))
 _DIRECT_IO = """
-from tfrecordfs.vfs.adapter import Handlers
+from tfrecordfs.vfs.fuse.adapter import Handlers
 def open(self, path, info, usual=Handlers.open):
     usual(self, path, info)
     info.contents.direct_io = True

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import corpus
 from corpus import Corpus
 
-from tfrecordfs.index.mounts import holding
-from tfrecordfs.vfs.daemon import READ_AHEAD_KB
+from tfrecordfs.index.base.mounts import holding
+from tfrecordfs.vfs.daemon.daemon import READ_AHEAD_KB
 
 COMMAND = str(Path(sys.executable).with_name("tfrecordfs"))
 TUNINGS = (0, READ_AHEAD_KB) if os.geteuid() == 0 else (0,)

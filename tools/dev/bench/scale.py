@@ -13,8 +13,8 @@ from typing import Any
 from reading import drain
 from rig import COMMAND, Rig, Row, check_count, timed, times
 
-from tfrecordfs.index.framing import frame, header, masked
-from tfrecordfs.index.kernel import crc32c
+from tfrecordfs.index.records.framing import frame, header, masked
+from tfrecordfs.index.records.loops import crc32c
 
 _COUNTS = (10_000, 100_000)
 _PEAK = """

@@ -1,0 +1,1 @@
+"""Scanning many files in parallel: the jobs, their schedule and where they run."""

@@ -1,0 +1,138 @@
+"""Salvages the records of a stream that can be read only once, in bounded memory."""
+
+import errno
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import IO
+
+from tfrecordfs.index.base.errors import Error, cause_of
+from tfrecordfs.index.classify.diagnoses import CONTENTS, HEAD, identify
+from tfrecordfs.index.records.framing import claimed_length
+from tfrecordfs.index.records.inflate import LOOK_BACK, Inflated, encoding_of
+from tfrecordfs.index.records.loops import crc32c, find_header
+from tfrecordfs.index.records.scanner import LOOK_AHEAD, Scanner
+from tfrecordfs.index.records.segments import Skip
+from tfrecordfs.index.records.window import WINDOW, Memory, gather, read
+from tfrecordfs.index.storage.rows import Encoding
+
+_IN_MEMORY = LOOK_AHEAD // WINDOW + 8
+
+
+class _Backlog:
+    """A `Source` over a one-way stream. It keeps what has not been released.
+
+    That is normally a few MiB. A larger record or stretch of damage overflows to a temporary file.
+    """
+
+    size = None
+
+    def __init__(self, fetch: Callable[[int], bytes | bytearray]) -> None:
+        self._fetch = fetch
+        self._blocks: dict[int, bytes | bytearray | int] = {}  # or where it is in the overflow
+        self._next = 0
+        self._ended = False
+        self._overflow: IO[bytes] | None = None
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        return gather(buffer, offset, WINDOW, self._block)
+
+    def release(self, offset: int) -> None:
+        while (first := next(iter(self._blocks), self._next)) < min(
+            offset // WINDOW - 1, self._next
+        ):
+            del self._blocks[first]
+        if len(self._blocks) <= _IN_MEMORY and not any(
+            isinstance(b, int) for b in self._blocks.values()
+        ):
+            self.close()
+
+    def close(self) -> None:
+        if self._overflow:
+            self._overflow.close()
+            self._overflow = None
+
+    def _block(self, number: int) -> memoryview:
+        while number >= self._next and not self._ended:
+            data = self._fetch(self._next * WINDOW)
+            self._ended = len(data) < WINDOW
+            crowded = len(self._blocks) >= _IN_MEMORY and not self._ended
+            self._blocks[self._next] = self._spill(data) if crowded else data
+            self._next += 1
+        block = self._blocks[number] if number < self._next else b""
+        if isinstance(block, int):
+            assert self._overflow
+            self._overflow.seek(block)
+            block = self._overflow.read(WINDOW)
+        return memoryview(block)
+
+    def _spill(self, data: bytes | bytearray) -> int:
+        try:
+            self._overflow = self._overflow or tempfile.TemporaryFile()  # noqa: SIM115
+            offset = self._overflow.seek(0, 2)
+            self._overflow.write(data)
+        except OSError as error:
+            cause = f"can't hold a large record or stretch of damage: {cause_of(error)}"
+            raise Error(tempfile.gettempdir(), cause, "Set TMPDIR to a folder with room.") from None
+        return offset
+
+
+def _encoding(head: bytes) -> Encoding:
+    """There is no going back in a pipe, so its first MiB decides."""
+    if CONTENTS[identify(head[:HEAD])].container:
+        return "none"
+    for encoding in ("gzip", "zlib"):
+        inflated = read(Inflated(Memory(head), encoding, True), 0, WINDOW)
+        if find_header(inflated) >= 0 and (encoding_of(head) == encoding or find_header(head) < 0):
+            return encoding
+    magic = encoding_of(head)
+    inflates = magic != "none" and len(read(Inflated(Memory(head), magic, True), 0, HEAD)) == HEAD
+    return magic if inflates else "none"
+
+
+class Pipe:
+    """The counts are complete once `chunks` has run to its end."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.records = self.kept = self.seen = 0
+        self.content = ""  # a key of CONTENTS, if the stream does not start with a record
+        self.encoding: Encoding = "none"
+        self._raw = _Backlog(lambda _: stream.read(WINDOW))
+        head = bytes(read(self._raw, 0, WINDOW))
+        if claimed_length(head) is None:
+            self.encoding = _encoding(head)
+            if self.encoding != "none":
+                head = bytes(read(Inflated(Memory(head), self.encoding, True), 0, HEAD))
+            self.content = identify(head[:HEAD]) if claimed_length(head) is None else ""
+
+    def chunks(self, on_skip: Callable[[Skip], None]) -> Iterator[bytearray]:
+        if self.content and CONTENTS[self.content].container:
+            return
+        plain, stream = self._raw, None
+        if self.encoding != "none":
+            stream = inflated = Inflated(self._raw, self.encoding, careful=True, reach=0)
+
+            def inflate(offset: int) -> bytearray:
+                self._raw.release(inflated.raw_offset - LOOK_BACK)
+                return read(inflated, offset, WINDOW)
+
+            plain = _Backlog(inflate)
+        try:
+            scanner = Scanner(plain)
+            for item in scanner.scan():
+                self.seen = scanner.position
+                if isinstance(item, Skip):
+                    on_skip(item._replace(decompressed=stream is not None))
+                else:
+                    data = read(plain, item.offset, item.size)
+                    if crc32c(data) != item.crc:
+                        raise OSError(errno.EIO, "data changed in memory after it was checked")
+                    self.records += len(item.tags)
+                    self.kept += item.size
+                    yield data
+                plain.release(item.offset)
+            for fault in stream.outcome()[1] if stream else ():
+                self.seen += fault.length
+                on_skip(fault)
+        finally:
+            plain.close()
+            self._raw.close()

@@ -1,0 +1,133 @@
+"""Tells what a file without records is, from its first bytes, and what to do about it."""
+
+import re
+from typing import NamedTuple
+
+from tfrecordfs.index.records.framing import HEADER, claimed_length
+
+from .names import is_partial_download
+
+HEAD = 4096
+
+
+class Content(NamedTuple):
+    name: str
+    advice: str
+    signature: bytes = b""  # a regular expression for the start of the file
+    container: bool = False  # records inside it are not its own, whatever it is named
+    foreign: bool = False  # not worth searching for records, unless it is named like a shard
+
+
+def _packed(name: str, command: str, signature: bytes = b"") -> Content:
+    advice = f"TensorFlow's record readers can't open it; unpack it with {command}"
+    return Content(name, advice, signature, container=True)
+
+
+def _foreign(name: str, signature: bytes, advice: str = "") -> Content:
+    return Content(name, advice or _STRAY, signature, foreign=True)
+
+
+_STRAY = "it is not training data; keep it out of the reader's glob"
+_AGAIN = "the download failed; check the address and your credentials, and fetch it again"
+_COPY = "copy or write it again"
+
+# The keys are public: they are the `content` field of the JSON report.
+CONTENTS = {
+    "lfs_pointer": Content(
+        "a Git LFS pointer",
+        "run `git lfs install && git lfs pull` in the repository to fetch the data",
+        rb"version https://(git-lfs|hawser)\.github\.com/spec/",
+    ),
+    "html": Content(
+        "an HTML page, probably an error or login page",
+        _AGAIN,
+        rb"(?i)\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*){0,3}<(!doctype\s+html|html|head|body)",
+    ),
+    "xml_error": Content("an XML error page", _AGAIN, rb"\s*(<\?xml[^>]*>\s*)?<Error[\s>]"),
+    "xml": Content("an XML document", _STRAY, rb"\s*<\?xml"),
+    "zip": _packed("a zip archive", "`unzip`", rb"PK(\x03\x04|\x05\x06)"),
+    "tar": _packed("a tar archive", "`tar -xf`", rb"[^\0].{256}ustar(\x0000|  \x00)"),
+    "zstd": _packed("zstd-compressed data", "`zstd -d`", rb"\x28\xb5\x2f\xfd"),
+    "bzip2": _packed("bzip2-compressed data", "`bzip2 -d`", rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": _packed("xz-compressed data", "`xz -d`", rb"\xfd7zXZ\x00"),
+    "lz4": _packed("LZ4-compressed data", "`lz4 -d`", rb"\x04\x22\x4d\x18"),
+    "7z": _packed("a 7-Zip archive", "`7z x`", rb"7z\xbc\xaf\x27\x1c"),
+    "snappy_framed": _packed("framed Snappy data", "`snzip -d`", rb"\xff\x06\x00\x00sNaPpY"),
+    "snappy_hadoop": _packed("Hadoop's Snappy data", "`snzip -d -t hadoop-snappy`"),
+    "snappy": Content(
+        "TensorFlow's Snappy data",
+        'read the source with compression_type="SNAPPY" in TensorFlow 2, or rewrite it as GZIP',
+        container=True,
+    ),
+    "compressed_twice": _packed("data that was compressed twice", "`gzip -d`, once"),
+    "npy": _foreign("a NumPy .npy array", rb"\x93NUMPY", "load it with numpy.load, or convert it"),
+    "ds_store": _foreign("macOS folder metadata", rb"\0\0\0\x01Bud1", "you can delete it"),
+    "apple_double": _foreign("macOS file metadata", rb"\0\x05\x16\x07\0\x02", "you can delete it"),
+    "hadoop_crc": _foreign("a Hadoop checksum file", rb"crc\0"),
+    "parquet": _foreign("a Parquet file", rb"PAR1"),
+    "hdf5": _foreign("an HDF5 file", rb"\x89HDF\r\n"),
+    "image": _foreign("an image", rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a"),
+    "json": Content("JSON", _STRAY, rb'\s*(\{\s*["}]|\[\s*[]["{0-9-])'),
+    "offset_index": Content("an index of record offsets", _STRAY),
+    "text": Content("text", _STRAY),
+    "empty": Content("an empty file", f"if it should have records, {_COPY}"),
+    "zeros": Content("nothing but zeros", f"space was set aside but never filled; {_COPY}"),
+    "partial_download": Content("a partial download", "finish the download, or delete it"),
+    "cut_short": Content("cut short inside its first record", f"it is a partial copy; {_COPY}"),
+    "damaged": Content("a shard whose every record is damaged", _COPY),
+    "compressed": Content("compressed data with no records in it", "look at it with `zcat`"),
+    "special": Content("a FIFO, socket or device", "pipe it through `tfrecordfs cat -`"),
+    "unknown": Content("data in an unknown format", "look at it with `file`"),
+}
+
+_BYTE_ORDER_MARKS = {b"\xef\xbb\xbf": "utf-8-sig", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+
+
+def identify(head: bytes, path: str = "") -> str:
+    """The key in CONTENTS for a file that starts with `head`, which is not a valid header."""
+    for mark, codec in _BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            head = head.decode(codec, "replace").encode()
+    for key, content in CONTENTS.items():
+        if content.signature and re.match(content.signature, head, re.S):
+            return key
+    for key, prefix in (("snappy", 4), ("snappy_hadoop", 8)):
+        if claimed_length(_unsnap(head[prefix - 4 :])) is not None:
+            return key
+    if is_partial_download(path):
+        return "partial_download"
+    if not head:
+        return "empty"
+    if not any(head):
+        return "zeros"
+    return "unknown" if re.search(rb"[\x00-\x08\x0e-\x1a]", head) else "text"
+
+
+def _unsnap(block: bytes) -> bytes:
+    """A header's worth of a Snappy block behind its u32 BE size. It has no magic to go by."""
+    stream = iter(block[4:])
+    output = bytearray()
+
+    def number(width: int) -> int:
+        return int.from_bytes(bytes([next(stream) for _ in range(width)]), "little")
+
+    try:
+        inflated = 0
+        for shift in range(0, 35, 7):
+            inflated |= ((byte := next(stream)) & 0x7F) << shift
+            if byte < 0x80:
+                break
+        if not inflated // 22 < int.from_bytes(block[:4], "big") <= inflated * 7 // 6 + 32:
+            return b""  # past the format's best and worst ratios: this is junk before a record
+        while len(output) < HEADER:
+            length, form = divmod(next(stream), 4)
+            if form == 0:
+                length = length if length < 60 else number(length - 59)
+                output += bytes([next(stream) for _ in range(min(length + 1, HEADER))])
+                continue
+            distance = (length >> 3 << 8) + number(1) if form == 1 else number(2 * form - 2)
+            for _ in range((length & 7) + 4 if form == 1 else length + 1):
+                output.append(output[-distance])
+    except (StopIteration, IndexError):
+        return b""
+    return bytes(output)

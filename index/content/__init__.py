@@ -1,0 +1,1 @@
+"""Checks on the payloads of records whose CRCs are good."""

@@ -1,0 +1,247 @@
+"""A gzip or zlib file as a `Source` of its inflated bytes, in bounded memory. One thread each.
+
+There are two engines. ISA-L is fast, but only goes forward, and only through an undamaged stream.
+zlib-ng takes over for everything else: its state can be copied, which gives checkpoints to seek
+back to, and a way to recover the last bytes before an error. For a given file the careful engine
+always yields the same bytes, so the indexer and the mount agree on offsets, damage or not.
+"""
+
+import re
+from copy import copy
+from typing import Any
+
+from tfrecordfs.index.storage.rows import Encoding
+
+from .framing import HEADER, claimed_length
+from .segments import Reason, Skip
+from .window import WINDOW, Memory, Source, gather, read
+
+GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\x03"
+ZLIB_HEADER = b"\x78\x9c"
+LOOK_BACK = 1 << 20  # how far a damaged member may have run into the next before it failed
+
+_BLOCK = 1 << 18
+_FEED = 1 << 16
+_WBITS = {"gzip": 31, "zlib": 15}
+_GZIP_MEMBER = re.compile(rb"\x1f\x8b\x08[\x00-\x1f]")
+_SPREAD_CHECKPOINTS = 32
+_MOST_SKIPS = 10_000
+
+
+class StreamDamaged(Exception):
+    """The fast engine met something that needs the careful one."""
+
+
+def encoding_of(head: bytes | bytearray) -> Encoding:
+    """What a stream that starts so would be. A plain shard can start the same way."""
+    if _GZIP_MEMBER.match(head):
+        return "gzip"
+    if len(head) >= 2 and head[0] & 0x8F == 8 and not head[1] & 0x20:
+        return "none" if (head[0] << 8 | head[1]) % 31 else "zlib"
+    return "none"
+
+
+def encoding_despite_damage(head: bytes) -> Encoding:
+    """The encoding under which `head` starts with a record, even if its magic number is gone."""
+    for encoding in ("gzip", "zlib"):
+        if claimed_length(read(Inflated(Memory(head), encoding, True), 0, HEADER)) is not None:
+            return encoding
+    return "none"
+
+
+class _Cursor:
+    """A position in the stream, with all that is needed to go on from it."""
+
+    def __init__(self, raw: Source, encoding: Encoding, careful: bool) -> None:
+        if careful:
+            from zlib_ng import zlib_ng as engine
+        else:
+            from isal import isal_zlib as engine  # type: ignore[no-redef]
+        self._engine: Any = engine
+        self._raw = raw
+        self._encoding = encoding
+        self._careful = careful
+        self.block = 0
+        self.members = 0
+        self.skips: tuple[Skip, ...] = ()
+        self.ended = False
+        self._begin(0)
+        if encoding_of(read(raw, 0, 4)) != encoding:
+            stock = GZIP_HEADER if encoding == "gzip" else ZLIB_HEADER
+            self._skip(0, len(stock), Reason.BAD_STREAM_HEADER)
+            self._inflater.decompress(stock)
+            self.offset = len(stock)
+
+    def clone(self) -> "_Cursor":
+        twin = copy(self)
+        twin._inflater = None if self.ended else self._inflater.copy()
+        return twin
+
+    def next_block(self) -> bytes:
+        parts, room = [], _BLOCK
+        while room and not self.ended:
+            parts.append(self._step(room))
+            room -= len(parts[-1])
+        self.block += 1
+        return b"".join(parts)
+
+    def _begin(self, offset: int) -> None:
+        self.offset = self._member = offset
+        self.members += 1
+        self._feed = _FEED
+        self._failure: str | None = None
+        self._inflater: Any = self._engine.decompressobj(_WBITS[self._encoding])
+
+    def _step(self, room: int) -> bytes:
+        data = read(self._raw, self.offset, self._feed)
+        before = self._inflater.copy() if self._careful else None
+        try:
+            output: bytes = self._inflater.decompress(data, room)
+        except self._engine.error as error:
+            if before is None:
+                raise StreamDamaged from error
+            # A failed call returns nothing, so close in on the byte that it fails at.
+            self._inflater = before
+            self._failure = str(error)
+            if self._feed:
+                self._feed //= 2
+            else:
+                self._give_up(self._failure)
+            return b""
+        if self._inflater.eof:
+            self.offset += len(data) - len(self._inflater.unused_data)
+            self._after_member()
+        else:
+            self.offset += len(data) - len(self._inflater.unconsumed_tail)
+            if not data and not output:
+                self._give_up(self._failure)
+        return output
+
+    def _after_member(self) -> None:
+        following = read(self._raw, self.offset, 4)
+        if not following:
+            self.ended = True
+        elif encoding_of(following) == self._encoding:
+            self._begin(self.offset)
+        else:
+            self._move_on(Reason.TRAILING_DATA, self.offset)
+
+    def _give_up(self, failure: str | None) -> None:
+        if failure is None:
+            reason = Reason.UNCLOSED_STREAM
+        elif "data check" in failure or "length check" in failure:
+            reason = Reason.BAD_TRAILER
+        else:
+            reason = Reason.BAD_DEFLATE
+        self._move_on(reason, max(self._member + 1, self.offset - LOOK_BACK))
+
+    def _move_on(self, reason: Reason, search_from: int) -> None:
+        if not self._careful:
+            raise StreamDamaged
+        at, found = self._next_member(search_from)
+        start = min(self.offset, at)
+        self._skip(start, at - start, reason)
+        if found:
+            self._begin(at)
+        else:
+            self.ended = True
+
+    def _skip(self, offset: int, length: int, reason: Reason) -> None:
+        if not self._careful:
+            raise StreamDamaged
+        if len(self.skips) < _MOST_SKIPS:
+            self.skips += (Skip(offset, length, reason),)
+
+    def _next_member(self, at: int) -> tuple[int, bool]:
+        """Where the next gzip member starts, and True; or the end of the file, and False."""
+        while True:
+            data = read(self._raw, at, _FEED + 3)
+            for match in _GZIP_MEMBER.finditer(data) if self._encoding == "gzip" else ():
+                if self._starts_member(at + match.start()):
+                    return at + match.start(), True
+            if len(data) < _FEED + 3:
+                return at + len(data), False
+            at += _FEED
+
+    def _starts_member(self, at: int) -> bool:
+        trial = self._engine.decompressobj(_WBITS["gzip"])
+        try:
+            output = trial.decompress(read(self._raw, at, 4096), 256)
+        except self._engine.error:
+            return False
+        # In bytes already inflated, a member is more likely some record's payload.
+        return claimed_length(output) is not None if at < self.offset else bool(output)
+
+
+class Inflated:
+    """Going forward is linear. Going back starts again from the nearest checkpoint."""
+
+    size = None
+
+    def __init__(self, raw: Source, encoding: Encoding, careful: bool, reach: int = 4) -> None:
+        """`reach` is how many MiB behind the cursor stay cheap to return to."""
+        self._raw = raw
+        self._encoding = encoding
+        self._careful = careful
+        self._reach = reach * WINDOW // _BLOCK
+        self._cursor = _Cursor(raw, encoding, careful)
+        self._checkpoints: dict[int, _Cursor] = {}
+        self._stride = WINDOW // _BLOCK
+        self._recent: dict[int, memoryview] = {}
+        self._last: _Cursor | None = None
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        return gather(buffer, offset, _BLOCK, self._block)
+
+    def outcome(self) -> tuple[int, tuple[Skip, ...]]:
+        """How many members the file has, and what is wrong with its compression."""
+        self._block(1 << 62)
+        assert self._last
+        return self._last.members, self._last.skips
+
+    @property
+    def raw_offset(self) -> int:
+        return self._cursor.offset
+
+    def _block(self, number: int) -> memoryview:
+        if number in self._recent:
+            return self._recent[number]
+        if self._last and number >= self._last.block:
+            return memoryview(b"")
+        self._rewind_for(number)
+        try:
+            while self._cursor.block <= number and not self._cursor.ended:
+                self._advance()
+        except BaseException:
+            # The cursor is part of the way through a block.
+            self._cursor.block = 1 << 63
+            raise
+        if self._cursor.ended:
+            self._last = self._cursor
+        return self._recent.get(number, memoryview(b""))
+
+    def _rewind_for(self, number: int) -> None:
+        nearest = max((block for block in self._checkpoints if block <= number), default=-1)
+        if nearest <= self._cursor.block <= number:
+            return
+        self._careful = True
+        if nearest < 0:
+            self._cursor = _Cursor(self._raw, self._encoding, careful=True)
+        else:
+            self._cursor = self._checkpoints[nearest].clone()
+
+    def _advance(self) -> None:
+        number = self._cursor.block
+        if self._careful and number % (WINDOW // _BLOCK) == 0:
+            self._checkpoints[number] = self._cursor.clone()
+            while number > self._stride * _SPREAD_CHECKPOINTS:
+                self._stride *= 2
+            self._checkpoints = {
+                block: cursor
+                for block, cursor in self._checkpoints.items()
+                if block % self._stride == 0 or abs(number - block) <= self._reach
+            }
+        self._recent.pop(number, None)
+        self._recent[number] = memoryview(self._cursor.next_block())
+        if len(self._recent) > max(1, self._reach // 16):
+            del self._recent[next(iter(self._recent))]

@@ -1,0 +1,159 @@
+"""Bounded-memory views of a stream of bytes, for the scanner. One thread each."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Protocol
+
+from .framing import POLYNOMIAL
+from .loops import crc32c
+
+WINDOW = 1 << 20
+
+
+class Source(Protocol):
+    """Bytes by offset: a file, an inflated stream or a pipe."""
+
+    @property
+    def size(self) -> int | None:
+        """None for a stream, where finding the end means reading up to it."""
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Fill `buffer` from `offset`. The count is short only at the end."""
+
+
+def read(source: Source, offset: int, size: int) -> bytearray:
+    data = bytearray(size)
+    del data[source.read_into(memoryview(data), offset) :]
+    return data
+
+
+class Memory:
+    """A `Source` that is already in memory."""
+
+    def __init__(self, data: bytes | bytearray) -> None:
+        self._data = memoryview(data)
+        self.size = len(data)
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        part = self._data[offset : offset + len(buffer)]
+        buffer[: len(part)] = part
+        return len(part)
+
+
+def gather(buffer: memoryview, offset: int, unit: int, block: Callable[[int], memoryview]) -> int:
+    """`read_into` for bytes that come in numbered blocks of `unit`, the last of them shorter."""
+    done = 0
+    while done < len(buffer):
+        number, skip = divmod(offset + done, unit)
+        part = block(number)[skip : skip + len(buffer) - done]
+        if not part:
+            break
+        buffer[done : done + len(part)] = part
+        done += len(part)
+    return done
+
+
+class Blocks:
+    """A `Source` whose bytes are loaded a whole, aligned WINDOW at a time. It holds the last."""
+
+    def __init__(self, size: int, load: Callable[[int], bytes | bytearray]) -> None:
+        self.size = size
+        self._load = load
+        self._held = (-1, memoryview(b""))
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        return gather(buffer[: max(0, self.size - offset)], offset, WINDOW, self._block)
+
+    def _block(self, number: int) -> memoryview:
+        if self._held[0] != number:
+            self._held = -1, memoryview(b"")  # so that two are never held at once
+            self._held = number, memoryview(self._load(number * WINDOW))
+        return self._held[1]
+
+
+class Window:
+    """One reused buffer that slides over a source, reading each byte once when it moves forward."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        capacity = WINDOW + WINDOW // 4
+        self._buffer = memoryview(bytearray(min(capacity, source.size or capacity)))
+        self._start = self._end = 0
+
+    def view(self, offset: int, size: int = WINDOW) -> memoryview:
+        """Up to WINDOW bytes, short only at the end, and valid until the next call."""
+        if (total := self._source.size) is not None:
+            size = max(0, min(size, total - offset))
+        if not self._start <= offset <= self._end:
+            self._start = self._end = offset
+        elif offset + size > self._start + len(self._buffer):
+            kept = self._buffer[offset - self._start : self._end - self._start]
+            self._buffer[: len(kept)] = kept
+            self._start = offset
+        first, filled = offset - self._start, self._end - self._start
+        if first + size > filled:
+            filled += self._source.read_into(self._buffer[filled : first + size], self._end)
+            self._end = self._start + filled
+        return self._buffer[first : min(first + size, filled)]
+
+    def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
+        while start < stop and (chunk := self.view(start, min(WINDOW, stop - start))):
+            yield chunk
+            start += len(chunk)
+
+    def peek(self, offset: int, size: int) -> bytes:
+        """A few bytes from anywhere, without moving the window."""
+        if self._start <= offset and offset + size <= self._end:
+            return bytes(self._buffer[offset - self._start : offset + size - self._start])
+        return bytes(read(self._source, offset, size))
+
+
+def _multiply(a: int, b: int) -> int:
+    """The product of two polynomials modulo the CRC's, in its reflected bit order."""
+    product = 0
+    while a:
+        if a & 0x80000000:
+            product ^= b
+        a = (a << 1) & 0xFFFFFFFF
+        b = (b >> 1) ^ POLYNOMIAL if b & 1 else b >> 1
+    return product
+
+
+@cache
+def _shift_by(power: int) -> int:
+    """The factor that moves a CRC past 2**power bytes."""
+    return _multiply(_shift_by(power - 1), _shift_by(power - 1)) if power else 1 << 23
+
+
+class RangeCrc:
+    """The CRC-32C of any range, at a cost that does not grow when long ranges overlap.
+
+    Junk can hold any number of valid headers that each claim the rest of the file. Checking each
+    directly would be quadratic, so running CRCs are kept at marks and ranges are cut from them.
+    """
+
+    _STEP = 1 << 16
+
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self._origin = 0
+        self._marks = array("I", [0])
+
+    def __call__(self, start: int, stop: int) -> int:
+        if stop - start <= 4 * self._STEP:
+            return crc32c(self._window.peek(start, stop - start))
+        if not self._origin <= start < self._origin + len(self._marks) * self._STEP:
+            self._origin, self._marks = start, array("I", [0])
+        before = self._running(start)
+        for power in range((stop - start).bit_length()):
+            if (stop - start) >> power & 1:
+                before = _multiply(before, _shift_by(power))
+        return self._running(stop) ^ before
+
+    def _running(self, offset: int) -> int:
+        mark, rest = divmod(offset - self._origin, self._STEP)
+        while len(self._marks) <= mark:
+            at = self._origin + (len(self._marks) - 1) * self._STEP
+            self._marks.append(crc32c(self._window.peek(at, self._STEP), self._marks[-1]))
+        return crc32c(self._window.peek(offset - rest, rest), self._marks[mark])

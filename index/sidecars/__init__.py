@@ -1,0 +1,1 @@
+"""Files that describe shards, and whether they are still right about the view."""

@@ -1,0 +1,79 @@
+"""TFDS's `dataset_info.json`: which shards it lists, and the same file with true counts."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tfrecordfs.index.classify.names import join, split
+from tfrecordfs.index.dataset import Catalog, Dataset
+from tfrecordfs.index.records.framing import OVERHEAD
+
+INFO = "dataset_info.json"
+
+_LARGEST = 64 << 20
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+
+
+class Audit(NamedTuple):
+    missing: list[str]  # listed with records, and not to be had
+    corrected: bytes | None  # None if the counts are true as they stand
+
+
+def is_info(path: str) -> bool:
+    return path == INFO or path.endswith("/" + INFO)
+
+
+def audit(dataset: Dataset, catalog: Catalog, path: str) -> Audit:
+    """A file that is not what TFDS writes has nothing missing and nothing to correct."""
+    entries = catalog.entries
+    try:
+        info = json.loads(dataset.read_sidecar(path, catalog.listing.files[path], _LARGEST))
+        missing, changed = [], False
+        for each, shards in _splits(info, split(path)[0]):
+            key = _key(each, "shardLengths", "shard_lengths")
+            stated = [int(length) for length in each[key]]
+            found = [e if (e := entries.get(shard)) and e.is_shard else None for shard in shards]
+            missing += [s for s, e, n in zip(shards, found, stated, strict=True) if n and not e]
+            counts = [entry.records if entry else 0 for entry in found]
+            if counts != stated and any(found):
+                changed = True
+                each[key] = [str(count) for count in counts]
+                payloads = sum(e.kept - OVERHEAD * e.records for e in found if e)
+                each[_key(each, "numBytes", "num_bytes")] = str(payloads)
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        RecursionError,
+        OverflowError,
+    ):
+        return Audit([], None)
+    return Audit(missing, json.dumps(info, indent=2).encode() + b"\n" if changed else None)
+
+
+def _key(message: dict[str, Any], camel: str, snake: str) -> str:
+    """Protobuf's JSON allows both spellings."""
+    return snake if snake in message else camel
+
+
+def _splits(info: dict[str, Any], folder: str) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    if info.get(_key(info, "fileFormat", "file_format"), "tfrecord") != "tfrecord":
+        return
+    for each in info["splits"]:
+        total = len(each.get(_key(each, "shardLengths", "shard_lengths"), ()))
+        width = max(5, len(str(total)))
+        name = each.get(_key(each, "filepathTemplate", "filepath_template")) or _TEMPLATE
+        for variable, value in {
+            "{DATASET}": info["name"],
+            "{SPLIT}": each["name"],
+            "{FILEFORMAT}": "tfrecord",
+            "{SHARD_X_OF_Y}": "{SHARD_INDEX}-of-{NUM_SHARDS}",
+            "{NUM_SHARDS}": f"{total:0{width}}",
+        }.items():
+            name = name.replace(variable, value)
+        template = os.path.normpath(join(folder, name))
+        if total:
+            yield each, [template.replace("{SHARD_INDEX}", f"{n:0{width}}") for n in range(total)]

@@ -1,0 +1,1 @@
+"""The source: its tree, its listing, and reading its files when reads may fail."""

@@ -1,0 +1,87 @@
+"""The command `doctor`: checks what a mount needs, and says how to get what is missing."""
+
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable
+
+from tfrecordfs.index.base.cachedir import cache_folder
+from tfrecordfs.index.base.errors import Error, FuseUnavailable, cause_of
+from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.records import loops as kernel
+from tfrecordfs.index.records.framing import frame
+from tfrecordfs.tools import api
+from tfrecordfs.tools.output.render import Terminal
+from tfrecordfs.vfs.fuse import requirements as binding
+
+
+def _device() -> str:
+    binding.check_device()
+    return "open to this user"
+
+
+def _others() -> str:
+    if not binding.others_allowed():
+        raise Error(None, "not set, so --allow-other is for root only", binding.ALLOW_OTHERS)
+    return "root needs no setting" if os.geteuid() == 0 else "set"
+
+
+def _hardware_crc() -> str:
+    if kernel.CRC_ENGINE == "software":
+        advice = "Unset CRC32C_SW_MODE; in a VM, ask for a CPU model with SSE4.2 or ARMv8 CRC."
+        raise Error(None, "CRCs are computed in software, which is slower", advice)
+    return kernel.CRC_ENGINE
+
+
+def _extension() -> str:
+    if not kernel.NATIVE:
+        advice = "Run `sudo apt install gcc python3-dev`, and install tfrecordfs again."
+        raise Error(None, "not in use, so small records are indexed much more slowly", advice)
+    return "in use"
+
+
+def _trial() -> str:
+    good = frame(b"first") + frame(b"second")
+    with tempfile.TemporaryDirectory() as folder:
+        shard = os.path.join(folder, "trial.tfrecord")
+        with open(shard, "wb") as file:
+            file.write(b"damage" + good)
+        # The log goes to the cache folder, where it is still there if an error names it.
+        with api.mount(shard, index=os.path.join(folder, "index")) as point:
+            if (point / "trial.tfrecord").read_bytes() != good:
+                raise Error(None, "the mount gave wrong bytes", "Please report this as a bug.")
+    return "a damaged shard read clean"
+
+
+def doctor(args: Namespace) -> int:
+    # Each with the exit code that its failure gives. 0 marks what is only worth knowing.
+    checks: list[tuple[str, Callable[[], object], int]] = [
+        ("libfuse", binding.load, FuseUnavailable.exit_code),
+        ("helper", binding.helper, FuseUnavailable.exit_code if os.geteuid() else 0),
+        ("/dev/fuse", _device, FuseUnavailable.exit_code),
+        ("user_allow_other", _others, 0),
+        ("cache folder", lambda: quote(cache_folder()), Error.exit_code),
+        ("hardware CRC", _hardware_crc, 0),
+        ("C extension", _extension, 0),
+        ("trial mount", _trial, FuseUnavailable.exit_code),
+    ]
+    out = Terminal(sys.stdout)
+    worst = 0
+    for name, check, code in checks:
+        if check is _trial and worst == FuseUnavailable.exit_code:
+            out.say(f"FAIL  {name}: not tried, for the reasons above", style="red")
+            continue
+        try:
+            finding = check()
+            if not args.quiet:
+                out.say(f"ok    {name}: {finding}")
+        except (Error, OSError) as error:
+            problem = error if isinstance(error, Error) else Error(None, cause_of(error), "")
+            verdict, style = ("FAIL", "red") if code else ("note", "yellow")
+            out.say(f"{verdict}  {name}: {problem.cause}", style=style)
+            out.say(problem.advice.removesuffix(binding.WITHOUT_FUSE).strip(), 6)
+            worst = max(worst, code)
+    if worst == FuseUnavailable.exit_code:
+        out.say(binding.WITHOUT_FUSE)
+    return worst

@@ -1,0 +1,229 @@
+"""The command `export`: the clean view as a plain folder, for machines without FUSE."""
+
+import fcntl
+import os
+import re
+import shutil
+import stat
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from tfrecordfs.index.base.errors import Error, cause_of
+from tfrecordfs.index.base.mounts import within
+from tfrecordfs.index.base.text import amount, count, quote
+from tfrecordfs.index.classify.names import join
+from tfrecordfs.index.sidecars import tfds
+from tfrecordfs.index.storage.location import refuse_inside
+from tfrecordfs.tools.common import index_options, open_dataset, summarise, update, view_options
+from tfrecordfs.tools.output.progress import Meter
+from tfrecordfs.tools.output.render import Terminal
+from tfrecordfs.vfs.view.version import Node
+from tfrecordfs.vfs.view.view import View
+
+from .ledger import Ledger
+
+_DRAFT = ".tfrecordfs-draft"
+_FIRST_WORD = re.compile(r"[^\W\d_]+|\d|.", re.S)
+
+
+class _Item(NamedTuple):
+    node: Node
+    link: str | None  # the file to link to, if it is not to be written
+    content: str  # differs whenever the bytes do
+
+
+def export(args: Namespace) -> None:
+    dest = os.path.realpath(args.dest)
+    with closing(open_dataset(args.source, index_options(args))) as dataset:
+        refuse_inside(dataset.tree.source, dest, "the export")
+        found = update(dataset, args.quiet)
+        summarise(found, args, sys.stdout)
+        options = view_options(args)._replace(on_damage="fail")
+        view = View(dataset, found.catalog, options, found.corrections)
+        try:
+            with closing(view), closing(_Export(view, dest, args.copy)) as job:
+                job.run(args.quiet)
+        except OSError as error:
+            path = os.fsdecode(error.filename or dest)
+            advice = "Put that right and run it again; finished files are kept."
+            raise Error(path, f"the export stopped: {cause_of(error)}", advice) from None
+    if not args.quiet:
+        _explain(job, dest)
+
+
+def _explain(job: "_Export", dest: str) -> None:
+    out = Terminal(sys.stdout)
+    links = sum(item.link is not None for item in job.items)
+    files = count(len(job.items) - links, "file")
+    out.say(
+        f"Exported to {quote(dest)}: {files} written, and {count(links, 'link')} to the source."
+    )
+    out.say(
+        "A plain folder can't hold unlisted files, so other files are listed, or left out "
+        "(--other-files show|hide)."
+    )
+    for path in out.some(job.left_out, 5, 2, "file"):
+        out.say(f"left out, as a glob for the shards would match it: {quote(path)}", 2)
+    for path in out.some(job.removed, 5, 2, "file"):
+        out.say(f"removed, as it has left the view: {quote(path)}", 2)
+    out.say("Nothing checks these files on read: damage from now on will reach the reader.")
+
+
+class _Export:
+    def __init__(self, view: View, dest: str, copy: bool) -> None:
+        self._view = view
+        self._dest = dest
+        self._copy = copy
+        self._folders: list[Node] = []
+        self.left_out: list[str] = []
+        self.removed: list[str] = []
+        self.items = [self._item(node) for node in self._walk("")]
+        self._ledger = Ledger(view.dataset.tree.source, dest)
+        os.makedirs(dest, exist_ok=True)
+        self._lock = os.open(dest, os.O_RDONLY | os.O_DIRECTORY)
+
+    def close(self) -> None:
+        self._ledger.close()
+        os.close(self._lock)
+
+    def run(self, quiet: bool) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(self._dest, "another export is writing here", "Wait for it.") from None
+        except OSError:
+            pass  # some network filesystems have no locks
+        for folder in self._folders:
+            self._check_folder(self._target(folder.path))
+        work = [item for item in self.items if self._is_needed(item)]
+        total = sum(item.node.size for item in work if item.link is None)
+        if total > (free := shutil.disk_usage(self._dest).free):
+            cause = f"the export needs {amount(total)}, and {amount(free)} is free"
+            raise Error(self._dest, cause, "Make room, or choose another folder.")
+        self._remove_leftovers()
+        for folder in self._folders[1:]:
+            with suppress(FileExistsError):
+                os.mkdir(self._target(folder.path), stat.S_IMODE(folder.stat.mode) | 0o700)
+        with closing(Meter(sys.stderr)) as meter:
+            done = 0
+            for item in work:
+                for size in self._write(item):
+                    done += size
+                    if not quiet:
+                        meter("exporting", done, total)
+
+    def _remove_leftovers(self) -> None:
+        """What we made of files that have left the view, unless they are only unreadable now."""
+        tree, entries = self._view.dataset.tree, self._view.context.catalog.entries
+        wanted = {item.node.path for item in self.items}
+        unreadable = entries.where("kind", lambda kind: kind == "unreadable")
+        made = (path for path in self._ledger.paths() if self._ledger.content(path) is not None)
+        if leftovers := [
+            p for p in made if p not in wanted and not any(within(p, u) for u in unreadable)
+        ]:
+            sources = {tree.real(path) for path in wanted}  # a link in the source may lead here
+            self.removed = [path for path in leftovers if self._target(path) not in sources]
+        for path in self.removed:
+            os.unlink(self._target(path))
+
+    def _walk(self, folder: str) -> Iterator[Node]:
+        view = self._view
+        self._folders.append(view.lookup(folder))
+        listed = set(view.names(folder))
+        nodes = {
+            name: view.lookup(join(folder, name)) for name in view.names(folder, unlisted=True)
+        }
+        stems = {_first_word(name) for name in listed if nodes[name].entry}
+        for name, node in nodes.items():
+            if node.entry is None:
+                yield from self._walk(node.path)
+            elif name in listed or _is_sidecar(node, nodes) or not _looks_like(name, stems):
+                yield node
+            else:
+                self.left_out.append(node.path)
+
+    def _item(self, node: Node) -> _Item:
+        assert node.entry
+        if node.unchanged and not self._copy:
+            link = self._view.dataset.tree.real(node.path)
+            return _Item(node, link, link)
+        # A sidecar's bytes follow its shards', so any change to the view writes it again.
+        basis = node.entry.pages if node.sidecar is None else self._view.fingerprint()
+        return _Item(
+            node, None, f"{node.size} {node.stat.mtime} {self._view.options.encoding} {basis}"
+        )
+
+    def _target(self, path: str) -> str:
+        return os.path.join(self._dest, path) if path else self._dest
+
+    def _check_folder(self, target: str) -> None:
+        refuse_inside(self._view.dataset.tree.source, target, "the export")
+        if os.path.islink(target) or (os.path.exists(target) and not os.path.isdir(target)):
+            raise _in_the_way(target)
+
+    def _is_needed(self, item: _Item) -> bool:
+        target = self._target(item.node.path)
+        if not os.path.lexists(target):
+            return True
+        is_source = target == self._view.dataset.tree.real(item.node.path)
+        made = None if is_source else self._ledger.content(item.node.path)
+        if made is not None:
+            return made != item.content
+        if not self._already_right(item, target):  # as after a restart that lost the cache folder
+            raise _in_the_way(target)
+        return False
+
+    def _already_right(self, item: _Item, target: str) -> bool:
+        found = os.lstat(target)
+        if stat.S_ISLNK(found.st_mode):
+            return os.readlink(target) == item.link
+        if not stat.S_ISREG(found.st_mode) or found.st_size != item.node.size:
+            return False
+        with open(target, "rb") as theirs, closing(self._view.open(item.node.path)) as ours:
+            return all(theirs.read(len(chunk)) == bytes(chunk) for chunk in ours.chunks())
+
+    def _write(self, item: _Item) -> Iterator[int]:
+        """Yields the bytes written, as it goes."""
+        target = self._target(item.node.path)
+        draft = os.path.join(os.path.dirname(target), _DRAFT)
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+        try:
+            if item.link is not None:
+                os.symlink(item.link, draft)
+            else:
+                with closing(self._view.open(item.node.path)) as file, open(draft, "xb") as out:
+                    os.fchmod(out.fileno(), file.node.stat.mode & 0o777)
+                    yield from map(out.write, file.chunks())
+                    out.flush()
+                    os.fsync(out.fileno())
+                os.utime(draft, ns=(file.node.stat.atime, file.node.stat.mtime))
+            self._ledger.note(item.node.path, draft, item.content)
+            os.replace(draft, target)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(draft)
+
+
+def _first_word(name: str) -> str:
+    match = _FIRST_WORD.match(name)
+    return match[0] if match else ""
+
+
+def _looks_like(name: str, stems: set[str]) -> bool:
+    """Whether `train*` or `*.tfrecord*` would match it. Nobody opens dot and marker files."""
+    return name.startswith((".", "_", *stems)) or ".tfrec" in name.lower()
+
+
+def _is_sidecar(node: Node, beside: dict[str, Node]) -> bool:
+    if tfds.INFO in beside or node.path.endswith(".pbtxt"):  # a label map
+        return True
+    return node.entry is not None and node.entry.content == "offset_index"
+
+
+def _in_the_way(target: str) -> Error:
+    advice = "Nothing was changed. Move it away, or choose another folder."
+    return Error(target, "this is in the way, and export has no record of making it", advice)

@@ -1,0 +1,1 @@
+"""What people see in a terminal: the report as text, and progress."""

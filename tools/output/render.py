@@ -1,0 +1,235 @@
+"""The report as text: a short summary, and a full form with a map of each shard's losses."""
+
+import os
+import textwrap
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, TypeVar
+
+from tfrecordfs.index.base.text import amount, count, printable, quote, some_names
+from tfrecordfs.index.dataset import Catalog
+from tfrecordfs.index.records.segments import Reason, Skip
+from tfrecordfs.index.report import FileReport, Report
+
+T = TypeVar("T")
+
+REASONS = {
+    Reason.BAD_HEADER: "no valid header",
+    Reason.ZEROED_HEADER: "zeros where a header should be",
+    Reason.BAD_PAYLOAD: "the payload fails its CRC",
+    Reason.TRUNCATED: "the record is cut short",
+    Reason.TOO_LARGE: "the record is 4 GiB or more, past the limit",
+    Reason.UNREADABLE: "the storage could not read it",
+    Reason.NO_RECORDS: "no records",
+    Reason.OTHER_FORMAT: "another format",
+    Reason.NOT_INDEXED: "not in the frozen index",
+    Reason.BAD_STREAM_HEADER: "the compression header is damaged",
+    Reason.BAD_DEFLATE: "the compressed data is damaged",
+    Reason.BAD_TRAILER: "the compression checksum is wrong",
+    Reason.UNCLOSED_STREAM: "the compressed stream was never closed",
+    Reason.TRAILING_DATA: "junk or padding after the compressed stream",
+    Reason.BAD_EXAMPLE: "TensorFlow can't parse it",
+    Reason.MISSING_FEATURE: "it lacks a feature",
+    Reason.BAD_IMAGE: "its image won't decode",
+}
+_STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33"}
+
+
+class Terminal:
+    """Where text goes. Only a real terminal gets wrapping, maps and colour."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+        self.interactive = stream.isatty()
+        self.width = 0
+        if self.interactive:
+            self.width = max(20, os.get_terminal_size(stream.fileno()).columns or 80)
+        dumb = os.environ.get("TERM") == "dumb"
+        self._colour = self.interactive and not dumb and not os.environ.get("NO_COLOR")
+        self.unicode = getattr(stream, "encoding", "").lower() == "utf-8"
+
+    def paint(self, text: str, style: str | None) -> str:
+        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if style and self._colour else text
+
+    def write(self, line: str = "") -> None:
+        print(line, file=self._stream, flush=True)
+
+    def say(self, text: str, indent: int = 0, style: str | None = None) -> None:
+        lines = [" " * indent + printable(text)]
+        if self.interactive:
+            lines = textwrap.wrap(
+                lines[0], self.width, subsequent_indent=" " * (indent + 2), break_on_hyphens=False
+            )
+        for line in lines:
+            self.write(self.paint(line, style))
+
+    def some(self, items: Sequence[T], most: int | None, indent: int, noun: str) -> Iterator[T]:
+        """The first few items, and then a line that counts the rest."""
+        yield from items[:most]
+        if most is not None and len(items) > most:
+            self.say(f"... and {count(len(items) - most, f'more {noun}')}", indent, "dim")
+
+
+def summary(report: Report, out: Terminal, encoding: str, everything: bool) -> None:
+    most = None if everything else 5
+    _headline(report, out)
+    for file in out.some(report.problems, most, 2, "file"):
+        out.say(f"{quote(file.path)}: {_state(file)}", 2)
+    if report.strays:
+        names = some_names([file.path for file in report.strays])
+        out.say(f"Not shards, though beside them: {names}")
+    _notes(report, out, encoding, most)
+
+
+def scrub(catalog: Catalog, out: Terminal) -> None:
+    """A rescan with a time budget vouches only for what it has read."""
+    if times := list(filter(None, catalog.unchecked.column("verified"))):
+        since = time.strftime("%Y-%m-%d %H:%M", time.localtime(min(times) // 1000))
+        read = f"{min(catalog.scanned, len(times)):,} of {count(len(times), 'file')}"
+        out.say(f"This run read {read}. The least recently verified was read on {since}.")
+
+
+def full(report: Report, out: Terminal, everything: bool) -> None:
+    most = None if everything else 20
+    _headline(report, out)
+    if report.problems:
+        out.write()
+        out.say("Losses, worst first", style="bold")
+    for file in out.some(report.problems, most, 2, "file (--all lists them)"):
+        out.say(f"{quote(file.path)}: {_state(file)}", 2)
+        if file.kind == "shard":
+            if out.interactive:
+                out.write(f"    {_map(file, out)}")
+            for skip in out.some(file.skipped, None if everything else 5, 4, "range"):
+                out.say(describe(skip), 4)
+    whole = []
+    if everything or report.totals.shards <= 20:
+        whole = [file for file in report.files if file.kind == "shard" and not file.skipped]
+    _section(out, "Whole shards", [f"{quote(f.path)}: {_state(f)}" for f in whole], None)
+    strays = [f"{quote(file.path)}: {_state(file)}" for file in report.strays]
+    _section(out, "Not shards, though beside them", strays, None if everything else 10)
+    sets = [
+        f"{quote(each.name)}: {count(each.records, 'record')} in {count(each.shards, 'shard')}"
+        for each in sorted(report.sets, key=lambda each: not each.changed)
+    ]
+    _section(out, "Sets", sets, None if everything else 10)
+    if _has_notes(report):
+        out.write()
+    _notes(report, out, "keep", most, sets=False)
+
+
+def describe(skip: Skip) -> str:
+    why = REASONS[skip.reason] + (f" ({skip.detail})" if skip.detail else "")
+    if skip.record is not None:
+        named = f" ({quote(skip.filename)})" if skip.filename else ""
+        return f"record {skip.record}{named}: {why}"
+    where = "inflated byte" if skip.decompressed else "byte"
+    size = f", {amount(skip.length)}" if skip.length else ""
+    return f"at {where} {skip.offset}{size}: {why}"
+
+
+def _section(out: Terminal, title: str, lines: list[str], most: int | None) -> None:
+    if lines:
+        out.write()
+        out.say(title, style="bold")
+    for line in out.some(lines, most, 2, "line"):
+        out.say(line, 2)
+
+
+def _headline(report: Report, out: Terminal) -> None:
+    totals = report.totals
+    kept = f"{count(totals.records, 'record')} in {count(totals.shards, 'shard')}"
+    troubles = [
+        f"{number:,} {what}"
+        for number, what in (
+            (totals.damaged_shards, "with losses"),
+            (totals.unusable_files, "unusable"),
+            (totals.unreadable_files, "unreadable"),
+            (totals.unindexed_files, "not in the index"),
+            (totals.missing_shards, "missing"),
+        )
+        if number
+    ]
+    outcome = "Nothing is lost."
+    if troubles:
+        share = f"{totals.loss_percent:.2f}" if totals.loss_percent >= 0.01 else "under 0.01"
+        skipped = f"{amount(totals.lost_bytes)} skipped ({share}%)" if totals.lost_bytes else ""
+        outcome = f"Files: {', '.join(troubles)}. {skipped}".rstrip(" .") + "."
+    if cut := sum(file.cut_short for file in report.problems):
+        outcome += f" More may be missing from {count(cut, 'shard')} cut short."
+    line = f"{quote(report.source)}: {kept} ({amount(totals.shard_bytes)}). {outcome}"
+    out.say(line, style="yellow" if troubles else "green")
+
+
+def _state(file: FileReport) -> str:
+    diagnosis = f"{file.diagnosis}; {file.advice}" if file.diagnosis else ""
+    if file.kind != "shard":
+        return diagnosis
+    state = f"{count(file.records, 'record')}" + (" kept" if file.skipped else "")
+    if file.encoding != "none":
+        state += f" ({file.encoding})"
+    if file.skipped:
+        state += f", {amount(file.lost_bytes)} skipped in {count(len(file.skipped), 'range')}"
+    if file.uncounted_loss and file.encoding != "none":
+        state += "; the loss can't be counted in records"
+    return f"{state}; {diagnosis}" if diagnosis else state
+
+
+def _map(file: FileReport, out: Terminal) -> str:
+    """One cell for each stretch of the file, marked if any of it is lost."""
+    cells = min(out.width - 7, 64)
+    inflated = file.kept_bytes + sum(skip.length for skip in file.skipped if skip.decompressed)
+    lost: set[int] = set()
+    for skip in file.skipped:
+        size = max(inflated if skip.decompressed else file.size, 1)
+        first = min(skip.offset * cells // size, cells - 1)
+        lost.update(range(first, max(first, (skip.offset + skip.length - 1) * cells // size) + 1))
+    bad, good = "█·" if out.unicode else "#."
+    marks = (out.paint(bad, "red") if cell in lost else good for cell in range(cells))
+    return f"[{''.join(marks)}]"
+
+
+def _encodings(report: Report) -> set[str]:
+    return {encoding for each in report.sets for encoding in each.encodings}
+
+
+def _has_notes(report: Report) -> bool:
+    return bool(
+        report.missing
+        or report.corrected_tfds
+        or report.corrected_indexes
+        or _encodings(report) - {"none"}
+    )
+
+
+def _notes(
+    report: Report, out: Terminal, encoding: str, most: int | None, sets: bool = True
+) -> None:
+    for path in out.some(report.missing, most, 0, "missing shard"):
+        out.say(f"Missing from its series: {quote(path)}")
+    changed: Iterable[str] = (
+        f"New record count of {quote(each.name)}: {each.records:,}"
+        for each in report.sets
+        if sets and each.changed
+    )
+    for line in out.some(list(changed), most, 0, "set"):
+        out.say(line)
+    for path in out.some(report.corrected_tfds, most, 0, "TFDS dataset"):
+        out.say(
+            f"{quote(path)} is served with corrected counts. "
+            "The boundaries of slices such as train[:80%] move."
+        )
+    for path in out.some(report.corrected_indexes, most, 0, "offset index"):
+        out.say(f"{quote(path)} is served with the offsets of the view.")
+    if encoding != "keep":
+        return
+    for each in out.some([each for each in report.sets if each.encodings[1:]], most, 0, "set"):
+        out.say(
+            f"{quote(each.name)} mixes encodings ({', '.join(each.encodings)}), and a reader "
+            "takes only one. Choose it with --encoding none|gzip|zlib."
+        )
+    if compressed := sorted(_encodings(report) - {"none"}):
+        out.say(
+            f"There are {' and '.join(compressed)} shards. If your script reads them with no "
+            "compression_type, add --encoding none."
+        )

@@ -1,0 +1,101 @@
+"""Starts a daemon in a process of its own, and waits until it serves."""
+
+import ctypes
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import NoReturn
+
+from tfrecordfs.index.base.errors import Error, cause_of
+from tfrecordfs.index.base.helper import JOB_SIGNALS
+from tfrecordfs.index.base.text import quote
+from tfrecordfs.vfs.view.view import View
+
+from . import control, logs, mountpoint
+from .control import Reply
+from .daemon import Daemon, MountOptions
+
+log = logging.getLogger(__name__)
+
+
+def detach(view: View, options: MountOptions, tethered: bool = False) -> tuple[int, str]:
+    """Serve from a new process. Returns its id and its log's path once reads work.
+
+    A `tethered` daemon unmounts when this process ends, however that happens.
+    """
+    path, log_fd = logs.open_file(options.log, view.dataset.tree.source, options.point)
+    listening, telling = os.pipe()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if (pid := os.fork()) == 0:
+        os.close(listening)
+        _be_daemon(view, options._replace(log=path), log_fd, telling, tethered)
+    os.close(telling)
+    os.close(log_fd)
+    view.dataset.close(wait=False)
+    try:
+        with open(listening, "rb") as pipe:
+            answer = pipe.readline()
+        if not answer:
+            raise Error(options.point, "the daemon died as it started", f"See {quote(path)}.")
+        control.unpack(json.loads(answer))
+    except BaseException:
+        os.kill(pid, mountpoint.STOP if tethered else signal.SIGTERM)
+        os.waitpid(pid, 0)
+        raise
+    return pid, path
+
+
+def _be_daemon(
+    view: View, options: MountOptions, log_fd: int, telling: int, tethered: bool
+) -> NoReturn:
+    def tell(reply: Reply) -> None:
+        with suppress(OSError):
+            os.write(telling, json.dumps(reply).encode() + b"\n")
+
+    code = 1
+    try:
+        os.setsid()
+        view.dataset.store.adopt()
+        if tethered:
+            _tether(options.point)
+        for target, fd in enumerate((os.open(os.devnull, os.O_RDONLY), log_fd, log_fd)):
+            os.dup2(fd, target)
+        _close_inherited()
+        logs.use_stderr()
+        Daemon(view, options).run(lambda: tell({}))
+        code = 0
+    except Error as error:
+        tell(control.pack_error(error))
+    except BaseException as error:
+        log.exception("The daemon failed: %s", cause_of(error))
+    finally:
+        os._exit(code)
+
+
+def _tether(point: str) -> None:
+    """Serve until the parent ends or calls `mountpoint.stop`, whatever other signals come."""
+
+    def leave() -> None:
+        signal.sigwait({mountpoint.STOP})
+        with suppress(Error):
+            mount = mountpoint.ours_at(point)
+            if mount and control.ask(mount, "beneath", timeout=2)["pid"] == os.getpid():
+                mountpoint.detach(point, lazy=True)
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*JOB_SIGNALS, mountpoint.STOP})
+    ctypes.CDLL(None).prctl(1, mountpoint.STOP)  # PR_SET_PDEATHSIG
+    threading.Thread(target=leave, name="tether", daemon=True).start()
+
+
+def _close_inherited() -> None:
+    """A pipe or lock that the shell passed down must not stay open for the life of the mount."""
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            if fd > 2 and os.get_inheritable(fd):
+                os.close(fd)

@@ -1,0 +1,154 @@
+"""Mount points: finding our mount at one, making one ready, and unmounting."""
+
+import ctypes
+import errno
+import logging
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+from tfrecordfs.index.base.errors import Error, UsageError, cause_of
+from tfrecordfs.index.base.mounts import OUR_TYPE, Mounted, mounts, within
+from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.sources.tree import unusable_source
+from tfrecordfs.vfs.fuse import requirements as binding
+
+from . import control
+
+log = logging.getLogger(__name__)
+
+STOP = signal.SIGRTMIN  # ends a tethered daemon
+_DETACH, _NO_FOLLOW = 2, 8
+
+
+def top_at(point: str) -> Mounted | None:
+    return next((mount for mount in reversed(mounts()) if mount.point == point), None)
+
+
+def ours_at(path: str) -> Mounted | None:
+    top = top_at(os.path.realpath(path))
+    return top if top and top.type == OUR_TYPE else None
+
+
+def require(path: str) -> Mounted:
+    if mount := ours_at(path):
+        return mount
+    advice = f"`findmnt -t {OUR_TYPE}` lists those that there are."
+    raise Error(path, "this is not a tfrecordfs mount point", advice)
+
+
+def is_dead(mount: Mounted) -> bool:
+    try:
+        os.statvfs(mount.point)  # unlike stat, never answered from the kernel's cache
+    except OSError as error:
+        return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
+    return False
+
+
+def prepare(path: str, source: str) -> str:
+    """Clear a dead mount, make the folder if need be, and return its real path."""
+    while mount := ours_at(path):
+        if not is_dead(mount):
+            advice = "Use `tfrecordfs reload` to take in changes, or `tfrecordfs unmount` first."
+            raise Error(path, f"{quote(mount.source)} is already mounted here", advice)
+        log.warning("Clearing a dead mount at %s.", quote(mount.point))
+        unmount(mount)
+    try:
+        os.stat(source)  # before a folder is made for nothing
+    except OSError as error:
+        raise unusable_source(source, error) from None
+    point, source = os.path.realpath(path), os.path.realpath(source)
+    try:
+        if not os.path.lexists(point):
+            if within(point, source):
+                advice = (
+                    "The source is never written to: make the folder yourself, or choose another."
+                )
+                raise UsageError(path, "no such folder inside the source", advice)
+            os.makedirs(point)
+        if os.listdir(point) and point != source:
+            advice = "Choose an empty folder, or the source itself to mount in place."
+            raise Error(path, "the mount point is not empty", advice)
+    except OSError as error:
+        advice = "Choose an empty folder that you own."
+        raise Error(path, f"can't mount here: {cause_of(error)}", advice) from None
+    return point
+
+
+def unmount(mount: Mounted, lazy: bool = False) -> None:
+    """Returns once the daemon is gone too, unless `lazy` leaves it serving those who remain."""
+    control.require_owner(mount)
+    daemon = None
+    lazy = lazy or is_dead(mount)
+    if not lazy:
+        with suppress(Error):
+            daemon = control.ask(mount, "beneath", timeout=2)["pid"]
+    if (problem := detach(mount.point, lazy)) is None:
+        deadline = time.monotonic() + 10
+        while daemon and _is_running(daemon) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return
+    if "busy" not in problem:
+        raise Error(mount.point, f"can't unmount: {problem}", "Try `fusermount3 -u` or `umount`.")
+    holders = ", ".join(_holders(mount)) or "a process that you can't see"
+    advice = "Stop them, or pass --lazy to detach it now and let them finish."
+    raise Error(mount.point, f"the mount is busy, held by {holders}", advice)
+
+
+def stop(child: int, path: str) -> None:
+    """Unmount, and end the tethered daemon that this process started, even if files are open."""
+    if mount := ours_at(path):
+        detach(mount.point, lazy=True)
+    with suppress(ChildProcessError):
+        for patience in range(1000):
+            if os.waitpid(child, os.WNOHANG)[0]:
+                return
+            if patience in (20, 900):
+                os.kill(child, STOP if patience == 20 else signal.SIGKILL)
+            time.sleep(0.005)
+
+
+def detach(point: str, lazy: bool) -> str | None:
+    """Returns why it failed, if it did."""
+    if os.geteuid() == 0:
+        libc = ctypes.CDLL(None, use_errno=True)
+        if not libc.umount2(os.fsencode(point), _NO_FOLLOW | (_DETACH if lazy else 0)):
+            return None
+        return os.strerror(ctypes.get_errno())
+    command = [binding.helper(), "-uz" if lazy else "-u", "--", point]
+    result = subprocess.run(command, capture_output=True, env={**os.environ, "LC_ALL": "C"})
+    return os.fsdecode(result.stderr).strip().rpartition(": ")[2] if result.returncode else None
+
+
+def _is_running(pid: int) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
+        return not status.read().rpartition(b") ")[2].startswith(b"Z")
+    return False
+
+
+def _holders(mount: Mounted) -> list[str]:
+    """Processes with a file open or mapped, or their working directory, in the mount."""
+    major, minor = map(int, mount.device.split(":"))
+    device = f" {major:02x}:{minor:02x} ".encode()
+    found = []
+    for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc")))):
+        with suppress(OSError):
+            links = ["cwd", "root", *(f"fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd"))]
+            with open(f"/proc/{pid}/maps", "rb") as maps, open(f"/proc/{pid}/comm", "rb") as name:
+                if any(_leads_into(pid, link, mount) for link in links) or device in maps.read():
+                    found.append(f"{quote(os.fsdecode(name.read().strip()))} (pid {pid})")
+    return found
+
+
+def _leads_into(pid: int, link: str, mount: Mounted) -> bool:
+    try:
+        if not within(os.readlink(f"/proc/{pid}/{link}"), mount.point):
+            return False
+        if not link.startswith("fd/"):
+            return True
+        with open(f"/proc/{pid}/fdinfo/{link[3:]}") as info:  # it may be open beneath the mount
+            return f"mnt_id:\t{mount.id}\n" in info.read()
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""The view as a FUSE filesystem. Only the module `libfuse` touches the library."""

@@ -1,0 +1,74 @@
+"""The mount's open files, and the rule that each is opened under its own version's inode.
+
+Opening may find that the source has changed. The new version needs a new inode (see `inodes`), so
+the open file is parked and the caller gets ESTALE. The kernel answers that by looking the path up
+again and opening once more, and the parked file is handed out then. Any thread may call.
+"""
+
+import errno
+import itertools
+import os
+import threading
+import time
+from typing import NamedTuple
+
+from tfrecordfs.vfs.view.access import Caller
+from tfrecordfs.vfs.view.version import Node
+from tfrecordfs.vfs.view.view import File, View
+
+_PARKED_SECONDS = 30.0
+
+
+class Requester(NamedTuple):
+    uid: int
+    gid: int
+    thread: int  # 0 for all that are in other PID namespaces
+
+
+class Handle(NamedTuple):
+    file: File
+    inode: Node  # the file's own node, unless it changed again during the kernel's one retry
+
+
+class Handles:
+    def __init__(self, view: View) -> None:
+        self.open: dict[int, Handle] = {}
+        self.parked: dict[tuple[Requester, str], tuple[float, File]] = {}
+        self.numbers = itertools.count(1)
+        self._view = view
+        self._lock = threading.Lock()
+
+    def add(self, inode: Node, requester: Requester, caller: Caller | None) -> int:
+        key = requester, inode.path
+        file = self._unpark(key) if self.parked else None
+        retrying = file is not None
+        if file is None or file.node is not inode:
+            if file:
+                file.close()
+            file = self._view.open(inode.path, caller)
+        if file.node is not inode and not retrying:
+            with self._lock:
+                parked = self.parked.setdefault(key, (time.monotonic() + _PARKED_SECONDS, file))
+            if parked[1] is not file:
+                file.close()
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        number = next(self.numbers)
+        self.open[number] = Handle(file, inode)
+        return number
+
+    def remove(self, number: int) -> None:
+        self.open.pop(number).file.close()
+
+    def inodes(self) -> list[Node]:
+        return [handle.inode for handle in list(self.open.values())]
+
+    def _unpark(self, key: tuple[Requester, str]) -> File | None:
+        """Also closes what nobody came back for."""
+        with self._lock:
+            now = time.monotonic()
+            found = self.parked.pop(key, None)
+            late = [each for each, (deadline, _) in self.parked.items() if deadline < now]
+            abandoned = [self.parked.pop(each)[1] for each in late]
+        for file in abandoned:
+            file.close()
+        return found[1] if found else None

@@ -1,0 +1,1 @@
+"""The path of a healthy read: its plan, the segment cache, inflating and gzip wrapping."""

@@ -1,0 +1,1 @@
+"""What happens when a read fails its check: one chain of steps."""

@@ -1,0 +1,1 @@
+"""The clean tree: names, attributes, versions and opening. It needs no FUSE."""
