@@ -1,1 +1,1 @@
-"""From bytes to knowledge: which records of which files are valid. Knows nothing of FUSE."""
+"""From bytes to knowledge: which records of which files are valid. It never loads libfuse."""

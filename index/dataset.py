@@ -1,257 +1,355 @@
-"""A source and its index together: brings the one up to date with the other.
+"""A source and its index together. Start here to learn how indexing works.
 
-Calls for different files may overlap.
+`update` lists the source, compares it with the index, and returns a `Snapshot`. A `LiveDataset`
+scans whatever differs. A `FrozenDataset` has a published index, and leaves such files out.
+
+Any thread may call, but `update` and `reload` must not overlap with each other.
 """
 
-import errno
+import logging
 import os
-import stat
 import time
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing, suppress
 from typing import NamedTuple
 
-from tfrecordfs.index.base.allocator import bulk
-from tfrecordfs.index.base.errors import Error, IndexDamaged
-from tfrecordfs.index.base.table import Table
-from tfrecordfs.index.build.runners import Cluster, Local, Runner, allowed_cores
-from tfrecordfs.index.build.schedule import Progress, Schedule, Work
-from tfrecordfs.index.classify.names import download_copies
-from tfrecordfs.index.content.checks import Checks, basis_of
-from tfrecordfs.index.records.loops import NATIVE
-from tfrecordfs.index.records.window import read
-from tfrecordfs.index.sources.attributes import Stat
-from tfrecordfs.index.sources.file import SourceFile
-from tfrecordfs.index.sources.listing import Listing, walk
-from tfrecordfs.index.sources.tree import Cover, Tree
-from tfrecordfs.index.storage.location import locate
-from tfrecordfs.index.storage.rows import Entry
-from tfrecordfs.index.storage.stores import Rows, Store
+from .base.errors import Error, IndexDamaged, LossError, UsageError
+from .base.text import quote
+from .build.jobs import CheckJob, Job, ScanJob
+from .build.runners import runner_for
+from .build.schedule import Progress, Result, Run, Schedule
+from .catalog import Catalog, Failure
+from .classify.names import download_copies
+from .options import IndexOptions
+from .report import Report
+from .sidecars.corrections import Corrections, Corrector
+from .sources.attributes import Signature, Stat
+from .sources.listing import Listing, list_source
+from .sources.tree import Cover, Tree
+from .storage import location
+from .storage.migration import basis_of
+from .storage.publish import publish
+from .storage.rows import CheckResult, Row, SuspectMark, Value, block_names, now
+from .storage.schema import Stored
+from .storage.stores import PublishedStore, Store, WorkingStore
 
-ABSENT = "it is in the index, but not in the source"
+log = logging.getLogger(__name__)
 
-_WORTH_A_PROCESS = 500  # small files take as long to scan as a helper takes to start
-
-
-class IndexOptions(NamedTuple):
-    folder: str | None = None
-    jobs: int | None = None
-    rescan: bool = False
-    time_budget: float | None = None
-    exclude: tuple[str, ...] = ()
-    checks: Checks = Checks()
-    frozen: bool = False
-    scheduler: str | None = None
-    max_loss: float | None = None
-    allow_empty: bool = False
-    stored: bool = True  # else the index lives in memory
+_REPUBLISH = "run `tfrecordfs publish --rescan`, and then reload"
 
 
-class Catalog(NamedTuple):
-    """The source at one moment."""
+class Snapshot(NamedTuple):
+    catalog: Catalog
+    corrections: Corrections
+    report: Report
+
+
+class Comparison(NamedTuple):
+    """How a listing differs from an index."""
 
     listing: Listing
-    entries: Table[Entry]  # for every file and failure in the listing
-    scanned: int  # how many files this run read
-    unchecked: Table[Entry]  # the same before content checks
-
-    def replacing(self, entry: Entry, found: Stat) -> "Catalog":
-        """A copy with another version of one file."""
-        files, entries = self.listing.files.without(), self.entries.without()
-        files[entry.path], entries[entry.path] = found, entry
-        return self._replace(listing=self.listing._replace(files=files), entries=entries)
+    stored: Stored
+    unscanned: dict[str, Row]  # files that their name or type is enough to tell apart from shards
+    changed: set[str]  # the other files that have no row, or one for another version
+    absent: set[str]  # paths that have a row and are not in the listing
 
 
 class Dataset:
-    def __init__(self, source: str, options: IndexOptions, cover: Cover | None = None) -> None:
-        self.options = options
-        self.tree = Tree(source, options.exclude, cover)
-        self.suspects: set[str] = set()  # those that this process knows of, saved or not
-        self._first_run = True
-        self._sidecars: dict[str, tuple[tuple[int, int, int], bytes]] = {}
-        try:
-            location = None
-            if options.stored:
-                location = locate(self.tree.source, options.folder, options.frozen, self.tree.cover)
-                self.tree.hidden.add(location.folder)
-        except Error:
-            self.tree.close()
-            raise
-        self.store = Store(location, options.checks.key)
+    # Which fields of a `Signature` must agree for a row to describe a file.
+    _COMPARED: tuple[str, ...]
+    # What the user can do about a shard that was rewritten, or has stand-ins, under a mount.
+    to_get_new_version: str
+    to_drop_stand_ins: str
 
-    def close(self, wait: bool = True) -> None:
-        self.store.close(wait)
+    def __init__(self, tree: Tree, store: Store, options: IndexOptions) -> None:
+        self.tree = tree
+        self.store = store
+        self.options = options
+        self.corrector = Corrector(tree, self.map_block)
+        self._held_blocks: dict[str, bytes] = {}
+
+    def update(
+        self, progress: Progress | None = None, only: Collection[str] | None = None
+    ) -> Snapshot:
+        """A command's own run, over the whole source or `only` some of its files."""
+        raise NotImplementedError
+
+    def reload(self) -> Snapshot:
+        """A later run, by a mount that is serving."""
+        raise NotImplementedError
+
+    def refresh(self, old: Row, found: Stat) -> Row | Failure:
+        """What to serve for a file that has turned out not to be as `old` describes it."""
+        raise NotImplementedError
+
+    def mark_suspect(self, row: Row) -> bool:
+        """Have the next run scan a shard, although it looks unchanged. Returns whether it will."""
+        return False
+
+    def signature(self, row: Row) -> Signature:
+        return Signature(*(getattr(row, field) for field in self._COMPARED))
+
+    def map_block(self, row: Row, name: str) -> bytes:
+        """The `BlockReader` that everything else is given."""
+        if data := self._held_blocks.get(name) or self.store.map_block(name):
+            return data
+        cause = f"the index is damaged (it lacks the records of {quote(row.path)})"
+        advice = "Run the command again, or with --frozen, run `tfrecordfs publish` again."
+        raise IndexDamaged(self.store.folder, cause, advice)
+
+    def keep_only(self, row: Row) -> None:
+        """Hold one shard's map blocks in memory, so that reading it needs no helper process."""
+        names = block_names(row.map_blocks + row.file_crcs)
+        self._held_blocks = {name: self.map_block(row, name) for name in names}
+        self.store.close()
+
+    def close(self) -> None:
+        self.store.close()
         self.tree.close()
 
-    def update(self, progress: Progress | None = None) -> Catalog:
-        """Scan what is new, changed or suspect, and forget what is gone."""
-        try:
-            catalog = self._update(progress)
-        except IndexDamaged:
-            if self.options.frozen:
-                raise
-            catalog = self._update(progress)
-        self._first_run = False
-        return catalog
+    def _compare(self, only: Collection[str] | None) -> Comparison:
+        stored, listing = self.store.load(lambda: list_source(self.tree, only), only)
+        files = listing.files
+        unscanned = {  # a download's records must not be read twice, once it has finished
+            path: Row(path, files[path].size, files[path].mtime, "other", "partial_download")
+            for path in download_copies(files)
+        }
+        unscanned |= {path: Row(path, 0, 0, "other", "special") for path in listing.special_files()}
+        changed = set[str]().union(*(files.unlike(stored.rows, each) for each in self._COMPARED))
+        absent = stored.rows.not_in(files) - listing.failures.keys()
+        return Comparison(listing, stored, unscanned, changed - unscanned.keys(), absent)
 
-    def refresh(self, path: str, found: Stat) -> Entry:
-        """Index one file again, whatever the index says of it."""
-        work = [Work(Entry(path, found.size, found.mtime, "partial"))]
-        entries = Table(Entry)
-        entries.update(self._run("scanning", work, None))
-        self.suspects.discard(path)
-        return self._check(entries, {}, None)[path]
-
-    def read_sidecar(self, path: str, listed: Stat, most: int) -> bytes:
-        """The start of a file, read once for each version, and only if it is the one listed."""
-        version, data = self._sidecars.get(path, (None, b""))
-        if version != listed.version:
-            with SourceFile(self.tree.locate(path)) as file:
-                data = bytes(read(file, 0, min(file.size, most)))
-                if file.stat.version != listed.version or file.changed():
-                    raise OSError(errno.ESTALE, "it has changed since it was listed")
-            self._sidecars[path] = listed.version, data
-        return data
-
-    def mark_suspect(self, path: str) -> None:
-        if path not in self.suspects and not self.options.frozen:
-            self.suspects.add(path)
-            self.store.mark_suspect(path)
-
-    def _update(self, progress: Progress | None) -> Catalog:
-        started = time.monotonic()
-        self.store.start_loading()
-        with bulk():
-            listing = walk(self.tree)
-            rows = self.store.load()
-            absent = rows.scanned.not_in(listing.files) - listing.failures.keys()
-            entries = rows.scanned.without(absent)
-            stale = self._compare(listing, rows, entries)
-        if self.options.frozen:
-            return self._frozen(listing, rows, entries, stale, absent)
-        gone = [path for path in absent if self._gone(path, listing)]
-        for path in gone:
-            self.store.forget(path)
-        work = [self._work_for(entries[path]) for path in stale]
-        if self.options.rescan and self._first_run:
-            known = entries.rows(entries.where("verified").difference(stale))
-            known.sort(key=lambda entry: entry.verified)
-            work += [Work(Entry(*entry[:3], "partial"), True, True) for entry in known]
-        budget = self.options.time_budget
-        deadline = None if budget is None else started + budget
-        scanned = self._run("scanning", work, progress, deadline)
-        self.suspects.difference_update(scanned)
-        entries.update(scanned)
-        checked = self._check(entries, rows.checked, progress)
-        self.store.commit()
-        if self._first_run and (
-            rows.has_garbage or gone or any(p in rows.scanned for p in scanned)
-        ):
-            self.store.sweep()
-        return Catalog(listing, checked, len(scanned), entries)
-
-    def _compare(self, listing: Listing, rows: Rows, entries: Table[Entry]) -> list[str]:
-        """Make stored entries fit the listing. Returns the files that have none that holds."""
-        files, known = listing.files, rows.scanned
-        changed, again = files.unlike(known, "size"), set[str]()
-        if not self.options.frozen:
-            changed |= files.unlike(known, "mtime")
-            again = known.where("kind", lambda kind: kind == "partial") | known.where("retry")
-            again = {path for path in again | rows.suspects | self.suspects if path in files}
-        special = files.where("mode", lambda mode: not stat.S_ISREG(mode))
-        copies = download_copies(files)  # their records must not be read twice
-        for path in sorted(changed | copies):
-            kind = ("other", "partial_download") if path in copies else ("unindexed",)
-            entries[path] = Entry(path, *files[path][:2], *kind)
-        for path in special:
-            entries[path] = Entry(path, 0, 0, "other", "special")
-        for path, cause in listing.failures.items():
-            entries[path] = Entry(path, 0, 0, "unreadable", note=cause)
-        return sorted((changed | again) - special - copies)
-
-    def _gone(self, path: str, listing: Listing) -> bool:
-        """Not merely out of sight: another mount may share this index, with other options."""
-        if self.tree.excludes(path):
-            return False
-        while path := os.path.dirname(path):
-            if path in listing.failures:
-                return False
-        return True
-
-    def _work_for(self, entry: Entry) -> Work:
-        if entry.kind == "partial":
-            return Work(entry)
-        return Work(Entry(*entry[:3], "partial"), fresh=entry.kind != "unindexed")
-
-    def _frozen(
-        self,
-        listing: Listing,
-        rows: Rows,
-        entries: Table[Entry],
-        stale: list[str],
-        absent: set[str],
+    def _catalog(
+        self, compared: Comparison, results: Mapping[str, Result], scanned: int
     ) -> Catalog:
-        for path in stale:
-            known, entry = rows.scanned.get(path), entries[path]
-            note = f"the index has it at {known.size:,} bytes" if known else "not in the index"
-            entries[path] = entry._replace(
-                note=note, lost=entry.size if known and known.is_shard else 0
-            )
-        for known in rows.scanned.rows(absent):
-            if known.is_shard and not self.tree.excludes(known.path):
-                entries[known.path] = Entry(*known[:3], "unreadable", lost=known.size, note=ABSENT)
-        return Catalog(listing, self._check(entries, rows.checked, None), 0, entries)
+        """The stored rows that still hold, with `results` in place of the rest. No checks yet."""
+        unlisted = compared.listing.failures
+        failures = {path: Failure(path, 0, "unreadable", cause) for path, cause in unlisted.items()}
+        failures |= {path: each for path, each in results.items() if isinstance(each, Failure)}
+        new = {path: each for path, each in results.items() if isinstance(each, Row)}
+        rows = compared.stored.rows.changed(compared.unscanned | new, {*compared.absent, *failures})
+        return Catalog(compared.listing, rows, failures, scanned)
 
-    def _check(
-        self, entries: Table[Entry], stored: Mapping[str, Entry], progress: Progress | None
-    ) -> Table[Entry]:
-        """The entries as they are after content checks."""
-        if not self.options.checks.example:
-            return entries
-        checked, work = entries.without(), []
-        for entry in entries.rows(entries.where("kind", lambda kind: kind == "shard")):
-            if (result := stored.get(entry.path)) and result.basis == basis_of(entry):
-                checked[entry.path] = result
-            else:
-                work.append(Work(entry))
-        if work and self.options.frozen:
+    def _stored_checks(
+        self, catalog: Catalog, stored: Mapping[str, CheckResult]
+    ) -> tuple[dict[str, CheckResult], list[Row]]:
+        """The results of content checks that still hold, and the shards that have none."""
+        valid, unchecked = {}, []
+        for row in catalog.rows.every() if self.options.checks.example else ():
+            if (result := stored.get(row.path)) and result.basis == basis_of(row):
+                valid[row.path] = result
+            elif row.kind == "shard":
+                unchecked.append(row)
+        return valid, unchecked
+
+    def _snapshot(self, catalog: Catalog) -> Snapshot:
+        corrections = self.corrector.find(catalog)
+        report = Report(self.tree, catalog, corrections, self.options, self.map_block)
+        return Snapshot(catalog, corrections, report)
+
+
+class FrozenDataset(Dataset):
+    _COMPARED = ("size",)  # copies of the data on other hosts have other mtimes
+    to_get_new_version = to_drop_stand_ins = _REPUBLISH
+
+    def update(
+        self, progress: Progress | None = None, only: Collection[str] | None = None
+    ) -> Snapshot:
+        compared = self._compare(only)
+        known, failures = compared.stored.rows, {}
+        for path in compared.changed:
+            row, size = known.get(path), compared.listing.files[path].size
+            cause = f"the index has it at {row.size:,} bytes" if row else "not in the index"
+            failures[path] = Failure(path, size, "unindexed", cause, bool(row and row.is_shard))
+        for row in map(known.__getitem__, compared.absent):
+            if row.is_shard and not self.tree.excludes(row.path):
+                cause = "it is in the index, but not in the source"
+                failures[row.path] = Failure(row.path, row.size, "absent", cause, True)
+        catalog = self._catalog(compared, failures, 0)
+        checks, unchecked = self._stored_checks(catalog, compared.stored.checks)
+        if unchecked:
             cause = "this index was not published with these content checks"
             raise Error(self.options.folder, cause, "Give `tfrecordfs publish` the same checks.")
-        if work and not self.options.scheduler:
-            _require_tensorflow()
-        checked.update(results := self._run("checking", work, progress))
-        # A check is the first to read a shard since its scan, and may be the first to meet rot.
-        failed = [Work(Entry(*e[:3], "partial"), True) for e in results.values() if not e.is_shard]
-        entries.update(again := self._run("scanning", failed, progress))
-        work = [Work(entry) for entry in again.values() if entry.kind == "shard"]
-        checked.update(again | self._run("checking", work, progress))
-        return checked
+        return self._snapshot(catalog.with_checks(checks))
 
-    def _run(
-        self,
-        label: str,
-        work: list[Work],
-        progress: Progress | None,
-        deadline: float | None = None,
-    ) -> dict[str, Entry]:
-        if not work:
+    def reload(self) -> Snapshot:
+        return self.update()
+
+    def refresh(self, old: Row, found: Stat) -> Row | Failure:
+        if not self.signature(old).matches(found.signature):
+            return Failure(old.path, found.size, "unindexed", "it differs from the frozen index")
+        return old._replace(mtime=found.mtime)
+
+
+class LiveDataset(Dataset):
+    _COMPARED = ("size", "mtime")
+    to_get_new_version = "open it again"
+    to_drop_stand_ins = "reload or mount again"
+
+    def update(
+        self, progress: Progress | None = None, only: Collection[str] | None = None
+    ) -> Snapshot:
+        budget = self.options.time_budget
+        deadline = None if budget is None else time.monotonic() + budget
+        run = Run(self.store.commit, progress, deadline, self.options.scheduler)
+        return self._update(run, only, self.options.rescan, sweep=only is None)
+
+    def reload(self) -> Snapshot:
+        # Open files may still need the map blocks of their old versions, so there is no sweep.
+        return self._update(Run(self._commit_or_warn), None, rescan=False, sweep=False)
+
+    def refresh(self, old: Row, found: Stat) -> Row | Failure:
+        return self._index_again(old.path, found.size)
+
+    def mark_suspect(self, row: Row) -> bool:
+        self.store.put(SuspectMark(row.path, max(now(), row.verified + 1)))  # clocks can go back
+        self._commit_or_warn()
+        return True
+
+    def publish(self, catalog: Catalog, folder: str) -> int:
+        """Write a catalog's index to a folder, for frozen mounts. Returns its size."""
+        assert isinstance(self.store, WorkingStore)
+        rows, source = catalog.unchecked, self.tree.source
+        values: list[Value] = [*rows.every(), *catalog.checks.values()]
+        return publish(
+            folder, source, self.store, values, lambda p: self._index_again(p, rows[p].size)
+        )
+
+    def map_block(self, row: Row, name: str) -> bytes:
+        """A block that the index has lost comes back by scanning, unless the file has changed."""
+        with suppress(Error):
+            return super().map_block(row, name)
+        log.warning("The index lacks the records of %s; scanning it again.", quote(row.path))
+        self._index_again(row.path, row.size)
+        try:
+            return super().map_block(row, name)
+        except Error as error:  # to the caller it is all the same why the store lacks it
+            raise IndexDamaged(error.path, error.cause, error.advice) from None
+
+    def _update(
+        self, run: Run, only: Collection[str] | None, rescan: bool, sweep: bool
+    ) -> Snapshot:
+        """One pass, and a second if the index was damaged or deleted during the first."""
+        with suppress(IndexDamaged):
+            snapshot = self._pass(run, only, rescan, sweep)
+            if self.store.is_as_loaded():
+                return snapshot
+        return self._pass(run, only, rescan, sweep)
+
+    def _pass(self, run: Run, only: Collection[str] | None, rescan: bool, sweep: bool) -> Snapshot:
+        compared = self._compare(only)
+        stored = compared.stored
+        results = self._run("scanning", self._scan_jobs(compared, rescan), run)
+        catalog = self._catalog(compared, results, len(results))
+        checks, unchecked = self._stored_checks(catalog, stored.checks)
+        if unchecked:
+            checked, rescanned = self._check(unchecked, run)
+            catalog = self._catalog(compared, results | rescanned, len(results))
+            checks |= checked
+        snapshot = self._snapshot(catalog.with_checks(checks))
+        try:
+            snapshot.report.enforce()
+        except LossError:  # the storage may simply not be mounted, so nothing is forgotten
+            return snapshot
+        absent = compared.absent | stored.checkpoints.not_in(compared.listing.files)
+        gone = [path for path in absent if self._is_gone(path, compared.listing)]
+        replaced = any(path in stored.rows for path in results)
+        try:
+            self.store.prune(gone, sweep and bool(stored.has_garbage or gone or replaced))
+        except Error as error:
+            log.warning("%s Its old rows are kept.", error)
+        return snapshot
+
+    def _scan_jobs(self, compared: Comparison, rescan: bool) -> list[ScanJob]:
+        """New, changed and suspect files by path. A rescan adds the rest, oldest scan first."""
+        files, stored = compared.listing.files, compared.stored
+        doubted = {path for path in stored.rows.where("retry") | stored.suspects if path in files}
+        needed = compared.changed | (doubted - compared.unscanned.keys())
+        jobs = []
+        for path in sorted(needed):
+            found, resume = files[path], stored.checkpoints.get(path)
+            if resume and not found.signature.matches(Signature(resume.size, resume.mtime)):
+                resume = None
+            jobs.append(ScanJob(path, found.size, resume, fresh=path not in compared.changed))
+        if rescan:
+            rest = set(files) - needed - compared.unscanned.keys()
+            for row in sorted(map(stored.rows.__getitem__, rest), key=_age):
+                jobs.append(ScanJob(row.path, row.size, fresh=True, optional=True))
+        return jobs
+
+    def _check(
+        self, shards: list[Row], run: Run
+    ) -> tuple[dict[str, CheckResult], dict[str, Result]]:
+        """Returns the results of the content checks, and what else they made known.
+
+        A check may be the first read of a shard since its scan, and so the first to meet rot. A
+        shard whose check fails is scanned again, and then checked once more.
+        """
+        results = self._run("checking", [CheckJob(r.path, r.size, r) for r in shards], run)
+        failed = [each for each in results.values() if isinstance(each, Failure)]
+        again = self._run("scanning", [ScanJob(f.path, f.size, fresh=True) for f in failed], run)
+        shards = [row for row in again.values() if isinstance(row, Row) and row.kind == "shard"]
+        results |= self._run("checking", [CheckJob(r.path, r.size, r) for r in shards], run)
+        again |= {r.path: results[r.path] for r in shards if isinstance(results[r.path], Failure)}
+        return {p: each for p, each in results.items() if isinstance(each, CheckResult)}, again
+
+    def _index_again(self, path: str, size: int) -> Row | Failure:
+        run = Run(self._commit_or_warn)
+        found = self._run("scanning", [ScanJob(path, size)], run)[path]
+        checks: dict[str, CheckResult] = {}
+        if isinstance(found, Row) and found.kind == "shard" and self.options.checks.example:
+            checks, rescanned = self._check([found], run)
+            found = rescanned.get(path, found)
+        assert not isinstance(found, CheckResult)
+        return checks[path].applied_to(found) if checks and isinstance(found, Row) else found
+
+    def _run(self, label: str, jobs: Sequence[Job], run: Run) -> dict[str, Result]:
+        if not jobs:
             return {}
-        with closing(self._runner(work)) as runner:
-            schedule = Schedule(self.tree, self.store, runner, self.options.checks, progress)
-            return schedule.run(label, work, deadline)
+        with closing(runner_for(jobs, self.options.jobs, run.scheduler)) as runner:
+            schedule = Schedule(self.tree, self.store, runner, self.options.checks, self.map_block)
+            return schedule.run(label, jobs, run)
 
-    def _runner(self, work: list[Work]) -> Runner:
-        if self.options.scheduler and self._first_run:
-            return Cluster(self.options.scheduler)
-        jobs = self.options.jobs or allowed_cores()
-        tensorflow = work[0].entry.kind == "shard"
-        holds_gil = not NATIVE or sum(each.small for each in work) > _WORTH_A_PROCESS * jobs
-        return Local(jobs, processes=tensorflow or (jobs > 1 and holds_gil))
+    def _is_gone(self, path: str, listing: Listing) -> bool:
+        """Whether a file that was not listed is really gone, and not merely out of sight.
+
+        It may be excluded only from this run. The nearest folder above it may be unreadable, or may
+        be empty, which is how a mount point looks before its filesystem is mounted.
+        """
+        folder = os.path.dirname(path)
+        while folder not in listing.children and folder not in listing.failures:
+            folder = os.path.dirname(folder)
+        return bool(listing.children.get(folder)) and not self.tree.excludes(path)
+
+    def _commit_or_warn(self) -> None:
+        """Readers must not fail because the index can't be written."""
+        try:
+            with suppress(IndexDamaged):  # the file is then set aside, so a second try will do
+                self.store.commit()
+            self.store.commit()
+        except Error as error:
+            log.warning("%s The change is kept in memory.", error)
 
 
-def _require_tensorflow() -> None:
-    from importlib.util import find_spec
+def _age(row: Row) -> tuple[int, str]:
+    return row.verified, row.path
 
-    if find_spec("tensorflow") is None:
-        advice = "Install the extra: pip install '.[tf]' in the tfrecordfs checkout."
-        raise Error(None, "content checks need TensorFlow, which is not installed", advice)
+
+def open_dataset(source: str, options: IndexOptions, cover: Cover | None = None) -> Dataset:
+    """The source with the index that `options` name. Nothing is read yet."""
+    tree = Tree(source, options.exclude, cover)
+    try:
+        if not options.frozen:
+            folder = location.working_folder(tree.source, options.folder, tree.cover)
+        elif options.folder is None:
+            advice = "Pass the folder that `tfrecordfs publish` wrote to --index."
+            raise UsageError(None, "--frozen needs a published index", advice)
+        else:
+            folder = os.path.realpath(options.folder)
+    except Error:
+        tree.close()
+        raise
+    tree.hidden.add(folder)
+    if options.frozen:
+        return FrozenDataset(tree, PublishedStore(folder, options.checks.key), options)
+    return LiveDataset(tree, WorkingStore(folder, options.checks.key, tree.source), options)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tfrecordfs.index.base.errors import LossError
-from tfrecordfs.index.base.text import some_names
-from tfrecordfs.index.records.segments import Reason, Skip
+from .base.errors import LossError
+from .base.text import some_names
+from .records.segments import Reason, Skip
 
 CONTENT_REASONS = {Reason.BAD_EXAMPLE, Reason.MISSING_FEATURE, Reason.BAD_IMAGE}
 _HARMLESS = {Reason.BAD_STREAM_HEADER, Reason.BAD_TRAILER}
@@ -25,7 +25,11 @@ def is_uncounted(skips: Iterable[Skip]) -> bool:
 def require_within(
     limit: float | None, source: str | None, size: int, losses: Sequence[Loss]
 ) -> None:
-    """`size` is that of all the shards. The lost end of a file has none, but fails a limit of 0."""
+    """Raise LossError if the losses are more than `limit` percent of `size`, the shards' bytes.
+
+    Nobody knows how much is missing from a shard that was cut short. So that adds nothing to the
+    percentage, but it does fail a limit of 0.
+    """
     advice = "Replace the damaged files, or raise --max-loss."
     worst = sorted((loss for loss in losses if loss.size), key=lambda loss: -loss.size)
     percent = 100 * sum(loss.size for loss in worst) / max(size, 1)

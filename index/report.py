@@ -2,21 +2,36 @@
 
 from collections import Counter
 from functools import cached_property
-from itertools import chain, compress
 from typing import Any, NamedTuple
 
-from tfrecordfs.index.base.errors import LossError
-from tfrecordfs.index.base.text import count, some_names
-from tfrecordfs.index.classify.diagnoses import CONTENTS
-from tfrecordfs.index.classify.names import is_partial_download, is_shard_name
-from tfrecordfs.index.classify.sets import group_into_sets, missing_from_series
-from tfrecordfs.index.records.segments import Reason, Skip
-from tfrecordfs.index.sidecars.corrections import Corrections, find_corrections
-from tfrecordfs.index.storage.rows import Entry, outward
-
-from .dataset import ABSENT, Catalog, Dataset
+from .base.errors import LossError
+from .base.paths import split
+from .base.text import count, some_names
+from .catalog import Catalog, Failure
+from .classify.diagnoses import DIAGNOSES
+from .classify.names import is_partial_download
+from .classify.sets import missing_from_series
 from .limits import CONTENT_REASONS, Loss, is_uncounted, require_within
-from .storage import map_blocks as page
+from .options import IndexOptions
+from .records.segments import Reason, Skip
+from .sidecars.corrections import Corrections
+from .sources.tree import Tree
+from .storage import map_blocks
+from .storage.map_blocks import BlockReader
+from .storage.rows import Row, block_names
+
+_REPUBLISH = "restore the file, or run `tfrecordfs publish` again"
+# For each kind of failure: the report's kind and reason, how the diagnosis starts, and the advice.
+_FAILURES = {
+    "unreadable": (
+        "unreadable",
+        Reason.UNREADABLE,
+        "unreadable",
+        "check its permissions and its storage; it is left out",
+    ),
+    "absent": ("unreadable", Reason.UNREADABLE, "unreadable", _REPUBLISH),
+    "unindexed": ("unindexed", Reason.NOT_INDEXED, "not served", _REPUBLISH),
+}
 
 
 class FileReport(NamedTuple):
@@ -53,7 +68,7 @@ class SetReport(NamedTuple):
     changed: bool  # it has fewer records than was intended, or may have
 
 
-class Totals(NamedTuple):
+class ReportTotals(NamedTuple):
     files: int
     shards: int
     damaged_shards: int
@@ -74,47 +89,55 @@ class Report:
     """The state of a source when it was indexed. It holds nothing open."""
 
     def __init__(
-        self, dataset: Dataset, catalog: Catalog, corrections: Corrections | None = None
+        self,
+        tree: Tree,
+        catalog: Catalog,
+        corrections: Corrections,
+        options: IndexOptions,
+        read_block: BlockReader,
     ) -> None:
-        corrections = corrections or find_corrections(dataset, catalog)
-        self.source = dataset.tree.source
-        self._entries = entries = catalog.entries
-        self._options = dataset.options
-        self._skips: dict[str, tuple[Skip, ...]] = {}
-        self._odd = entries.rows(
-            entries.where("kind", lambda kind: kind != "shard") | entries.where("skips")
-        )
-        for entry in self._odd:
-            if entry.skips:
-                with dataset.store.decoding():
-                    found = [s for data in dataset.store.pages(entry) for s in page.skips(data)]
-                self._skips[entry.path] = tuple(sorted(found, key=_position))
-        self.sets: list[SetReport] = []
-        self.missing = list(corrections.missing)
+        self.source = tree.source
+        self._catalog = catalog
+        self._options = options
+        self._skips = {row.path: _skips_of(row, read_block) for row in catalog.salvaged}
         self.corrected_tfds = list(corrections.tfds)
         self.corrected_indexes = [index.path for index, _ in corrections.indexes]
+        self.sets: list[SetReport] = []
         self._shard_folders: set[str] = set()
-        self._group(catalog)
-        absent = {p for p in self.missing if p not in entries and not dataset.tree.excludes(p)}
-        self.missing = sorted(absent)
-        self.totals = self._add_up(catalog.scanned)
+        missing, troubled = set(corrections.missing), {file.path for file in self.problems}
+        for folder, name, paths, records, encodings in catalog.sets():
+            missing.update(gaps := list(missing_from_series(sorted(paths))))
+            changed = bool(gaps or (troubled and troubled.intersection(paths)))
+            shown = name if paths[1:] else paths[0]
+            self.sets.append(
+                SetReport(shown, len(paths), records, tuple(sorted(encodings)), changed)
+            )
+            self._shard_folders.add(folder)
+        missing -= catalog.failures.keys()
+        self.missing = sorted(p for p in missing if p not in catalog.rows and not tree.excludes(p))
+        self.totals = self._add_up()
 
     @cached_property
     def files(self) -> list[FileReport]:
         """Every file, by path."""
-        return [self._file(entry) for entry in sorted(self._entries.every())]
+        failed = map(_report_failure, self._catalog.failures.values())
+        return sorted([*map(self._report_row, self._catalog.rows.every()), *failed])
 
     @cached_property
     def problems(self) -> list[FileReport]:
         """The files that lost something or are left out, worst first."""
-        found = [self._file(entry) for entry in self._odd if entry.kind != "other"]
+        rows = [*self._catalog.salvaged, *(r for r in self._catalog.non_shards if r.is_shard)]
+        found = [
+            *map(self._report_row, rows),
+            *map(_report_failure, self._catalog.failures.values()),
+        ]
         return sorted(found, key=lambda file: (-file.lost_bytes / max(file.size, 1), file.path))
 
     @cached_property
     def strays(self) -> list[FileReport]:
         """Files beside shards that a glob could mistake for one."""
-        beside = (e for e in self._odd if e.path.rpartition("/")[0] in self._shard_folders)
-        return [self._file(entry) for entry in beside if entry.kind == "other"]
+        others = (row for row in self._catalog.non_shards if not row.is_shard)
+        return [self._report_row(r) for r in others if split(r.path)[0] in self._shard_folders]
 
     def to_json(self) -> dict[str, Any]:
         files = [
@@ -146,96 +169,72 @@ class Report:
             advice = "Check the path and --exclude, or pass --allow-empty."
             raise LossError(self.source, "there are no TFRecord records here", advice)
 
-    def _group(self, catalog: Catalog) -> None:
-        entries, (files, folders, _, _) = catalog.entries, catalog.listing
-        present = (e for e in self._odd if e.path in files or e.path in folders)
-        changed = {entry.path for entry in self._odd}
-        apart = changed - {entry.path for entry in present if _meant_as_shard(entry)}
-        columns = [entries.column(field) for field in ("path", "records", "encoding", "expected")]
-        for (folder, name), runs in sorted(group_into_sets(columns[0], apart).items()):
-            paths, records, *encodings = (
-                [*chain(*(each[run] for run in runs))] for each in columns
-            )
-            used = set(compress(zip(*encodings, strict=True), records))
-            self._shard_folders.add(folder)
-            self.missing += (missing := list(missing_from_series(sorted(paths))))
-            self.sets.append(
-                SetReport(
-                    name if paths[1:] else paths[0],
-                    len(paths),
-                    sum(records),
-                    tuple(sorted({outward(*pair) for pair in used})),
-                    bool(missing or (changed and changed.intersection(paths))),
-                )
-            )
-
-    def _add_up(self, scanned: int) -> Totals:
-        entries = self._entries
-        kinds: Counter[str] = Counter(entry.kind for entry in self._odd)
-        rest = [entry for entry in self._odd if entry.kind != "shard"]
-        size = sum(entries.column("size")) - sum(e.size for e in rest if not _meant_as_shard(e))
+    def _add_up(self) -> ReportTotals:
+        catalog = self._catalog
+        kinds = Counter(file.kind for file in self.problems)
+        others = [row.size for row in catalog.non_shards if not row.is_shard]
+        left_out = sum(each.size for each in catalog.failures.values() if each.is_shard)
+        size = catalog.total("size") - sum(others) + left_out
         lost = sum(file.lost_bytes for file in self.problems)
-        return Totals(
-            files=len(entries),
-            shards=len(entries) - len(rest),
+        return ReportTotals(
+            files=len(catalog.rows) + len(catalog.failures),
+            shards=len(catalog.rows) - len(catalog.non_shards),
             damaged_shards=kinds["shard"],
             unusable_files=kinds["unusable"],
             unreadable_files=kinds["unreadable"],
             unindexed_files=kinds["unindexed"],
-            other_files=kinds["other"],
+            other_files=len(others),
             missing_shards=len(self.missing),
-            records=sum(entries.column("records")) - sum(entry.records for entry in rest),
+            records=catalog.total("records"),
             shard_bytes=size,
             lost_bytes=lost,
             skipped_ranges=sum(len(file.skipped) for file in self.problems),
             loss_percent=100 * lost / size if size else 0.0,
-            scanned_files=scanned,
+            scanned_files=catalog.scanned,
         )
 
-    def _file(self, entry: Entry) -> FileReport:
-        skipped, lost = self._skips.get(entry.path, ()), entry.lost
-        if entry.kind != "shard" and _meant_as_shard(entry):
-            skipped, lost = (Skip(0, entry.size, _why_left_out(entry)),), entry.size
-        uncounted = is_uncounted(skipped)
-        kept = (entry.records, entry.kept) if entry.kind == "shard" else (0, 0)
-        known = (entry.path, entry.kind, entry.outward_encoding, entry.size, *kept)
-        return FileReport(*known, lost, skipped, uncounted, entry.content, *_diagnose(entry))
+    def _report_row(self, row: Row) -> FileReport:
+        skipped = self._skips.get(row.path, ())
+        if row.kind == "unusable":
+            reason = Reason.OTHER_FORMAT if DIAGNOSES[row.content].container else Reason.NO_RECORDS
+            skipped = (Skip(0, row.size, reason),)
+        known = (
+            row.path,
+            row.kind,
+            row.outward_encoding,
+            row.size,
+            row.records,
+            row.kept,
+            row.lost,
+        )
+        return FileReport(*known, skipped, is_uncounted(skipped), row.content, *self._diagnose(row))
+
+    def _diagnose(self, row: Row) -> tuple[str, str]:
+        """What the file is, and the next step."""
+        if row.kind != "shard":
+            return DIAGNOSES[row.content][:2]
+        if row.skips and not row.records and (result := self._catalog.checks.get(row.path)):
+            keys = f"their keys are {result.keys_seen}" if result.keys_seen else "none has any key"
+            return "every record fails the content checks", f"check the key that you gave: {keys}"
+        if is_partial_download(row.path):
+            return DIAGNOSES["partial_download"][:2]
+        if row.members > 1:
+            return f"{row.members:,} compressed members", "they are served as one"
+        return "", ""
 
 
-def _position(skip: Skip) -> tuple[bool, int]:
-    return skip.decompressed, skip.offset
+def _report_failure(failure: Failure) -> FileReport:
+    kind, reason, state, advice = _FAILURES[failure.kind]
+    lost = failure.size if failure.is_shard else 0
+    skipped = (Skip(0, lost, reason),) if failure.is_shard else ()
+    known = (failure.path, kind, "none", failure.size, 0, 0, lost)
+    return FileReport(*known, skipped, failure.is_shard, "", f"{state}: {failure.cause}", advice)
 
 
-def _meant_as_shard(entry: Entry) -> bool:
-    return entry.is_shard or (
-        entry.kind != "other" and (entry.lost > 0 or is_shard_name(entry.path))
-    )
-
-
-def _why_left_out(entry: Entry) -> Reason:
-    if entry.kind == "unusable":
-        return Reason.OTHER_FORMAT if CONTENTS[entry.content].container else Reason.NO_RECORDS
-    return Reason.UNREADABLE if entry.kind == "unreadable" else Reason.NOT_INDEXED
-
-
-def _diagnose(entry: Entry) -> tuple[str, str]:
-    """What the file is, and the next step."""
-    if entry.note == ABSENT:
-        return f"unreadable: {ABSENT}", "restore the file, or run `tfrecordfs publish` again"
-    if entry.kind == "unreadable":
-        return f"unreadable: {entry.note}", "check its permissions and its storage; it is left out"
-    if entry.kind == "unindexed":
-        return f"not served: {entry.note}", "restore the file, or run `tfrecordfs publish` again"
-    if entry.kind != "shard":
-        return CONTENTS[entry.content][:2]
-    if entry.basis and entry.skips and not entry.records:
-        keys = f"their keys are {entry.note}" if entry.note else "none has any key"
-        return "every record fails the content checks", f"check the key that you gave: {keys}"
-    if is_partial_download(entry.path):
-        return CONTENTS["partial_download"][:2]
-    if entry.members > 1:
-        return f"{entry.members:,} compressed members", "they are served as one"
-    return "", ""
+def _skips_of(row: Row, read_block: BlockReader) -> tuple[Skip, ...]:
+    blocks = (read_block(row, name) for name in block_names(row.map_blocks))
+    skips = (skip for data in blocks for skip in map_blocks.skips(data))
+    return tuple(sorted(skips, key=lambda skip: (skip.decompressed, skip.offset)))
 
 
 def _skip_json(skip: Skip) -> dict[str, Any]:

@@ -1,15 +1,15 @@
 import contextlib
-import itertools
 import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import faultfs
 import pytest
-from driver import Judge, cli
+from driver import TensorFlow, cli
 from hypothesis import settings
-from kit import is_mounted
+from kit import is_mounted, shard, write
 
 os.environ.update(NO_GCE_CHECK="true", CUDA_VISIBLE_DEVICES="-1", TF_CPP_MIN_LOG_LEVEL="3")
 # A shell starts a background job with SIGINT ignored, and the commands under test would inherit it.
@@ -27,6 +27,13 @@ def pytest_runtest_makereport():
     return result
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in ("unit", "view"):
+            item.add_marker("quick")
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     for name in [*os.environ]:
@@ -42,20 +49,25 @@ def data(tmp_path):
     return tmp_path / "data"
 
 
+class Mounter:
+    """Mounts with the installed command. `result` is that of the last call."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        self.points = []  # to unmount afterwards; a test adds those that it mounts by other means
+        self.result = None
+
+    def __call__(self, source, *args, at=None, **options):
+        self.points.append(at or self._folder / f"mnt{len(self.points)}")
+        self.result = cli("mount", source, self.points[-1], *args, **options)
+        return self.points[-1]
+
+
 @pytest.fixture
 def mount(tmp_path):
-    """Mounts with the installed command, and always cleans up."""
-    points = []
-    numbers = itertools.count()
-
-    def mount(source, *args, at=None, **options):
-        points.append(at or tmp_path / f"mnt{next(numbers)}")
-        mount.result = cli("mount", source, points[-1], *args, **options)
-        return points[-1]
-
-    mount.cleanup = points
-    yield mount
-    for point in reversed(points):
+    mounter = Mounter(tmp_path)
+    yield mounter
+    for point in reversed(mounter.points):
         if is_mounted(point):
             subprocess.run(["fusermount3", "-uz", point], timeout=30, check=True)
 
@@ -86,16 +98,38 @@ def tf1():
     python = os.environ.get("TF1_PYTHON")
     if not python:
         pytest.skip("set TF1_PYTHON to a Python with TensorFlow 1.15, as tools/dev/test.sh does")
-    with contextlib.closing(Judge(python)) as judge:
-        yield judge
+    with contextlib.closing(TensorFlow(python)) as tensorflow:
+        yield tensorflow
 
 
 @pytest.fixture(scope="session")
 def tf2():
-    with contextlib.closing(Judge(sys.executable)) as judge:
-        yield judge
+    with contextlib.closing(TensorFlow(sys.executable)) as tensorflow:
+        yield tensorflow
 
 
 @pytest.fixture(params=["tf1", "tf2"])
 def tf(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def crowd(data):
+    """Enough files for several threads, with every sort that the fast path leaves among them."""
+    write(data, {f"{n:04}": shard([b"x" * (n % 7)]) for n in range(2500)})
+    write(data, {"0500.d/inner": shard([b"x"]), "1000\udcff\n": shard([b"y"])})
+    (data / "1500.link").symlink_to("0001")
+    (data / "1500.nowhere").symlink_to("absent")
+    os.mkfifo(data / "2000.fifo")
+    for name, seconds in (("0007", -86400), ("0008", 13_000_000_000)):  # in 1969 and in 2381
+        os.utime(data / name, (seconds, seconds))
+    return data
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Retries here do not wait. Each pause takes a function off the list and calls it."""
+    actions = []
+    clock = SimpleNamespace(sleep=lambda _: actions and actions.pop(0)())
+    monkeypatch.setattr("tfrecordfs.index.sources.file.time", clock)
+    return actions

@@ -1,45 +1,68 @@
-"""The public Python API, which the package `tfrecordfs` hands out. docs/api.md describes it."""
+"""The public Python API, which the package `tfrecordfs` hands out. docs/api.md describes it.
+
+Its keywords are the command line's options, and are checked as those are. None means the default.
+"""
 
 import os
 import sys
 import tempfile
-from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from tfrecordfs.index.base.errors import Error, UsageError
-from tfrecordfs.index.base.helper import Child
+from tfrecordfs.index.base.helper import Helper
+from tfrecordfs.index.catalog import Catalog
+from tfrecordfs.index.classify.names import finished_name, is_partial_download
 from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.report import Report
+from tfrecordfs.index.storage.segment_map import SegmentMap
+from tfrecordfs.vfs.view.opener import File
+from tfrecordfs.vfs.view.options import OnDamage, OtherFiles, ServedEncoding
 from tfrecordfs.vfs.view.view import View
 
-from . import options as shared
-from .common import index_options, indexed, open_dataset, update, view_options
-from .options import CHECKS, INDEXING, LIMITS, MOUNTING, SERVING, Group
+from . import options
+from .common import open_dataset
+from .settings import Settings
 
 StrPath = str | os.PathLike[str]
+Strings = str | Iterable[str]
+Paths = StrPath | Iterable[StrPath]
 
 
-def build_index(source: StrPath, **options: Any) -> Report:
+def build_index(
+    source: StrPath,
+    *,
+    index: StrPath | None = None,
+    jobs: int | None = None,
+    exclude: Strings | None = None,
+    rescan: bool | None = None,
+    time_budget: float | str | None = None,
+    scheduler: str | None = None,
+    frozen: bool | None = None,
+    max_loss: float | str | None = None,
+    allow_empty: bool | None = None,
+    check_example: bool | None = None,
+    require_feature: Strings | None = None,
+    check_image: Strings | None = None,
+) -> Report:
     """Bring the index up to date, as `tfrecordfs index` does, and return the report.
 
     Loss raises nothing here. `Report.enforce()` applies `max_loss` and `allow_empty`.
     """
-    with indexed(_arguments(source, options, INDEXING, LIMITS, CHECKS)) as found:
-        return found.report
+    with open_dataset(os.fspath(source), _settings(locals())) as dataset:
+        return dataset.update().report
 
 
 class Shard(Sequence[bytes]):
     """The payloads of a shard's verified records. Made by `open_shard`; close it after use."""
 
-    def __init__(self, view: View, path: str, resources: ExitStack) -> None:
-        self._file = resources.enter_context(closing(view.open(path)))
-        shard = self._file.node.entry is not None and self._file.node.entry.kind == "shard"
-        self._extents = self._file.node.extents() if shard else None
+    def __init__(self, file: File, segments: SegmentMap, resources: ExitStack) -> None:
+        self._file = file
+        self._segments = segments
+        self._resources = resources
         self._records: tuple[int, list[tuple[int, int, int]]] = (-1, [])  # of the last segment
-        self._resources = resources.pop_all()
 
     def __enter__(self) -> "Shard":
         return self
@@ -51,10 +74,10 @@ class Shard(Sequence[bytes]):
         self._resources.close()
 
     def __len__(self) -> int:
-        return self._extents.firsts[-1] if self._extents else 0
+        return self._segments.firsts[-1]
 
     def __iter__(self) -> Iterator[bytes]:
-        for number in range(len(self._extents or ())):
+        for number in range(len(self._segments)):
             yield from self._payloads(number, slice(None))
 
     @overload
@@ -64,90 +87,137 @@ class Shard(Sequence[bytes]):
     def __getitem__(self, index: int | slice) -> bytes | list[bytes]:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        if not self._extents or not -len(self) <= index < len(self):
+        if not -len(self) <= index < len(self):
             raise IndexError(f"record {index} of a shard with {len(self)}")
-        number = self._extents.holding(index % len(self))
-        position = index % len(self) - self._extents.firsts[number]
+        number = self._segments.holding(index % len(self))
+        position = index % len(self) - self._segments.firsts[number]
         return self._payloads(number, slice(position, position + 1))[0]
 
     def _payloads(self, number: int, which: slice) -> list[bytes]:
-        assert self._extents
+        """Some of the records that start in a segment."""
+        segments = self._segments
         if self._records[0] != number:
-            self._records = number, list(self._extents.segment(number).records())
-        records = self._records[1][which]
-        if not records:
+            self._records = number, list(segments.segment(number).records())
+        if not (records := self._records[1][which]):
             return []
         first = records[0][0]
         data = memoryview(bytearray(sum(size for _, size, _ in records)))
-        self._file.read_into(
-            data, self._extents.starts[number] + first - self._extents.offsets[number]
-        )
+        self._file.read_into(data, segments.starts[number] + first - segments.offsets[number])
         return [
             bytes(data[at - first + HEADER : at - first + size - FOOTER]) for at, size, _ in records
         ]
 
 
-def open_shard(source: StrPath, path: StrPath | None = None, **options: Any) -> Shard:
-    """Open the shard `source`, or the shard at `path` in the folder `source`. Needs no FUSE."""
-    args = _arguments(
-        source, options, INDEXING, CHECKS, SERVING.without("--encoding", "--other-files")
-    )
+class _ViewOfOneShard(View):
+    def donor_catalog(self) -> Catalog:
+        """The rest of the folder is looked at only when the shard itself has no donor."""
+        return self.dataset.reload().catalog
+
+
+def open_shard(
+    source: StrPath,
+    path: StrPath | None = None,
+    *,
+    index: StrPath | None = None,
+    jobs: int | None = None,
+    exclude: Strings | None = None,
+    rescan: bool | None = None,
+    time_budget: float | str | None = None,
+    scheduler: str | None = None,
+    frozen: bool | None = None,
+    check_example: bool | None = None,
+    require_feature: Strings | None = None,
+    check_image: Strings | None = None,
+    replica: Paths | None = None,
+    on_damage: OnDamage | None = None,
+) -> Shard:
+    """Open the shard `source`, or the shard at `path` in the folder `source`. Needs no FUSE.
+
+    Only that one file is looked at and indexed, however many the folder has.
+    """
+    settings = _settings(locals() | {"encoding": "none", "on_damage": on_damage or "fail"})
+    name = os.path.normpath(os.path.basename(source) if path is None else path)
     with ExitStack() as resources:
-        dataset = resources.enter_context(closing(open_dataset(args.source, index_options(args))))
+        dataset = resources.enter_context(open_dataset(os.fspath(source), settings))
         if path is None and dataset.tree.only is None:
             advice = "Pass the path of a shard in it as well."
-            raise UsageError(args.source, "this is a folder", advice)
-        found = update(dataset, quiet=True)
-        name = os.path.normpath(os.path.basename(args.source) if path is None else path)
-        entry = found.catalog.entries.get(name)
-        if entry is None or not entry.is_shard:
+            raise UsageError(os.fspath(source), "this is a folder", advice)
+        # A partial download is no shard once the finished file is beside it.
+        wanted = [name, finished_name(name)] if is_partial_download(name) else [name]
+        found = dataset.update(only=wanted)
+        if not ((row := found.catalog.rows.get(name)) and row.is_shard):
             why = next((f.diagnosis for f in found.report.files if f.path == name), "no such file")
             advice = "Give a shard, or a folder and a shard's path in it."
             raise Error(os.path.join(dataset.tree.root, name), f"not a shard: {why}", advice)
-        serving = view_options(args)._replace(encoding="none", on_damage=args.on_damage or "fail")
-        view = resources.enter_context(
-            closing(View(dataset, found.catalog, serving, found.corrections))
-        )
-        view.context.cache.may_prefetch = False  # no threads, so that the caller may fork
-        return Shard(view, name, resources)
+        view = _ViewOfOneShard(dataset, found, settings.view_options(), prefetch=False)
+        resources.callback(view.close)
+        file = resources.enter_context(closing(view.open(name)))
+        row = view.contents.catalog.rows[name]  # opening may have found a newer version
+        dataset.keep_only(row)
+        return Shard(file, SegmentMap(row, dataset.map_block), resources.pop_all())
 
 
 @contextmanager
-def mount(source: StrPath, mountpoint: StrPath | None = None, **options: Any) -> Iterator[Path]:
+def mount(
+    source: StrPath,
+    mountpoint: StrPath | None = None,
+    *,
+    index: StrPath | None = None,
+    jobs: int | None = None,
+    exclude: Strings | None = None,
+    rescan: bool | None = None,
+    time_budget: float | str | None = None,
+    scheduler: str | None = None,
+    frozen: bool | None = None,
+    max_loss: float | str | None = None,
+    allow_empty: bool | None = None,
+    check_example: bool | None = None,
+    require_feature: Strings | None = None,
+    check_image: Strings | None = None,
+    encoding: ServedEncoding | None = None,
+    other_files: OtherFiles | None = None,
+    replica: Paths | None = None,
+    on_damage: OnDamage | None = None,
+    allow_other: bool | None = None,
+    binding: Literal["fusepy", "mfusepy"] | None = None,
+    metrics: str | None = None,
+    log: StrPath | None = None,
+    read_ahead: int | None = None,
+) -> Iterator[Path]:
     """Mount for the length of a `with` block, by default in a temporary folder. Yields the folder.
 
     The daemon is another process, which unmounts by itself if this one dies.
     """
-    args = _arguments(source, options, INDEXING, LIMITS, CHECKS, SERVING, MOUNTING)
+    settings = _settings(locals())
     with ExitStack() as resources:
-        own_log = mountpoint is None and not args.log
+        own_log = mountpoint is None and not log
         if mountpoint is None:
             mountpoint = tempfile.mkdtemp(prefix="tfrecordfs-mount-")
             resources.callback(os.rmdir, mountpoint)
         point = os.path.realpath(mountpoint)
-        parent = resources.enter_context(closing(Child()))
-        parent.send(_start, args, point, os.getcwd())
+        parent = resources.enter_context(closing(Helper()))
+        parent.send(_start, os.fspath(source), point, settings, os.getcwd())
         try:
-            pid, log = parent.receive()
+            pid, log_path = parent.receive()
         except KeyboardInterrupt:
             parent.kill()
             raise
         try:
             yield Path(point)
         finally:
-            parent.send(_stop, pid, point, log if own_log else None)
+            parent.send(_stop, pid, point, log_path if own_log else None)
             parent.receive()
 
 
-def _start(args: Namespace, point: str, cwd: str) -> tuple[int, str]:
+def _start(source: str, point: str, settings: Settings, cwd: str) -> tuple[int, str]:
     """In a helper process, because forking the caller's, with its threads, would not be safe."""
     from tfrecordfs.vfs.daemon import background
 
     from .serving import prepared
 
     os.chdir(cwd)
-    with prepared(args, point, sys.stderr) as (view, options):
-        return background.detach(view, options, tethered=True)
+    with prepared(source, point, settings, sys.stderr) as (view, mount_options):
+        return background.detach(view, mount_options, ends_with_parent=True)
 
 
 def _stop(pid: int, point: str, log: str | None) -> None:
@@ -162,22 +232,6 @@ def _stop(pid: int, point: str, log: str | None) -> None:
     mountpoint.stop(pid, point)
 
 
-def _arguments(source: StrPath, given: dict[str, Any], *groups: Group) -> Namespace:
-    """Keyword arguments are the command line's options, and are checked as those are."""
-    known = {option.name: option for group in groups for option in group.options}
-    args = Namespace(source=os.fspath(source), quiet=True, verbose=False)
-    vars(args).update(dict.fromkeys(option.name for option in shared.ALL))
-    for name, value in given.items():
-        if name not in known:
-            raise TypeError(f"unexpected keyword argument {name!r}; there are {', '.join(known)}")
-        option = known[name]
-        if value is None or option.value is None:
-            setattr(args, name, value)
-        elif option.repeats:
-            several = isinstance(value, Iterable) and not isinstance(value, str)
-            setattr(
-                args, name, [option.convert(name, str(v)) for v in (value if several else [value])]
-            )
-        else:
-            setattr(args, name, option.convert(name, str(value)))
-    return args
+def _settings(keywords: dict[str, Any]) -> Settings:
+    values = {each.name: each.from_keyword(keywords.get(each.name)) for each in options.ALL}
+    return Settings.of({**values, "quiet": True})

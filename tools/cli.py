@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, NoReturn
 
 from tfrecordfs import __version__
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
-from tfrecordfs.index.base.helper import Child
 from tfrecordfs.index.base.text import printable, quote
 
 from . import options
@@ -288,9 +287,10 @@ def dispatch(argv: list[str]) -> int:
     logger.addHandler(handler)
     logger.setLevel("ERROR" if args.quiet else "DEBUG" if args.verbose else "WARNING")
     options.complete(args)
-    code: int | None = getattr(
-        import_module(f"{__package__}.commands.{args.module}"), args.command
-    )(args)
+    module = import_module(f"{__package__}.commands.{args.module}")
+    from .settings import Settings
+
+    code: int | None = getattr(module, args.command)(args, Settings.of(vars(args)))
     return code or 0
 
 
@@ -320,7 +320,6 @@ def _standard_streams() -> None:
 
 
 def main(argv: list[str] | None = None) -> NoReturn:
-    Child.may_fork = True
     _standard_streams()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it came ignored, we could not wait
     try:
@@ -334,6 +333,10 @@ def main(argv: list[str] | None = None) -> NoReturn:
     except KeyboardInterrupt:
         print("tfrecordfs: interrupted; what was indexed so far is kept.", file=sys.stderr)
         code = 128 + signal.SIGINT
+    except MemoryError:
+        advice = "Raise the limit, or lower --jobs. What was indexed so far is kept."
+        print(f"tfrecordfs: out of memory. {advice}", file=sys.stderr)
+        code = 1
     except OSError as error:
         subject = f"{quote(os.fsdecode(error.filename))}: " if error.filename else ""
         advice = "Put that right, and run the command again."

@@ -6,7 +6,7 @@ Each can also be set by a variable: `--max-loss` by TFRECORDFS_MAX_LOSS, and so 
 import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import UsageError
@@ -77,6 +77,15 @@ class Option(NamedTuple):
         except ArgumentTypeError as error:
             raise UsageError(origin, str(error), "Correct it, or leave it unset.") from None
         return text.lower() if self.value else text.lower() in _YES
+
+    def from_keyword(self, value: object) -> object:
+        """The value of a keyword argument. A repeatable option takes one value or several."""
+        if value is None or self.value is None:
+            return None if value is None else bool(value)
+        if not self.repeats:
+            return self.convert(self.name, str(value))
+        several = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        return [self.convert(self.name, str(each)) for each in several]
 
     def from_environment(self) -> object:
         variable = f"TFRECORDFS_{self.name.upper()}"
@@ -171,9 +180,7 @@ def add_groups(parser: ArgumentParser, groups: tuple[Group, ...]) -> None:
 def complete(args: Namespace) -> None:
     """Fill in, from the environment, the options that the command takes and was not given."""
     for option in ALL:
-        if option.name not in args:
-            setattr(args, option.name, None)
-        elif getattr(args, option.name) is None:
+        if option.name in args and getattr(args, option.name) is None:
             setattr(args, option.name, option.from_environment())
 
 
@@ -182,7 +189,7 @@ def as_flags(settings: Mapping[str, object]) -> list[str]:
     flags = []
     for name, setting in settings.items():
         flag = "--" + name.replace("_", "-").replace("replicas", "replica")
-        for value in setting if isinstance(setting, list) else [setting]:
+        for value in setting if isinstance(setting, list | tuple) else [setting]:
             if value is True:
                 flags.append(flag)
             elif value is not None and value is not False:

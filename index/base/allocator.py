@@ -1,14 +1,15 @@
-"""Settings of the allocator and the garbage collector that matter to speed and memory."""
+"""Settings of glibc's allocator, for processes that are ours: the daemon and the helpers."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
 def reuse_buffers() -> None:
-    """By default glibc unmaps each freed segment buffer, and the kernel zeroes the next."""
+    """Keep freed segment buffers for the next read.
+
+    By default glibc unmaps each one, so every read would fault in a MiB of fresh pages.
+    """
     import ctypes
 
     with suppress(AttributeError):
@@ -24,18 +25,3 @@ def trim() -> None:
 
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-@contextmanager
-def bulk() -> Iterator[None]:
-    """For making a few objects per file, which the collector would go over again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if not gc.get_freeze_count():  # count them as old, without the two passes that takes
-            gc.freeze()
-            gc.unfreeze()
-        if enabled:
-            gc.enable()

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from hashlib import blake2b
 
 from .errors import Error, cause_of
-from .mounts import remote_type, within
+from .mounts import remote_type
+from .paths import within
 from .text import quote
 
 log = logging.getLogger(__name__)

@@ -41,9 +41,11 @@ class FuseUnavailable(Error):
 
 
 class IndexDamaged(Error):
-    """The index fails its own checks."""
+    """The index fails its own checks, or lacks something that it should hold."""
 
 
 def cause_of(error: BaseException) -> str:
     """An exception in a few words, without the path that OSError would repeat."""
+    if isinstance(error, MemoryError):
+        return "out of memory"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -4,9 +4,10 @@ import os
 import re
 from typing import NamedTuple
 
+from .paths import within
 from .text import printable
 
-OUR_TYPE = "fuse.tfrecordfs"
+OUR_TYPE = "fuse.tfrecordfs"  # a listing of the source must not walk into one of our own mounts
 
 _REMOTE = re.compile(r"nfs.*|cifs|smb.*|lustre|gpfs|ceph|9p|afs|beegfs|panfs|wekafs|fuse(\..*)?")
 
@@ -44,10 +45,6 @@ def mounts() -> list[Mounted]:
 
 def _octal(match: re.Match[bytes]) -> bytes:
     return bytes([int(match[1], 8)])
-
-
-def within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 def holding(path: str) -> Mounted | None:

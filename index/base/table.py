@@ -1,8 +1,12 @@
-"""A named tuple for each of very many paths, kept as columns that are sorted by path.
+"""A read-only mapping from very many paths to named tuples, kept as columns sorted by path.
 
-Making, hashing and visiting a tuple for every file costs several times what its `stat` does. So a
-row is made only when it is asked for, and questions about all rows are put to the columns. Those
-never change, and copies share them: a row that is set later lies over them.
+A tuple for each of 100,000 files costs more time than their `stat` calls, and more memory than the
+daemon may use. So a tuple is made only when it is asked for, and questions about all files are put
+to the columns. Columns never change. A changed table shares them with the original, and holds its
+few new tuples in an overlay, so that changing one file costs little.
+
+Queries name fields by string, which mypy can't check. So they stay inside `index`, and other code
+asks `Catalog`.
 """
 
 from array import array
@@ -15,26 +19,26 @@ from itertools import chain, compress, islice
 from operator import itemgetter, lt, ne
 from typing import Any, NamedTuple, TypeVar
 
-Row = TypeVar("Row", bound=NamedTuple)
+T = TypeVar("T", bound=NamedTuple)
 
-_MOST_LATER = 2000  # past that, `update` makes new columns
+_LARGEST_OVERLAY = 2000  # past that, the overlay is merged into new columns
 
 
-class Table(Mapping[str, Row]):
+class Table(Mapping[str, T]):
     def __init__(
-        self, row: type[Row], paths: Sequence[str] = (), columns: Sequence[Sequence[Any]] = ()
+        self, kind: type[T], paths: Sequence[str] = (), columns: Sequence[Sequence[Any]] = ()
     ) -> None:
-        """`columns` has a sequence for each field of `row`. Raises ValueError if a path repeats."""
+        """`columns` has a sequence for each field of `kind`. A repeated path is a ValueError."""
         if not _ascending(paths):
             order = sorted(range(len(paths)), key=paths.__getitem__)
             paths, *columns = (compact([each[at] for at in order]) for each in (paths, *columns))
             if not _ascending(paths):
                 raise ValueError("a path has two rows")
-        self._row = row
+        self._kind = kind
         self._paths = paths
-        self._columns = columns or [[] for _ in row._fields]
-        self._later: dict[str, Row] = {}
-        self._added: list[str] = []  # those of the later paths that are not in the columns
+        self._columns = columns or [[] for _ in kind._fields]
+        self._overlay: dict[str, T] = {}
+        self._added: list[str] = []  # the overlay's paths that are not in the columns
 
     def __len__(self) -> int:
         return len(self._paths) + len(self._added)
@@ -43,46 +47,40 @@ class Table(Mapping[str, Row]):
         return chain(self._paths, self._added)
 
     def __contains__(self, path: Any) -> bool:
-        return path in self._later or self._place(path) is not None
+        return path in self._overlay or self._place(path) is not None
 
-    def __getitem__(self, path: str) -> Row:
-        if row := self._later.get(path):
-            return row
+    def __getitem__(self, path: str) -> T:
+        if found := self._overlay.get(path):
+            return found
         if (at := self._place(path)) is None:
             raise KeyError(path)
-        return tuple.__new__(self._row, map(itemgetter(at), self._columns))
+        return tuple.__new__(self._kind, map(itemgetter(at), self._columns))
 
-    def __setitem__(self, path: str, row: Row) -> None:
-        if path not in self:
-            self._added.append(path)
-        self._later[path] = row
+    def changed(self, put: Mapping[str, T], drop: Collection[str] = ()) -> "Table[T]":
+        """A table that has what is `put`, and then lacks the paths to `drop`."""
+        twin = copy(self)
+        twin._overlay = {**self._overlay, **put}
+        twin._added = self._added + [path for path in put if path not in self]
+        if len(twin._overlay) <= _LARGEST_OVERLAY and not any(path in twin for path in drop):
+            return twin
+        kept = [path not in drop for path in twin]
+        columns = [compact(list(compress(twin.column(f), kept))) for f in self._kind._fields]
+        return Table(self._kind, list(compress(twin, kept)), columns)
 
-    def update(self, rows: Mapping[str, Row]) -> None:
-        for path, row in rows.items():
-            self[path] = row
-        if len(self._later) > _MOST_LATER:
-            vars(self).update(vars(self._rebuilt([True] * len(self))))
-
-    def rows(self, paths: Iterable[str]) -> list[Row]:
-        """Sorted by path."""
-        return [self[path] for path in sorted(paths)]
-
-    def every(self) -> Iterator[Row]:
+    def every(self) -> Iterator[T]:
         """As `values`, but several times faster."""
-        return map(partial(tuple.__new__, self._row), self.scan(*self._row._fields))
+        columns = map(self.column, self._kind._fields)
+        return map(partial(tuple.__new__, self._kind), zip(*columns, strict=True))
 
     def column(self, field: str) -> Sequence[Any]:
-        """One field of every row, in the order of iteration."""
-        number = self._row._fields.index(field)
-        if not (later := self._later.copy()):
+        """One field of every path, in the order of iteration."""
+        number = self._kind._fields.index(field)
+        if not (overlay := self._overlay.copy()):
             return self._columns[number]
-        values = [*self._columns[number], *(later.pop(path)[number] for path in self._added)]
-        for path, row in later.items():
-            values[bisect_left(self._paths, path)] = row[number]
+        values = [*self._columns[number], *(overlay.pop(path)[number] for path in self._added)]
+        for path, replaced in overlay.items():
+            values[bisect_left(self._paths, path)] = replaced[number]
         return values
-
-    def scan(self, *fields: str) -> Iterator[tuple[Any, ...]]:
-        return zip(*map(self.column, fields), strict=True)
 
     def where(self, field: str, test: Callable[[Any], object] = bool) -> set[str]:
         """The paths whose field passes a test. Each distinct value is tested once."""
@@ -99,18 +97,6 @@ class Table(Mapping[str, Row]):
         if not self._aligned_with(other):
             theirs = map(dict(zip(other, theirs, strict=True)).get, self)
         return set(compress(self, map(ne, self.column(field), theirs)))
-
-    def without(self, paths: Collection[str] = ()) -> "Table[Row]":
-        """A copy, less these paths."""
-        if paths:
-            return self._rebuilt([path not in paths for path in self])
-        twin = copy(self)
-        twin._later, twin._added = self._later.copy(), self._added.copy()
-        return twin
-
-    def _rebuilt(self, kept: list[bool]) -> "Table[Row]":
-        columns = [compact(list(compress(self.column(f), kept))) for f in self._row._fields]
-        return Table(self._row, list(compress(self, kept)), columns)
 
     def _place(self, path: str) -> int | None:
         at = bisect_left(self._paths, path)

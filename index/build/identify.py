@@ -1,20 +1,18 @@
-"""The indexer's first job for each file: find out what it is, and scan it unless it is large.
+"""The first task for each file: find out what it is, and scan it unless it is large.
 
-Jobs share no state, so threads, helper processes and Dask workers all run this same code. Each
-takes `emit` first, and passes it finished pages and counts of bytes done.
+Tasks share no state, so threads, helper processes and Dask workers all run this same code.
 """
 
 import errno
 import struct
-import time
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from tfrecordfs.index.classify import offset_index as offsets
-from tfrecordfs.index.classify.diagnoses import CONTENTS, HEAD, identify
+from tfrecordfs.index.classify import offset_index
+from tfrecordfs.index.classify.diagnoses import DIAGNOSES, HEAD, diagnose
 from tfrecordfs.index.classify.names import is_shard_name
 from tfrecordfs.index.records.framing import OVERHEAD, claimed_length
 from tfrecordfs.index.records.inflate import (
+    Encoding,
     Inflated,
     StreamDamaged,
     encoding_despite_damage,
@@ -22,155 +20,149 @@ from tfrecordfs.index.records.inflate import (
 )
 from tfrecordfs.index.records.loops import crc32c
 from tfrecordfs.index.records.scanner import END, Scanner
-from tfrecordfs.index.records.segments import Segment, Skip
-from tfrecordfs.index.records.window import WINDOW, Blocks, Source, Window, read
-from tfrecordfs.index.sources.file import Patient, SourceFile
-from tfrecordfs.index.storage import map_blocks as page
-from tfrecordfs.index.storage.map_blocks import Page, paginate
-from tfrecordfs.index.storage.rows import Encoding, Entry
+from tfrecordfs.index.records.segments import Extent, Segment, Skip
+from tfrecordfs.index.records.window import WINDOW, Blocks, ByteSource, Window, read
+from tfrecordfs.index.sources.file import RetryingReader, SourceFile
+from tfrecordfs.index.storage import map_blocks
+from tfrecordfs.index.storage.map_blocks import Emit, MapBlock, pack_all
+from tfrecordfs.index.storage.rows import Checkpoint, Row
 
 from . import spans
-from .spans import Emit, Span
+from .jobs import ScanJob
+from .spans import without_records
 
 _ATTEMPTS = 3
 
 
-class Surveyed(NamedTuple):
-    entry: Entry
-    healed: bool  # something read badly once and then read well
+def scan_file(
+    emit: Emit, location: str, job: ScanJob, split: bool
+) -> tuple[Row | Checkpoint, bool]:
+    """Returns the file's row, and whether something read badly once and then read well.
 
-
-def survey(emit: Emit, location: str, path: str, fresh: bool, split: bool) -> Surveyed:
-    """Index one file. With `split`, a large plain shard comes back "partial", for `scan_span`."""
+    With `split`, a large plain shard gives a checkpoint instead, to be scanned in spans.
+    """
     for _ in range(_ATTEMPTS):
         with SourceFile(location) as file:
-            if fresh:
-                file.forget()
-            job = _Survey(emit, file, path, split)
+            if job.fresh:
+                file.drop_cached()
+            scan = _Scan(emit, file, job.path)
             try:
-                entry = job.run()
-                if not file.changed() or job.still_true(entry):
-                    return Surveyed(entry._replace(verified=now()), job.healed)
+                found = scan.run(split)
+                if not file.changed() or scan.still_holds(found):
+                    return found, scan.healed
             except OSError:
                 if not file.changed():
                     raise
     raise OSError(errno.EBUSY, "it was rewritten during each of three scans")
 
 
-def extended(entry: Entry, span: Span) -> Entry:
-    """A partial entry with one more span, and finished if that was the last."""
-    entry = entry.with_totals(entry.totals.plus(span.totals))
-    entry = entry._replace(scanned=span.end, retry=entry.retry or span.holes)
-    if span.end < entry.size:
-        return entry
-    if not entry.records:
-        return _recordless(entry, entry.content)._replace(verified=now())
-    if entry.skips < 2:  # a compressed stream would have left a header and a trailer
-        entry = entry._replace(expected="none")
-    lost = entry.size - entry.kept
-    return entry._replace(kind="shard", content="", lost=lost, scanned=0, verified=now())
-
-
-def now() -> int:
-    return time.time_ns() // 1_000_000
-
-
-def _recordless(entry: Entry, content: str, encoding: Encoding = "none") -> Entry:
-    blank = Entry(entry.path, entry.size, entry.mtime, "other", content, encoding)
-    if is_shard_name(entry.path) and content != "apple_double":
-        return blank._replace(kind="unusable", lost=entry.size, retry=entry.retry)
-    return blank
-
-
-class _Survey:
-    def __init__(self, emit: Emit, file: SourceFile, path: str, split: bool) -> None:
+class _Scan:
+    def __init__(self, emit: Emit, file: SourceFile, path: str) -> None:
         self.healed = False
-        self._outlet = emit
+        self._emit = emit
         self._file = file
-        self._split = split
-        self._blank = Entry(path, file.size, file.stat.mtime, "partial")
-        self._named = is_shard_name(path)
-        self._tables: list[bytes] = []
-        self._checksums: list[tuple[int, int, int]] = []
+        self._start = Checkpoint(path, file.size, file.stat.mtime)
+        self._named_as_shard = is_shard_name(path)
+        # What was kept, for `still_holds`: of a plain shard, and of a compressed one.
+        self._extent_tables: list[bytes] = []
+        self._file_extents: list[Extent] = []
 
-    def run(self) -> Entry:
-        entry = self._identify(Patient(self._file, progress=self._outlet))
-        if entry.kind == "unusable" or (self._named and entry.kind == "other"):
-            entry = self._identify(Patient(self._file, doubting=True))
-            self.healed |= entry.kind in ("shard", "partial")
-        while entry.kind == "partial" and not (self._split and entry.size > spans.SPAN):
-            span = spans.scan_open_span(self._emit_plain, self._file, entry.scanned, guess=False)
+    def run(self, split: bool) -> Row | Checkpoint:
+        found = self._identify(RetryingReader(self._file, progress=self._emit))
+        if isinstance(found, Row) and found.kind != "shard" and self._named_as_shard:
+            found = self._identify(RetryingReader(self._file, read_twice=True))
+            self.healed |= isinstance(found, Checkpoint) or found.kind == "shard"
+        while isinstance(found, Checkpoint) and not (split and found.size > spans.SPAN):
+            span = spans.scan_open_span(self._emit_plain, self._file, found.scanned, guess=False)
             self.healed |= span.healed
-            entry = extended(entry, span)
-        return entry
+            found = spans.extended(found, span)
+        return found
 
-    def still_true(self, entry: Entry) -> bool:
+    def still_holds(self, found: Row | Checkpoint) -> bool:
         """Whether all that was kept is still there, as it is when a writer only appends."""
+        if isinstance(found, Checkpoint) or found.kind != "shard":
+            return True
         window = Window(self._file)
-        kept = [extent[:3] for table in self._tables for extent in page.extents(table)]
-        return entry.kind != "shard" or all(
-            crc32c(window.view(offset, size)) == crc
-            for offset, size, crc in kept or self._checksums
-        )
+        plain = [extent for table in self._extent_tables for extent, _ in map_blocks.extents(table)]
+        return all(e.matches(window.view(e.offset, e.size)) for e in plain or self._file_extents)
 
-    def _emit_plain(self, item: Page | int) -> None:
-        if isinstance(item, Page):
-            self._tables.append(page.extents_only(item.data))
-        self._outlet(item)
+    def _emit_plain(self, item: MapBlock | int) -> None:
+        if isinstance(item, MapBlock):
+            self._extent_tables.append(map_blocks.extents_only(item.data))
+        self._emit(item)
 
-    def _identify(self, source: Patient) -> Entry:
-        """The finished entry, or for a plain shard a partial one with nothing scanned yet."""
+    def _identify(self, source: RetryingReader) -> Row | Checkpoint:
+        """Decide what the file is. A plain shard gives a checkpoint with nothing scanned yet.
+
+        The tests go from the most certain evidence to the least, and the first that fits wins.
+        """
         head = bytes(read(source, 0, HEAD))
         self.healed |= source.healed and not source.holes
+        # A valid header wins, because a record's length can look like any magic number.
         if claimed_length(head) is not None:
-            return self._blank._replace(content=_why_no_record(head, source.size))
-        content = identify(head, self._blank.path)
-        if CONTENTS[content].container or (CONTENTS[content].foreign and not self._named):
-            return _recordless(self._blank, content)
+            return self._start._replace(content=_why_no_record(head, source.size))
+
+        # An archive may hold shards, but their records are not its own. An image is not searched.
+        content = diagnose(head, self._start.path)
+        if DIAGNOSES[content].container or (
+            DIAGNOSES[content].foreign and not self._named_as_shard
+        ):
+            return without_records(self._start, content)
         if content == "zeros" and not _all_zeros(source):
             content = "unknown"
-        verdict = None
+
+        # It may be a compressed shard, or a compressed archive.
+        inflated = None
         if (encoding := self._likely_encoding(head, content)) != "none":
-            verdict = self._compressed(encoding)
-            if verdict.kind == "shard" or (verdict.content and CONTENTS[verdict.content].container):
-                return verdict
+            inflated = self._compressed(encoding)
+            if inflated.kind == "shard" or (
+                inflated.content and DIAGNOSES[inflated.content].container
+            ):
+                return inflated
+
+        # It may be a plain shard with a damaged start. Deflate stores what it can't shrink, so a
+        # ruined stream can have plain records too, and its readers still expect its encoding.
         if Scanner(source).next_record(0, source.size) is not None:
-            # Deflate stores what it can't shrink, so a ruined stream can have bare records.
-            return self._blank._replace(
-                content="damaged", expected=encoding if content == "unknown" else "none"
-            )
+            expected = encoding if content == "unknown" else "none"
+            return self._start._replace(content="damaged", expected=expected)
         if source.holes:
             raise OSError(errno.EIO, "it has bad sectors, and no records outside them")
-        if encoding == "none" and content == "unknown" and self._named:
-            verdict = self._compressed("gzip")  # the head may be lost, and a later member whole
-            return verdict if verdict.kind == "shard" else _recordless(self._blank, content)
-        if verdict and verdict.content and content == "unknown":
-            return verdict
-        if table := offsets.measure(self._blank.path, source):
-            return _recordless(self._blank, "offset_index").with_totals(table)
-        return _recordless(self._blank, content)
+
+        # It may be gzip that has lost its start, with a later member whole.
+        if encoding == "none" and content == "unknown" and self._named_as_shard:
+            inflated = self._compressed("gzip")
+            return inflated if inflated.kind == "shard" else without_records(self._start, content)
+
+        # It has no records, so all that is left is to say what it is.
+        if inflated and inflated.content and content == "unknown":
+            return inflated
+        if listed := offset_index.measure(self._start.path, source):
+            row = without_records(self._start, "offset_index")
+            return row._replace(listed_records=listed[0], listed_bytes=listed[1])
+        return without_records(self._start, content)
 
     def _likely_encoding(self, head: bytes, content: str) -> Encoding:
         if (encoding := encoding_of(head)) != "none" or content != "unknown":
             return encoding
         if (encoding := encoding_despite_damage(head)) != "none":
             return encoding
-        return "gzip" if self._blank.path.lower().endswith(".gz") else "none"
+        return "gzip" if self._start.path.lower().endswith(".gz") else "none"
 
-    def _compressed(self, encoding: Encoding) -> Entry:
+    def _compressed(self, encoding: Encoding) -> Row:
         """An undamaged stream's own checksum vouches for the reading. Others are read again."""
         try:
-            entry = self._scan_stream(encoding, careful=False)
-            if entry.members or entry.kind != "shard":
-                return entry
+            row = self._scan_stream(encoding, careful=False)
+            if row.members or row.kind != "shard":
+                return row
         except StreamDamaged:
             pass
-        entry = self._scan_stream(encoding, careful=True)
-        self.healed |= bool(entry.members)
-        return entry
+        row = self._scan_stream(encoding, careful=True)
+        self.healed |= bool(row.members)
+        return row
 
-    def _scan_stream(self, encoding: Encoding, careful: bool) -> Entry:
-        source = Patient(self._file, careful, self._outlet)
+    def _scan_stream(self, encoding: Encoding, careful: bool) -> Row:
+        """Scan the inflated bytes, and note a CRC for each MiB of the file on the way."""
+        source = RetryingReader(self._file, careful, self._emit)
         crcs: dict[int, int] = {}
 
         def load(offset: int) -> bytearray:
@@ -184,26 +176,30 @@ class _Survey:
         stream = Inflated(Blocks(source.size, load), encoding, careful, reach=32)
         head = bytes(read(stream, 0, HEAD))
         content = _inflated_content(head)
-        if content and CONTENTS[content].container:
-            return _recordless(self._blank, content, encoding)
+        if content and DIAGNOSES[content].container:
+            return without_records(self._start, content, encoding)
         scanner = Scanner(stream)
-        totals = paginate(_findings(scanner, stream), self._outlet)
+        totals = pack_all(_findings(scanner, stream), self._emit)
         members, faults = stream.outcome()
         self.healed |= source.healed
-        if not totals.records and (faults or scanner.position or not self._named):
+        if not totals.records and (faults or scanner.position or not self._named_as_shard):
             if claimed_length(head) is not None:
                 content = _why_no_record(head, scanner.position)
-            return _recordless(self._blank, content, encoding)
-        self._checksums = [(at, min(WINDOW, source.size - at), crcs[at]) for at in sorted(crcs)]
-        blocks = Page.of(struct.pack(f"<{len(crcs)}I", *(crc for _, _, crc in self._checksums)))
-        self._outlet(blocks)
+            return without_records(self._start, content, encoding)
+        self._file_extents = [
+            Extent(at, min(WINDOW, source.size - at), crcs[at]) for at in sorted(crcs)
+        ]
+        block = MapBlock.of(struct.pack(f"<{len(crcs)}I", *(e.crc for e in self._file_extents)))
+        self._emit(block)
         inflated_from = source.size - sum(fault.length for fault in faults)
         kept = inflated_from * totals.kept // scanner.position if scanner.position else source.size
-        return self._blank.with_totals(totals)._replace(
-            kind="shard",
+        return Row(
+            *self._start[:3],
+            "shard",
+            **totals._asdict(),
             encoding=encoding,
             lost=source.size - kept,
-            blocks=blocks.name,
+            file_crcs=block.name,
             members=0 if faults else members,
         )
 
@@ -220,8 +216,8 @@ def _inflated_content(head: bytes) -> str:
         return ""
     if encoding_of(head) == "gzip" and len(head) > OVERHEAD:
         return "compressed_twice"
-    content = identify(head)
-    return content if CONTENTS[content].container else "compressed"
+    content = diagnose(head)
+    return content if DIAGNOSES[content].container else "compressed"
 
 
 def _why_no_record(head: bytes, size: int) -> str:
@@ -229,5 +225,5 @@ def _why_no_record(head: bytes, size: int) -> str:
     return "cut_short" if int.from_bytes(head[:8], "little") + OVERHEAD > size else "damaged"
 
 
-def _all_zeros(source: Source) -> bool:
+def _all_zeros(source: ByteSource) -> bool:
     return all(bytes(chunk) == bytes(len(chunk)) for chunk in Window(source).chunks(0, END))

@@ -6,20 +6,19 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.classify.diagnoses import CONTENTS, HEAD, identify
+from tfrecordfs.index.classify.diagnoses import DIAGNOSES, HEAD, diagnose
 from tfrecordfs.index.records.framing import claimed_length
-from tfrecordfs.index.records.inflate import LOOK_BACK, Inflated, encoding_of
+from tfrecordfs.index.records.inflate import LOOK_BACK, Encoding, Inflated, encoding_of
 from tfrecordfs.index.records.loops import crc32c, find_header
 from tfrecordfs.index.records.scanner import LOOK_AHEAD, Scanner
 from tfrecordfs.index.records.segments import Skip
 from tfrecordfs.index.records.window import WINDOW, Memory, gather, read
-from tfrecordfs.index.storage.rows import Encoding
 
 _IN_MEMORY = LOOK_AHEAD // WINDOW + 8
 
 
 class _Backlog:
-    """A `Source` over a one-way stream. It keeps what has not been released.
+    """A `ByteSource` over a one-way stream. It keeps what has not been released.
 
     That is normally a few MiB. A larger record or stretch of damage overflows to a temporary file.
     """
@@ -78,7 +77,7 @@ class _Backlog:
 
 def _encoding(head: bytes) -> Encoding:
     """There is no going back in a pipe, so its first MiB decides."""
-    if CONTENTS[identify(head[:HEAD])].container:
+    if DIAGNOSES[diagnose(head[:HEAD])].container:
         return "none"
     for encoding in ("gzip", "zlib"):
         inflated = read(Inflated(Memory(head), encoding, True), 0, WINDOW)
@@ -94,7 +93,7 @@ class Pipe:
 
     def __init__(self, stream: IO[bytes]) -> None:
         self.records = self.kept = self.seen = 0
-        self.content = ""  # a key of CONTENTS, if the stream does not start with a record
+        self.content = ""  # a key of DIAGNOSES, if the stream does not start with a record
         self.encoding: Encoding = "none"
         self._raw = _Backlog(lambda _: stream.read(WINDOW))
         head = bytes(read(self._raw, 0, WINDOW))
@@ -102,10 +101,10 @@ class Pipe:
             self.encoding = _encoding(head)
             if self.encoding != "none":
                 head = bytes(read(Inflated(Memory(head), self.encoding, True), 0, HEAD))
-            self.content = identify(head[:HEAD]) if claimed_length(head) is None else ""
+            self.content = diagnose(head[:HEAD]) if claimed_length(head) is None else ""
 
     def chunks(self, on_skip: Callable[[Skip], None]) -> Iterator[bytearray]:
-        if self.content and CONTENTS[self.content].container:
+        if self.content and DIAGNOSES[self.content].container:
             return
         plain, stream = self._raw, None
         if self.encoding != "none":

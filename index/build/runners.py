@@ -1,21 +1,25 @@
-"""Where jobs run: on threads, in helper processes or on a Dask cluster.
+"""Where tasks run: on threads, in helper processes or on a Dask cluster.
 
-A runner puts (task, item) on its queue: whatever a job emits, then one `Done`. The caller keeps
+A runner puts (task, event) on its queue: whatever the task emits, then one `Done`. The caller keeps
 at most `capacity` tasks in flight, and is the only one to touch the index.
 """
 
-import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.helper import Child, ChildDied
+from tfrecordfs.index.base.helper import Helper, HelperDied
+from tfrecordfs.index.base.process import allowed_cores
+from tfrecordfs.index.records.loops import NATIVE
 
-Job = Callable[..., Any]
+from .jobs import CheckJob, Job, is_small
+
+Function = Callable[..., Any]
+
+_WORTH_A_PROCESS = 500  # this many small files take as long to scan as a helper takes to start
 
 
 class Done(NamedTuple):
@@ -34,20 +38,11 @@ class Runner:
     def capacity(self) -> int:
         return 4 * self.workers
 
-    def submit(self, task: object, job: Job, *args: object) -> None:
+    def submit(self, task: object, function: Function, *args: object) -> None:
         raise NotImplementedError
 
     def close(self) -> None:
         raise NotImplementedError
-
-
-def allowed_cores() -> int:
-    """The cores that both the affinity mask and a container's quota allow."""
-    cores = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:
-        quota, period = map(int, limit.read().split())
-        cores = min(cores, -(-quota // period))
-    return cores
 
 
 class _Abandoned(Exception):
@@ -61,21 +56,26 @@ class Local(Runner):
         super().__init__()
         self.workers = jobs
         self._processes = processes
-        self._tasks: SimpleQueue[tuple[object, Job, tuple[object, ...]] | None] = SimpleQueue()
+        self._tasks: SimpleQueue[tuple[object, Function, tuple[object, ...]] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self._children: set[Child] = set()
+        self._helpers: set[Helper] = set()
         self._closed = False
 
-    def submit(self, task: object, job: Job, *args: object) -> None:
-        self._tasks.put((task, job, args))
+    def submit(self, task: object, function: Function, *args: object) -> None:
+        self._tasks.put((task, function, args))
         if len(self._threads) < self.workers:
-            self._threads.append(threading.Thread(target=self._work, name="scan", daemon=True))
-            self._threads[-1].start()
+            thread = threading.Thread(target=self._work, name="scan", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError as error:
+                advice = "Raise the limits on memory and processes, or lower --jobs."
+                raise Error(None, cause_of(error), advice) from None
+            self._threads.append(thread)
 
     def close(self) -> None:
         self._closed = True
-        for child in list(self._children):
-            child.kill()
+        for helper in list(self._helpers):
+            helper.kill()
         for _ in self._threads:
             self._tasks.put(None)
         for thread in self._threads:
@@ -87,23 +87,24 @@ class Local(Runner):
         self.events.put((task, item))
 
     def _work(self) -> None:
-        child = None
+        helper = None
         while (work := self._tasks.get()) and not self._closed:
-            task, job, args = work
+            task, function, args = work
             emit = partial(self._emit, task)
             try:
                 if self._processes:
-                    self._children.add(child := child or Child())
-                    child.send(job, *args, emits=True)
-                self.events.put((task, Done(child.receive(emit) if child else job(emit, *args))))
+                    self._helpers.add(helper := helper or Helper())
+                    helper.send(function, *args, emits=True)
+                result = helper.receive(emit) if helper else function(emit, *args)
+                self.events.put((task, Done(result)))
             except Exception as error:
-                if child and isinstance(error, ChildDied):
-                    self._children.discard(child)
-                    child.close()
-                    child = None
+                if helper and isinstance(error, HelperDied):
+                    self._helpers.discard(helper)
+                    helper.close()
+                    helper = None
                 self.events.put((task, Done(error=error)))
-        if child:
-            child.close()
+        if helper:
+            helper.close()
 
 
 class Cluster(Runner):
@@ -126,9 +127,9 @@ class Cluster(Runner):
         self._futures: set[Any] = set()
         self.workers = max(2, sum(self._client.nthreads().values()))
 
-    def submit(self, task: object, job: Job, *args: object) -> None:
+    def submit(self, task: object, function: Function, *args: object) -> None:
         # Bound in a partial, the arguments are opaque to Dask, which would pick tuples apart.
-        future = self._client.submit(partial(_collect, job, args), pure=False)
+        future = self._client.submit(partial(_collect, function, args), pure=False)
         self._futures.add(future)
         future.add_done_callback(partial(self._deliver, task))
 
@@ -146,15 +147,30 @@ class Cluster(Runner):
             self.events.put((task, item))
 
 
-def bundle(emit: object, job: Job, calls: list[tuple[object, ...]]) -> list[list[object]]:
-    """A job made of many small ones. Returns what each would have put on the queue."""
-    return [_collect(job, args) for args in calls]
+def runner_for(jobs: Sequence[Job], workers: int | None, scheduler: str | None) -> Runner:
+    """`jobs` are either all scans or all content checks."""
+    from importlib.util import find_spec
+
+    if scheduler:
+        return Cluster(scheduler)
+    needs_tensorflow = isinstance(jobs[0], CheckJob)
+    if needs_tensorflow and find_spec("tensorflow") is None:
+        advice = "Install the extra: pip install '.[tf]' in the tfrecordfs checkout."
+        raise Error(None, "content checks need TensorFlow, which is not installed", advice)
+    workers = workers or allowed_cores()
+    holds_gil = not NATIVE or sum(map(is_small, jobs)) > _WORTH_A_PROCESS * workers
+    return Local(workers, processes=needs_tensorflow or (workers > 1 and holds_gil))
 
 
-def _collect(job: Job, args: tuple[object, ...]) -> list[object]:
+def bundle(emit: object, function: Function, calls: list[tuple[object, ...]]) -> list[list[object]]:
+    """A task made of many small ones. Returns what each would have put on the queue."""
+    return [_collect(function, args) for args in calls]
+
+
+def _collect(function: Function, args: tuple[object, ...]) -> list[object]:
     items: list[object] = []
     try:
-        items.append(Done(job(items.append, *args)))
+        items.append(Done(function(items.append, *args)))
     except Exception as error:
         items.append(Done(error=error))
     return items

@@ -1,17 +1,24 @@
-"""Scans one span of a plain shard, and condemns nothing on one reading. A job, as in `survey`."""
+"""Scans a large plain shard in spans, which workers can take at the same time.
 
-from collections.abc import Callable, Iterable, Iterator
+A worker that is given the middle of a file can't know where a record starts. So it *guesses*: it
+starts at the first valid record in its span. The guess counts only if the span before ends exactly
+there. Otherwise that span is scanned again from the true place, so the result is always that of
+one scan from the start.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from tfrecordfs.index.classify.names import is_shard_name
+from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.records.scanner import Scanner
 from tfrecordfs.index.records.segments import Reason, Segment, Skip
-from tfrecordfs.index.sources.file import SECTOR, Patient, SourceFile
-from tfrecordfs.index.storage.map_blocks import Page, Totals, paginate
-from tfrecordfs.index.storage.rows import Entry
+from tfrecordfs.index.sources.attributes import Signature
+from tfrecordfs.index.sources.file import SECTOR, RetryingReader, SourceFile
+from tfrecordfs.index.storage.map_blocks import Emit, MapTotals, pack_all
+from tfrecordfs.index.storage.rows import Checkpoint, Row
 
-Emit = Callable[[Page | int], None]
-
-SPAN = 64 << 20  # pages always break here, so the result is the same however work was shared
+SPAN = 64 << 20  # map blocks always break here, so they are the same however work was shared
 
 
 class Changed(Exception):
@@ -21,20 +28,83 @@ class Changed(Exception):
 class Span(NamedTuple):
     start: int
     end: int
-    totals: Totals
+    totals: MapTotals
     healed: bool
     holes: bool
 
     @classmethod
     def nothing(cls) -> "Span":
         """A guess that no other span will end at."""
-        return cls(-1, -1, Totals(), False, False)
+        return cls(-1, -1, MapTotals(), False, False)
 
 
-def scan_span(emit: Emit, location: str, entry: Entry, start: int, guess: bool) -> Span:
+class Stitcher:
+    """Joins one file's spans in order, and says which to scan next. It does no I/O."""
+
+    def __init__(self, begun: Checkpoint) -> None:
+        self.begun = begun
+        self.result: Checkpoint | Row = begun  # a row once the last span is joined
+        self._guessed = 0  # the number of the last span that was handed out as a guess
+        self._spans: dict[int, Span | None] = {}  # by number; None while it is being scanned
+
+    def next_certain(self) -> int | None:
+        """Where the joined spans end, unless the span there is already being scanned."""
+        if isinstance(self.result, Row) or self.result.scanned // SPAN in self._spans:
+            return None
+        self._spans[self.result.scanned // SPAN] = None
+        return self.result.scanned
+
+    def next_guess(self) -> int | None:
+        """The start of a later span that nobody has been given, if one is left."""
+        if isinstance(self.result, Row):
+            return None
+        self._guessed = max(self._guessed, self.result.scanned // SPAN) + 1
+        if self._guessed * SPAN >= self.result.size:
+            return None
+        self._spans[self._guessed] = None
+        return self._guessed * SPAN
+
+    def add(self, start: int, span: Span) -> Iterator[Span]:
+        """Take the span that was asked for at `start`. Yields each span that can now be joined."""
+        self._spans[start // SPAN] = span
+        while isinstance(self.result, Checkpoint):
+            if not (ready := self._spans.get(number := self.result.scanned // SPAN)):
+                return
+            del self._spans[number]
+            if ready.start != self.result.scanned:
+                return  # a wrong guess, so `next_certain` will ask for this span again
+            self.result = extended(self.result, ready)
+            yield ready
+
+
+def extended(checkpoint: Checkpoint, span: Span) -> Checkpoint | Row:
+    """The checkpoint with one more span, or the file's row if that was the last."""
+    so_far = MapTotals(checkpoint.map_blocks, checkpoint.records, checkpoint.kept, checkpoint.skips)
+    totals, retry = so_far.plus(span.totals), checkpoint.retry or span.holes
+    if span.end < checkpoint.size:
+        return checkpoint._replace(**totals._asdict(), scanned=span.end, retry=retry)
+    if totals.records:
+        # The header and trailer of a compressed stream would have made two skips.
+        expected = checkpoint.expected if totals.skips > 1 else "none"
+        lost = checkpoint.size - totals.kept
+        row = Row(*checkpoint[:3], "shard", expected=expected, lost=lost, **totals._asdict())
+    else:
+        row = without_records(checkpoint, checkpoint.content)
+    return row._replace(retry=retry and row.is_shard, verified=checkpoint.verified)
+
+
+def without_records(file: Checkpoint, content: str, encoding: Encoding = "none") -> Row:
+    """The row of a file that has no valid record. Its name says whether it should have had any."""
+    row = Row(file.path, file.size, file.mtime, "other", content, encoding)
+    if is_shard_name(file.path) and content != "apple_double":
+        return row._replace(kind="unusable", lost=file.size)
+    return row
+
+
+def scan_span(emit: Emit, location: str, begun: Checkpoint, start: int, guess: bool) -> Span:
     """Scan on to the next multiple of SPAN. With `guess`, `start` may be inside a record."""
     with SourceFile(location) as file:
-        if file.stat[:2] == (entry.size, entry.mtime):
+        if file.stat.signature.matches(Signature(begun.size, begun.mtime)):
             try:
                 span = scan_open_span(emit, file, start, guess)
             except OSError:
@@ -46,15 +116,19 @@ def scan_span(emit: Emit, location: str, entry: Entry, start: int, guess: bool) 
 
 
 def scan_open_span(emit: Emit, file: SourceFile, start: int, guess: bool) -> Span:
+    """As `scan_span`. No record is dropped on the strength of one reading.
+
+    Each skipped range is searched again, straight from storage. If that finds a record, the first
+    reading was bad, and the whole span is scanned again from bytes that read the same twice.
+    """
     stop = min(start - start % SPAN + SPAN, file.size)
-    source = Patient(file, progress=emit)
+    source = RetryingReader(file, progress=emit)
     if guess:
         found = Scanner(source).next_record(start, stop)
         if found is None:
             return Span.nothing()
         start = found
     scanner = Scanner(source, start)
-    # Nothing is condemned on one reading: each skipped range is searched again, from storage.
     second_source = _Uncached(file)
     second_opinion: Scanner | None = None
     doubt = False
@@ -68,12 +142,12 @@ def scan_open_span(emit: Emit, file: SourceFile, start: int, guess: bool) -> Spa
                 doubt = found is not None or second_source.failed
             yield _blame_holes(item, source.holes)
 
-    totals = paginate(watched(scanner.scan(stop)), emit)
+    totals = pack_all(watched(scanner.scan(stop)), emit)
     healed = source.healed
     if doubt:
-        first, source = totals, Patient(file, doubting=True)
+        first, source = totals, RetryingReader(file, read_twice=True)
         scanner = Scanner(source, start)
-        totals = paginate(watched(scanner.scan(stop)), emit)
+        totals = pack_all(watched(scanner.scan(stop)), emit)
         healed |= totals.kept > first.kept
     return Span(start, scanner.position, totals, healed and not source.holes, bool(source.holes))
 

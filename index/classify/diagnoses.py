@@ -10,41 +10,42 @@ from .names import is_partial_download
 HEAD = 4096
 
 
-class Content(NamedTuple):
+class Diagnosis(NamedTuple):
     name: str
     advice: str
-    signature: bytes = b""  # a regular expression for the start of the file
+    magic: bytes = b""  # a regular expression for the start of the file
     container: bool = False  # records inside it are not its own, whatever it is named
     foreign: bool = False  # not worth searching for records, unless it is named like a shard
 
 
-def _packed(name: str, command: str, signature: bytes = b"") -> Content:
+def _packed(name: str, command: str, magic: bytes = b"") -> Diagnosis:
     advice = f"TensorFlow's record readers can't open it; unpack it with {command}"
-    return Content(name, advice, signature, container=True)
+    return Diagnosis(name, advice, magic, container=True)
 
 
-def _foreign(name: str, signature: bytes, advice: str = "") -> Content:
-    return Content(name, advice or _STRAY, signature, foreign=True)
+def _foreign(name: str, magic: bytes, advice: str = "") -> Diagnosis:
+    return Diagnosis(name, advice or _STRAY, magic, foreign=True)
 
 
 _STRAY = "it is not training data; keep it out of the reader's glob"
 _AGAIN = "the download failed; check the address and your credentials, and fetch it again"
 _COPY = "copy or write it again"
 
-# The keys are public: they are the `content` field of the JSON report.
-CONTENTS = {
-    "lfs_pointer": Content(
+# The keys are public: they are the `content` field of the JSON report. `diagnose` tries the magic
+# patterns in this order.
+DIAGNOSES = {
+    "lfs_pointer": Diagnosis(
         "a Git LFS pointer",
         "run `git lfs install && git lfs pull` in the repository to fetch the data",
         rb"version https://(git-lfs|hawser)\.github\.com/spec/",
     ),
-    "html": Content(
+    "html": Diagnosis(
         "an HTML page, probably an error or login page",
         _AGAIN,
         rb"(?i)\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*){0,3}<(!doctype\s+html|html|head|body)",
     ),
-    "xml_error": Content("an XML error page", _AGAIN, rb"\s*(<\?xml[^>]*>\s*)?<Error[\s>]"),
-    "xml": Content("an XML document", _STRAY, rb"\s*<\?xml"),
+    "xml_error": Diagnosis("an XML error page", _AGAIN, rb"\s*(<\?xml[^>]*>\s*)?<Error[\s>]"),
+    "xml": Diagnosis("an XML document", _STRAY, rb"\s*<\?xml"),
     "zip": _packed("a zip archive", "`unzip`", rb"PK(\x03\x04|\x05\x06)"),
     "tar": _packed("a tar archive", "`tar -xf`", rb"[^\0].{256}ustar(\x0000|  \x00)"),
     "zstd": _packed("zstd-compressed data", "`zstd -d`", rb"\x28\xb5\x2f\xfd"),
@@ -54,7 +55,7 @@ CONTENTS = {
     "7z": _packed("a 7-Zip archive", "`7z x`", rb"7z\xbc\xaf\x27\x1c"),
     "snappy_framed": _packed("framed Snappy data", "`snzip -d`", rb"\xff\x06\x00\x00sNaPpY"),
     "snappy_hadoop": _packed("Hadoop's Snappy data", "`snzip -d -t hadoop-snappy`"),
-    "snappy": Content(
+    "snappy": Diagnosis(
         "TensorFlow's Snappy data",
         'read the source with compression_type="SNAPPY" in TensorFlow 2, or rewrite it as GZIP',
         container=True,
@@ -67,29 +68,29 @@ CONTENTS = {
     "parquet": _foreign("a Parquet file", rb"PAR1"),
     "hdf5": _foreign("an HDF5 file", rb"\x89HDF\r\n"),
     "image": _foreign("an image", rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a"),
-    "json": Content("JSON", _STRAY, rb'\s*(\{\s*["}]|\[\s*[]["{0-9-])'),
-    "offset_index": Content("an index of record offsets", _STRAY),
-    "text": Content("text", _STRAY),
-    "empty": Content("an empty file", f"if it should have records, {_COPY}"),
-    "zeros": Content("nothing but zeros", f"space was set aside but never filled; {_COPY}"),
-    "partial_download": Content("a partial download", "finish the download, or delete it"),
-    "cut_short": Content("cut short inside its first record", f"it is a partial copy; {_COPY}"),
-    "damaged": Content("a shard whose every record is damaged", _COPY),
-    "compressed": Content("compressed data with no records in it", "look at it with `zcat`"),
-    "special": Content("a FIFO, socket or device", "pipe it through `tfrecordfs cat -`"),
-    "unknown": Content("data in an unknown format", "look at it with `file`"),
+    "json": Diagnosis("JSON", _STRAY, rb'\s*(\{\s*["}]|\[\s*[]["{0-9-])'),
+    "offset_index": Diagnosis("an index of record offsets", _STRAY),
+    "text": Diagnosis("text", _STRAY),
+    "empty": Diagnosis("an empty file", f"if it should have records, {_COPY}"),
+    "zeros": Diagnosis("nothing but zeros", f"space was set aside but never filled; {_COPY}"),
+    "partial_download": Diagnosis("a partial download", "finish the download, or delete it"),
+    "cut_short": Diagnosis("cut short inside its first record", f"it is a partial copy; {_COPY}"),
+    "damaged": Diagnosis("a shard whose every record is damaged", _COPY),
+    "compressed": Diagnosis("compressed data with no records in it", "look at it with `zcat`"),
+    "special": Diagnosis("a FIFO, socket or device", "pipe it through `tfrecordfs cat -`"),
+    "unknown": Diagnosis("data in an unknown format", "look at it with `file`"),
 }
 
 _BYTE_ORDER_MARKS = {b"\xef\xbb\xbf": "utf-8-sig", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 
 
-def identify(head: bytes, path: str = "") -> str:
-    """The key in CONTENTS for a file that starts with `head`, which is not a valid header."""
+def diagnose(head: bytes, path: str = "") -> str:
+    """The key in DIAGNOSES for a file that starts with `head`, which is not a valid header."""
     for mark, codec in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             head = head.decode(codec, "replace").encode()
-    for key, content in CONTENTS.items():
-        if content.signature and re.match(content.signature, head, re.S):
+    for key, diagnosis in DIAGNOSES.items():
+        if diagnosis.magic and re.match(diagnosis.magic, head, re.S):
             return key
     for key, prefix in (("snappy", 4), ("snappy_hadoop", 8)):
         if claimed_length(_unsnap(head[prefix - 4 :])) is not None:

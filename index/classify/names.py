@@ -12,16 +12,6 @@ _DOWNLOAD_SUFFIXES = (".part", ".partial", ".crdownload", ".download", ".gstmp",
 OFFSET_INDEX_SUFFIXES = (".idx", ".index", ".tfindex")
 
 
-def split(path: str) -> tuple[str, str]:
-    """The folder and name of a relative path. The top folder is ""."""
-    folder, _, name = path.rpartition("/")
-    return folder, name
-
-
-def join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder else name
-
-
 def is_shard_name(path: str) -> bool:
     # The weights in a TensorFlow checkpoint are named like a series, and hold no records.
     return bool(_SHARD.search(path)) and not _CHECKPOINT.search(path)
@@ -31,7 +21,12 @@ def is_partial_download(path: str) -> bool:
     return path.endswith(_DOWNLOAD_SUFFIXES)
 
 
+def finished_name(path: str) -> str:
+    """What a partial download will be called."""
+    return path.rpartition(".")[0]
+
+
 def download_copies(paths: Collection[str]) -> set[str]:
     """The partial downloads whose finished files are there too."""
     partial = compress(paths, map(str.endswith, paths, repeat(_DOWNLOAD_SUFFIXES)))
-    return {path for path in partial if path.rpartition(".")[0] in paths}
+    return {path for path in partial if finished_name(path) in paths}

@@ -1,14 +1,13 @@
 """Recognises DALI's and the `tfrecord` package's offset indexes: "start size" on each line."""
 
-from tfrecordfs.index.records.window import Source, Window, read
-from tfrecordfs.index.storage.map_blocks import Totals
+from tfrecordfs.index.records.window import ByteSource, Window, read
 
 from .names import OFFSET_INDEX_SUFFIXES
 
 _SAMPLE = 4096
 
 
-def measure(path: str, source: Source) -> Totals | None:
+def measure(path: str, source: ByteSource) -> tuple[int, int] | None:
     """The records and bytes that the file describes, or None if it is no such index."""
     size = source.size
     if not size or not path.lower().endswith(OFFSET_INDEX_SUFFIXES):
@@ -30,4 +29,4 @@ def measure(path: str, source: Source) -> Totals | None:
         return None
     lines = sum(bytes(chunk).count(b"\n") for chunk in Window(source).chunks(0, size))
     lines += read(source, size - 1, 1) != b"\n"
-    return Totals(records=lines, kept=described)
+    return lines, described

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from operator import itemgetter
 
-from .names import is_partial_download, split
+from tfrecordfs.index.base.paths import split
+
+from .names import is_partial_download
 
 _MOST_MISSING = 1000  # of one series
 _SERIES = re.compile(r"(.*-)([0-9]{1,9})(-of-([0-9]{1,9})(?![0-9]).*)", re.I | re.S)
@@ -21,7 +23,10 @@ def set_of(path: str) -> str:
 
 
 def group_into_sets(paths: Sequence[str], apart: set[str]) -> dict[tuple[str, str], list[slice]]:
-    """By each set's folder and name, where its members are in `paths`. None is from `apart`."""
+    """Group paths into sets, leaving out those in `apart`.
+
+    Each key is a set's folder and name. Its value is the slices of `paths` that hold its members.
+    """
     sets: dict[tuple[str, str], list[slice]] = defaultdict(list)
     end = 0
     for run in _runs(paths):
@@ -33,7 +38,11 @@ def group_into_sets(paths: Sequence[str], apart: set[str]) -> dict[tuple[str, st
 
 
 def _runs(paths: Sequence[str]) -> Iterator[list[str]]:
-    """Neighbours in one folder, with digits in the same places: `set_of` is too slow for each."""
+    """Cut `paths` into runs that are certain to be of one set.
+
+    Calling `set_of` for each of 100,000 paths is slow. So all digits are turned to zeros in one
+    pass, and neighbours that then look alike, and are in one folder, form a run.
+    """
     rest = iter(paths)
     for shape, alike in groupby("\0".join(paths).translate(_ZERO_DIGITS).split("\0")):
         folder = itemgetter(slice(shape.rfind("/") + 1))

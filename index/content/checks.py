@@ -1,7 +1,7 @@
 """Content checks: drop records whose CRCs are good but which TensorFlow can't use.
 
-`check_shard` is a job like those in `survey`, and always runs in a helper process or on a Dask
-worker, so that TensorFlow never enters the command or the daemon.
+`check_shard` always runs in a helper process or on a Dask worker, so that TensorFlow never enters
+the command or the daemon.
 """
 
 import errno
@@ -11,16 +11,16 @@ from hashlib import blake2b
 from itertools import groupby
 from typing import NamedTuple
 
-from tfrecordfs.index.build.identify import Surveyed
-from tfrecordfs.index.build.spans import Emit
 from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.records.inflate import Inflated
 from tfrecordfs.index.records.loops import crc32c
 from tfrecordfs.index.records.segments import Segment, Skip
-from tfrecordfs.index.records.window import Source, read
-from tfrecordfs.index.sources.file import Patient, SourceFile
-from tfrecordfs.index.storage import map_blocks as page
-from tfrecordfs.index.storage.rows import Entry
+from tfrecordfs.index.records.window import ByteSource, read
+from tfrecordfs.index.sources.file import RetryingReader, SourceFile
+from tfrecordfs.index.storage import map_blocks
+from tfrecordfs.index.storage.map_blocks import Emit
+from tfrecordfs.index.storage.migration import basis_of
+from tfrecordfs.index.storage.rows import CheckResult, Row
 
 
 class Checks(NamedTuple):
@@ -41,71 +41,67 @@ class Checks(NamedTuple):
         return blake2b(json.dumps(self).encode(), digest_size=8).digest() if self.example else b""
 
 
-def basis_of(entry: Entry) -> str:
-    return page.Page.of(entry._replace(verified=0).encode()).name
-
-
 def check_shard(
-    emit: Emit, location: str, entry: Entry, pages: list[bytes], checks: Checks
-) -> Surveyed:
+    emit: Emit, location: str, row: Row, blocks: list[bytes], checks: Checks
+) -> tuple[CheckResult, bool]:
+    """Returns the result, and whether the file read badly once and then read well."""
     with SourceFile(location) as file:
         try:
-            return Surveyed(_Sieve(Patient(file), entry, checks).run(emit, pages), False)
+            return _Filter(RetryingReader(file), row, checks).run(emit, blocks), False
         except OSError:
-            source = Patient(file, doubting=True)
-            return Surveyed(_Sieve(source, entry, checks).run(emit, pages), True)
+            source = RetryingReader(file, read_twice=True)
+            return _Filter(source, row, checks).run(emit, blocks), True
 
 
-class _Sieve:
-    def __init__(self, source: Source, entry: Entry, checks: Checks) -> None:
-        from .tf_checks import Judge
+class _Filter:
+    """Makes a shard's map blocks again, with a skip in place of each record that fails."""
 
-        compressed = entry.encoding != "none"
-        self._source = Inflated(source, entry.encoding, True) if compressed else source
-        self._entry = entry
-        self._judge = Judge(checks.features, checks.images)
-        self._number = 0
+    def __init__(self, source: ByteSource, row: Row, checks: Checks) -> None:
+        from .tf_checks import Checker
 
-    def run(self, emit: Emit, pages: list[bytes]) -> Entry:
-        entry = self._entry
-        totals = page.paginate(self._sift(emit, pages), emit)
-        share = (entry.kept - totals.kept) / max(entry.kept, 1)
-        return entry.with_totals(totals)._replace(
-            lost=entry.lost + round((entry.size - entry.lost) * share),
-            note="" if totals.records else self._judge.keys_seen(),
-            basis=basis_of(entry),
-        )
+        self._source = source if row.encoding == "none" else Inflated(source, row.encoding, True)
+        self._row = row
+        self._checker = Checker(checks.features, checks.images)
+        self._number = 0  # of the next record
 
-    def _sift(self, emit: Emit, pages: list[bytes]) -> Iterator[Segment | Skip]:
-        batch: list[Segment] = []  # one segment, or all the pieces of one large record
-        for data in pages:
-            yield from page.skips(data)
-            for segment in page.segments(data):
-                if segment.tags and batch:
-                    yield from self._sift_batch(batch)
-                    batch = []
-                batch.append(segment)
-                emit(segment.size * self._entry.size // self._entry.kept)
-        if batch:
-            yield from self._sift_batch(batch)
+    def run(self, emit: Emit, blocks: list[bytes]) -> CheckResult:
+        row = self._row
+        totals = map_blocks.pack_all(self._items(emit, blocks), emit)
+        share = (row.kept - totals.kept) / max(row.kept, 1)
+        lost = row.lost + round((row.size - row.lost) * share)
+        keys = "" if totals.records else self._checker.keys_seen()
+        return CheckResult(row.path, basis_of(row), **totals._asdict(), lost=lost, keys_seen=keys)
 
-    def _sift_batch(self, batch: list[Segment]) -> Iterator[Segment | Skip]:
-        first = batch[0]
-        data = memoryview(read(self._source, first.offset, sum(piece.size for piece in batch)))
+    def _items(self, emit: Emit, blocks: list[bytes]) -> Iterator[Segment | Skip]:
+        whole: list[Segment] = []  # one segment, or all those of one large record
+        for data in blocks:
+            yield from map_blocks.skips(data)
+            for segment in map_blocks.segments(data):
+                if segment.tags and whole:
+                    yield from self._filter(whole)
+                    whole = []
+                whole.append(segment)
+                emit(segment.size * self._row.size // self._row.kept)
+        if whole:
+            yield from self._filter(whole)
+
+    def _filter(self, whole: list[Segment]) -> Iterator[Segment | Skip]:
+        first = whole[0]
+        data = memoryview(read(self._source, first.offset, sum(each.size for each in whole)))
 
         def cut(start: int, stop: int) -> memoryview:
             return data[start - first.offset : stop - first.offset]
 
-        if any(crc32c(cut(offset, offset + size)) != crc for offset, size, crc, _, _ in batch):
+        if any(crc32c(cut(offset, offset + size)) != crc for offset, size, crc, _, _ in whole):
             raise OSError(errno.EIO, "it no longer matches the index")
         records = list(first.records())
         payloads = [bytes(cut(at + HEADER, at + size - FOOTER)) for at, size, _ in records]
-        faults = self._judge.faults(payloads)
+        faults = self._checker.faults(payloads)
         number, self._number = self._number, self._number + len(records)
         if not faults:
-            yield from batch
+            yield from whole
             return
-        decompressed = self._entry.encoding != "none"
+        decompressed = self._row.encoding != "none"
         for at, (reason, detail, filename) in sorted(faults.items()):
             yield Skip(*records[at][:2], reason, decompressed, number + at, detail, filename)
         for dropped, group in groupby(range(len(records)), faults.__contains__):

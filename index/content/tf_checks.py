@@ -27,7 +27,7 @@ class Fault(NamedTuple):
     filename: str = ""
 
 
-class Judge:
+class Checker:
     def __init__(self, features: tuple[str, ...], images: tuple[str, ...]) -> None:
         self._features = features
         self._images = images

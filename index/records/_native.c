@@ -1,4 +1,4 @@
-/* The inner loops of indexing. pykernel.py is the same in Python, and documents each function.
+/* The inner loops of indexing. loops_py.py is the same in Python, and documents each function.
  *
  * Nothing here keeps state after import, and the GIL is released around any long loop.
  */
@@ -193,7 +193,7 @@ static PyObject *py_crc32c(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromUnsignedLong(crc);
 }
 
-static PyObject *py_walk(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *py_walk_records(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer data;
     Py_ssize_t limit;
     if (!PyArg_ParseTuple(args, "y*n", &data, &limit)) return NULL;
@@ -242,7 +242,7 @@ static PyObject *py_lstat_all(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"crc32c", py_crc32c, METH_VARARGS, NULL},
-    {"walk", py_walk, METH_VARARGS, NULL},
+    {"walk_records", py_walk_records, METH_VARARGS, NULL},
     {"find_header", py_find_header, METH_VARARGS, NULL},
     {"lstat_all", py_lstat_all, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

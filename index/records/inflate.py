@@ -1,4 +1,4 @@
-"""A gzip or zlib file as a `Source` of its inflated bytes, in bounded memory. One thread each.
+"""A gzip or zlib file as a `ByteSource` of its inflated bytes, in bounded memory. One thread each.
 
 There are two engines. ISA-L is fast, but only goes forward, and only through an undamaged stream.
 zlib-ng takes over for everything else: its state can be copied, which gives checkpoints to seek
@@ -8,13 +8,13 @@ always yields the same bytes, so the indexer and the mount agree on offsets, dam
 
 import re
 from copy import copy
-from typing import Any
-
-from tfrecordfs.index.storage.rows import Encoding
+from typing import Any, Literal
 
 from .framing import HEADER, claimed_length
 from .segments import Reason, Skip
-from .window import WINDOW, Memory, Source, gather, read
+from .window import WINDOW, ByteSource, Memory, gather, read
+
+Encoding = Literal["none", "gzip", "zlib"]
 
 GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\x03"
 ZLIB_HEADER = b"\x78\x9c"
@@ -52,7 +52,7 @@ def encoding_despite_damage(head: bytes) -> Encoding:
 class _Cursor:
     """A position in the stream, with all that is needed to go on from it."""
 
-    def __init__(self, raw: Source, encoding: Encoding, careful: bool) -> None:
+    def __init__(self, raw: ByteSource, encoding: Encoding, careful: bool) -> None:
         if careful:
             from zlib_ng import zlib_ng as engine
         else:
@@ -93,6 +93,7 @@ class _Cursor:
         self._inflater: Any = self._engine.decompressobj(_WBITS[self._encoding])
 
     def _step(self, room: int) -> bytes:
+        """Inflate up to `room` bytes. The result may be empty although the stream goes on."""
         data = read(self._raw, self.offset, self._feed)
         before = self._inflater.copy() if self._careful else None
         try:
@@ -178,7 +179,7 @@ class Inflated:
 
     size = None
 
-    def __init__(self, raw: Source, encoding: Encoding, careful: bool, reach: int = 4) -> None:
+    def __init__(self, raw: ByteSource, encoding: Encoding, careful: bool, reach: int = 4) -> None:
         """`reach` is how many MiB behind the cursor stay cheap to return to."""
         self._raw = raw
         self._encoding = encoding
@@ -213,7 +214,8 @@ class Inflated:
             while self._cursor.block <= number and not self._cursor.ended:
                 self._advance()
         except BaseException:
-            # The cursor is part of the way through a block.
+            # The cursor is now part of the way through a block, and can't be used again. With
+            # this position, the next call starts from a checkpoint.
             self._cursor.block = 1 << 63
             raise
         if self._cursor.ended:
@@ -231,6 +233,11 @@ class Inflated:
             self._cursor = self._checkpoints[nearest].clone()
 
     def _advance(self) -> None:
+        """Inflate one more block.
+
+        A checkpoint is taken at each MiB. Those within reach of the cursor are all kept. Older
+        ones are thinned out as the stream grows, so that their number stays bounded.
+        """
         number = self._cursor.block
         if self._careful and number % (WINDOW // _BLOCK) == 0:
             self._checkpoints[number] = self._cursor.clone()

@@ -1,19 +1,15 @@
 """The inner loops of indexing, in Python on `crc32c`. `_native.c` gives the same answers."""
 
-import os
 import re
 import struct
 
 from crc32c import crc32c as crc32c
 from crc32c import hardware_based
 
-from tfrecordfs.index.sources.attributes import Stat
-
 CRC_ENGINE = "hardware" if hardware_based else "software"
 
 _HEADER = struct.Struct("<III").unpack_from
 _FOOTER = struct.Struct("<I").unpack_from
-_STAT = struct.Struct("8Q")
 _FOUR_ZEROS = re.compile(b"\0\0\0\0").search
 _ZEROS = re.compile(b"\0*").match
 
@@ -23,7 +19,7 @@ def _masked(data: memoryview) -> int:
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def walk(data: bytes | bytearray | memoryview, limit: int, /) -> tuple[int, bytes, bytes]:
+def walk_records(data: bytes | bytearray | memoryview, limit: int, /) -> tuple[int, bytes, bytes]:
     """Follow valid records from the start of `data`, for as long as they start before `limit`.
 
     Returns the bytes they cover, their payload lengths (u32 LE each) and their tags (the first
@@ -61,18 +57,3 @@ def find_header(data: bytes | bytearray | memoryview, /) -> int:
         else:
             at += 1
     return -1
-
-
-def lstat_all(folder: int, names: bytes, /) -> bytes:
-    """The `Stat` of each name in an open folder, as native u64s. The names have NUL between them.
-
-    They are all zero where the call fails or a time does not fit.
-    """
-
-    def one(name: bytes) -> bytes:
-        try:
-            return _STAT.pack(*Stat.of(os.lstat(name, dir_fd=folder)))
-        except (OSError, struct.error):
-            return bytes(_STAT.size)
-
-    return b"".join(map(one, names.split(b"\0")))

@@ -1,8 +1,8 @@
 """Finds every valid record of a stream, and accounts for every byte between them.
 
-The scanner opens nothing and only asks a `Source` for bytes, so files, inflated streams and pipes
-share it. Its memory is fixed, its time is linear, and its result depends only on the bytes and on
-where it starts. docs/architecture.md explains the rules of resynchronising.
+The scanner opens nothing and only asks a `ByteSource` for bytes, so files, inflated streams and
+pipes share it. Its memory is fixed, its time is linear, and its result depends only on the bytes
+and on where it starts. docs/architecture.md explains the rules of resynchronising.
 """
 
 from collections.abc import Iterator
@@ -16,9 +16,9 @@ from .framing import (
     masked,
     surviving_lengths,
 )
-from .loops import crc32c, find_header, walk
+from .loops import crc32c, find_header, walk_records
 from .segments import SEGMENT, Reason, Segment, Skip
-from .window import WINDOW, RangeCrc, Source, Window
+from .window import WINDOW, ByteSource, RangeCrc, Window
 
 END = 1 << 62
 LOOK_AHEAD = 16 << 20  # how far to look for the footer of a record whose header is destroyed
@@ -26,12 +26,12 @@ _STEP_COST = 1 << 14  # one step of that search, in bytes of credit
 
 
 class Scanner:
-    def __init__(self, source: Source, start: int = 0) -> None:
+    def __init__(self, source: ByteSource, start: int = 0) -> None:
         self.position = start
         self._source = source
         self._window = Window(source)
         self._crc = RangeCrc(self._window)
-        self._wary_until = 0
+        self._wary_until = 0  # the end of the last large record that failed its CRC
         # Looking ahead spends credit, and scanning earns it, which keeps the whole scan linear.
         self._spent = start - 4 * LOOK_AHEAD
 
@@ -39,13 +39,13 @@ class Scanner:
         """Yield what starts from `position` up to `stop`. The last item may reach beyond it."""
         while self.position < stop and (data := self._window.view(self.position)):
             start = self.position
-            size, lengths, tags = walk(data, stop - start)
+            size, lengths, tags = walk_records(data, stop - start)
             if size:
                 self.position += size
                 yield Segment(start, size, crc32c(data[:size]), lengths, tags)
-            elif pieces := self._large_record(start):
-                self.position = pieces[-1].offset + pieces[-1].size
-                yield from pieces
+            elif segments := self._large_record(start):
+                self.position = segments[-1].offset + segments[-1].size
+                yield from segments
             else:
                 self.position, reason = self._past_damage(start)
                 yield Skip(start, self.position - start, reason)
@@ -90,25 +90,27 @@ class Scanner:
         return claimed_length(following) is not None
 
     def _large_record(self, start: int) -> list[Segment]:
-        """The pieces of the record at `start`, if it is valid and larger than a segment."""
+        """The segments of the record at `start`, if it is valid and too large for just one."""
         length = claimed_length(self._window.peek(start, HEADER))
         if length is None or not SEGMENT - OVERHEAD < length <= MAX_LENGTH:
             return []
         end = start + OVERHEAD + length
         if start < self._wary_until and not self._valid_end(start):
             return []
-        pieces, crc, footer, at = [], 0, b"", start
+        segments, crc, footer, at = [], 0, b"", start
         for chunk in self._window.chunks(start, end):
-            pieces.append(Segment(at, len(chunk), crc32c(chunk), b"", b""))
+            segments.append(Segment(at, len(chunk), crc32c(chunk), b"", b""))
             payload_end = max(0, end - FOOTER - at)
             crc = crc32c(chunk[HEADER if at == start else 0 : payload_end], crc)
             footer += chunk[payload_end:]
             at += len(chunk)
         if footer != masked(crc):
-            self._wary_until = end  # other false claims in this range must not each read it again
+            # Junk may hold many headers that claim this same range. Up to its end, each is now
+            # tried with the cheap `_valid_end` first, so that the range is not read once for each.
+            self._wary_until = end
             return []
-        pieces[0] = pieces[0]._replace(lengths=length.to_bytes(4, "little"), tags=footer[:1])
-        return pieces
+        segments[0] = segments[0]._replace(lengths=length.to_bytes(4, "little"), tags=footer[:1])
+        return segments
 
     # Resynchronising
 
@@ -142,7 +144,12 @@ class Scanner:
         return end
 
     def _past_bad_header(self, start: int, head: bytes) -> int:
-        """Find the record's end by its footer, so that records nested in it are not served."""
+        """Find the record's end by its footer, so that records nested in it are not served.
+
+        Half of the header may be intact, so the two lengths that it suggests are tried first.
+        Failing those, the end is looked for wherever a run of valid records breaks off, as far
+        as the credit for looking ahead lasts. With no matching footer, the next record wins.
+        """
         for length in surviving_lengths(head):
             end = start + OVERHEAD + length
             plausible = length <= LOOK_AHEAD or (self._source.size and self._is_boundary(end))
@@ -190,7 +197,7 @@ class Scanner:
         """The end of the adjacent valid records that start from `at` up to `stop`."""
         while at < stop:
             data = self._window.view(at, min(WINDOW, stop - at))
-            end = at + walk(data, stop - at)[0]
+            end = at + walk_records(data, stop - at)[0]
             if end == at and (end := self._valid_end(at) or at) == at:
                 break
             at = end

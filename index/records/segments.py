@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import NamedTuple
 
-from .framing import OVERHEAD
+from .framing import OVERHEAD, Bytes
+from .loops import crc32c
 from .window import WINDOW
 
 SEGMENT = WINDOW
@@ -46,11 +47,22 @@ class Skip(NamedTuple):
     filename: str = ""  # the record's file-name feature
 
 
+class Extent(NamedTuple):
+    """Where a segment is, and its checksum. That is all that a healthy read needs."""
+
+    offset: int
+    size: int
+    crc: int
+
+    def matches(self, data: Bytes) -> bool:
+        return len(data) == self.size and crc32c(data) == self.crc
+
+
 class Segment(NamedTuple):
     """Up to SEGMENT bytes under one checksum.
 
-    They are whole, adjacent, valid records, or else one piece of a larger record. Such a record's
-    length and tag stand in its first piece, and the later pieces have none.
+    They are whole, adjacent, valid records, or else a part of one *large record*, which is longer
+    than SEGMENT. Its length and tag stand in its first segment, and its later segments have none.
     """
 
     offset: int

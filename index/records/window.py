@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Protocol
 
-from .framing import POLYNOMIAL
+from .framing import POLYNOMIAL, Bytes
 from .loops import crc32c
 
 WINDOW = 1 << 20
 
 
-class Source(Protocol):
+class ByteSource(Protocol):
     """Bytes by offset: a file, an inflated stream or a pipe."""
 
     @property
@@ -22,14 +22,14 @@ class Source(Protocol):
         """Fill `buffer` from `offset`. The count is short only at the end."""
 
 
-def read(source: Source, offset: int, size: int) -> bytearray:
+def read(source: ByteSource, offset: int, size: int) -> bytearray:
     data = bytearray(size)
     del data[source.read_into(memoryview(data), offset) :]
     return data
 
 
 class Memory:
-    """A `Source` that is already in memory."""
+    """A `ByteSource` that is already in memory."""
 
     def __init__(self, data: bytes | bytearray) -> None:
         self._data = memoryview(data)
@@ -55,9 +55,9 @@ def gather(buffer: memoryview, offset: int, unit: int, block: Callable[[int], me
 
 
 class Blocks:
-    """A `Source` whose bytes are loaded a whole, aligned WINDOW at a time. It holds the last."""
+    """A `ByteSource` that is loaded in aligned blocks of WINDOW bytes. It holds the last one."""
 
-    def __init__(self, size: int, load: Callable[[int], bytes | bytearray]) -> None:
+    def __init__(self, size: int, load: Callable[[int], Bytes]) -> None:
         self.size = size
         self._load = load
         self._held = (-1, memoryview(b""))
@@ -75,7 +75,7 @@ class Blocks:
 class Window:
     """One reused buffer that slides over a source, reading each byte once when it moves forward."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ByteSource) -> None:
         self._source = source
         capacity = WINDOW + WINDOW // 4
         self._buffer = memoryview(bytearray(min(capacity, source.size or capacity)))

@@ -2,16 +2,16 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tfrecordfs.index.classify.names import join, split
-from tfrecordfs.index.dataset import Catalog, Dataset
+from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.records.framing import OVERHEAD
+from tfrecordfs.index.storage.rows import Row
 
 INFO = "dataset_info.json"
+LARGEST = 64 << 20
 
-_LARGEST = 64 << 20
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
@@ -24,32 +24,23 @@ def is_info(path: str) -> bool:
     return path == INFO or path.endswith("/" + INFO)
 
 
-def audit(dataset: Dataset, catalog: Catalog, path: str) -> Audit:
+def audit(path: str, content: bytes, rows: Mapping[str, Row]) -> Audit:
     """A file that is not what TFDS writes has nothing missing and nothing to correct."""
-    entries = catalog.entries
     try:
-        info = json.loads(dataset.read_sidecar(path, catalog.listing.files[path], _LARGEST))
+        info = json.loads(content)
         missing, changed = [], False
         for each, shards in _splits(info, split(path)[0]):
             key = _key(each, "shardLengths", "shard_lengths")
             stated = [int(length) for length in each[key]]
-            found = [e if (e := entries.get(shard)) and e.is_shard else None for shard in shards]
-            missing += [s for s, e, n in zip(shards, found, stated, strict=True) if n and not e]
-            counts = [entry.records if entry else 0 for entry in found]
+            found = [r if (r := rows.get(shard)) and r.is_shard else None for shard in shards]
+            missing += [s for s, r, n in zip(shards, found, stated, strict=True) if n and not r]
+            counts = [row.records if row else 0 for row in found]
             if counts != stated and any(found):
                 changed = True
                 each[key] = [str(count) for count in counts]
-                payloads = sum(e.kept - OVERHEAD * e.records for e in found if e)
+                payloads = sum(r.kept - OVERHEAD * r.records for r in found if r)
                 each[_key(each, "numBytes", "num_bytes")] = str(payloads)
-    except (
-        OSError,
-        ValueError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        RecursionError,
-        OverflowError,
-    ):
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
         return Audit([], None)
     return Audit(missing, json.dumps(info, indent=2).encode() + b"\n" if changed else None)
 

@@ -1,4 +1,4 @@
-"""What is kept of a file's `stat`. Times are in nanoseconds."""
+"""What is kept of a file's `stat`, and the test of whether it is still the same version."""
 
 import os
 from operator import attrgetter
@@ -9,7 +9,25 @@ _FIELDS = attrgetter(
 )
 
 
+class Signature(NamedTuple):
+    """What tells one version of a file from another, without reading it.
+
+    Not every field is always known. The index stores no inode number, and a published index is
+    used on copies with other mtimes. So compare signatures with `matches`, never with `==`.
+    """
+
+    size: int
+    mtime: int | None = None
+    inode: int | None = None
+
+    def matches(self, other: "Signature") -> bool:
+        """Whether the two agree in every field that both know."""
+        return all(a == b or a is None or b is None for a, b in zip(self, other, strict=True))
+
+
 class Stat(NamedTuple):
+    """Times are in nanoseconds."""
+
     size: int
     mtime: int
     inode: int
@@ -24,5 +42,5 @@ class Stat(NamedTuple):
         return tuple.__new__(cls, _FIELDS(st))
 
     @property
-    def version(self) -> tuple[int, int, int]:
-        return self.size, self.mtime, self.inode
+    def signature(self) -> Signature:
+        return Signature(self.size, self.mtime, self.inode)

@@ -5,28 +5,59 @@ import mmap
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
+from itertools import pairwise
+from typing import Any, TypeVar
 
 from tfrecordfs.index.records.window import WINDOW, Blocks
 
-from .attributes import Stat
+from .attributes import Signature, Stat
 
-PAUSES = (0.0, 0.05, 0.2, 0.75)  # seconds before each further attempt
+T = TypeVar("T")
+
+PAUSES = (0.0, 0.05, 0.2, 0.75)  # seconds to wait before each attempt
+ONCE = PAUSES[:1]
 SECTOR = 4096
 SUSPECT_MACHINE = "this machine's memory, or its mount of the source, is suspect"
 
+_RWF_NOWAIT = 8
 _MOST_BAD_SECTORS = 256
 _PROGRESS_STEP = 16 << 20
 _FILLER = b"\xa5"  # not zero, which could complete a record that can't in fact be read
 
 
-def attempts() -> Iterator[None]:
-    """The bounded back-off."""
-    for pause in PAUSES:
+def retry(
+    attempt: Callable[[], T],
+    file: "SourceFile | None" = None,
+    pauses: Sequence[float] = PAUSES,
+    is_final: Callable[[OSError], bool] = lambda error: False,
+) -> T:
+    """The one loop that retries reads. It calls `attempt` until that raises no OSError.
+
+    Between attempts, `file` is opened again in case its descriptor has gone stale. The last error
+    is raised when the pauses run out, or as soon as `is_final` says that waiting can't help.
+    """
+    for pause, following in pairwise([*pauses, None]):
         if pause:
             time.sleep(pause)
-        yield
+        try:
+            return attempt()
+        except OSError as error:
+            if file:
+                file.reopen()
+            if following is None or is_final(error):
+                raise
+    raise ValueError("no attempt was allowed")
+
+
+@cache
+def _preadv2() -> Any:
+    """From the C library, because `os.preadv` takes no flags in conda's builds of Python."""
+    from ctypes import CDLL
+
+    return getattr(CDLL(None), "preadv2", None)
 
 
 def open_regular(path: str) -> tuple[int, Stat]:
@@ -52,7 +83,7 @@ def open_regular(path: str) -> tuple[int, Stat]:
 
 
 class SourceFile:
-    """One open file, as a `Source` of the size it had when opened. Any thread may read."""
+    """One open file, as a `ByteSource` of the size it had when opened. Any thread may read."""
 
     def __init__(self, path: str, opened: tuple[int, Stat] | None = None) -> None:
         self.path = path
@@ -72,15 +103,25 @@ class SourceFile:
         return SourceFile(self.path, (os.dup(self.fd), self.stat))
 
     def changed(self) -> bool:
-        return Stat.of(os.fstat(self.fd))[:2] != self.stat[:2]
+        """Whether the file was written to since it was opened."""
+        now = os.fstat(self.fd)
+        return not self.stat.signature.matches(Signature(now.st_size, now.st_mtime_ns))
 
     def reopen(self) -> None:
         """Replace a descriptor that may have gone stale, if the path is still the same file."""
         with suppress(OSError), SourceFile(self.path) as again:
-            if again.stat.version == self.stat.version:
+            if again.stat.signature.matches(self.stat.signature):
                 os.dup2(again.fd, self.fd, inheritable=False)
 
-    def forget(self, offset: int = 0, size: int = 0) -> None:
+    def is_cached(self, offset: int) -> bool:
+        """Whether a byte is in the page cache. Network and FUSE filesystems always answer no."""
+        from ctypes import addressof, c_char, c_int64, c_size_t
+
+        byte, preadv2 = c_char(), _preadv2()
+        vector = (c_size_t * 2)(addressof(byte), 1)
+        return bool(preadv2 and preadv2(self.fd, vector, 1, c_int64(offset), _RWF_NOWAIT) == 1)
+
+    def drop_cached(self, offset: int = 0, size: int = 0) -> None:
         """Ask the kernel to drop its copy of a range, or of the whole file."""
         with suppress(OSError):
             os.posix_fadvise(self.fd, offset, size, os.POSIX_FADV_DONTNEED)
@@ -101,13 +142,13 @@ class SourceFile:
             direct = os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_DIRECT)
             try:
                 # Some FUSE filesystems open by path even so, which may be another file by now.
-                same = Stat.of(os.fstat(direct)).version == self.stat.version
+                same = Stat.of(os.fstat(direct)).signature.matches(self.stat.signature)
                 if same and os.preadv(direct, [aligned], offset - skip) >= skip + len(buffer):
                     buffer[:] = view[skip : skip + len(buffer)]
                     return len(buffer)
             finally:
                 os.close(direct)
-        self.forget(offset - skip, span)
+        self.drop_cached(offset - skip, span)
         return self.read_into(buffer, offset)
 
     def read_fresh(self, offset: int, size: int) -> bytes:
@@ -115,7 +156,10 @@ class SourceFile:
         return bytes(data[: self.read_fresh_into(data, offset)])
 
     def read_around_holes(self, offset: int, size: int) -> tuple[bytes, list[int]]:
-        """As much of a range as can be had, with filler for the rest, and where the filler is."""
+        """As much of a range as can be had, with filler for the rest, and where the filler is.
+
+        A range that fails is halved, down to single sectors, to find those that are bad.
+        """
         holes: list[int] = []
 
         def salvage(start: int, stop: int) -> bytes:
@@ -132,34 +176,35 @@ class SourceFile:
         return salvage(offset, offset + size), holes
 
 
-class Patient:
-    """A `Source` for the indexer. It tries again after errors, and steps over bad sectors.
+class RetryingReader:
+    """A `ByteSource` for the indexer. It tries again after errors, and steps over bad sectors.
 
-    A `doubting` one reads past the page cache, and believes only what it has read twice.
+    With `read_twice` it reads past the page cache, and believes only bytes that came back the same
+    twice. `healed` says afterwards whether something read badly, and `holes` where sectors are bad.
     """
 
     def __init__(
         self,
         file: SourceFile,
-        doubting: bool = False,
+        read_twice: bool = False,
         progress: Callable[[int], None] | None = None,
     ) -> None:
         self.size = file.size
         self.holes: set[int] = set()
         self.healed = False
         self._file = file
-        self._doubting = doubting
+        self._read_twice = read_twice
         self._progress = progress
-        self._untold = 0
+        self._unreported = 0
         self._blocks: Blocks | None = None
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         wanted = max(0, min(len(buffer), self.size - offset))
-        self._untold += wanted
-        if self._progress and self._untold >= _PROGRESS_STEP:
-            self._progress(self._untold)
-            self._untold = 0
-        if not self._doubting and not self.holes:
+        self._unreported += wanted
+        if self._progress and self._unreported >= _PROGRESS_STEP:
+            self._progress(self._unreported)
+            self._unreported = 0
+        if not self._read_twice and not self.holes:
             with suppress(OSError):
                 if self._file.read_into(buffer, offset) == wanted:
                     return wanted
@@ -169,27 +214,28 @@ class Patient:
 
     def _block(self, offset: int) -> bytes:
         size = min(WINDOW, self.size - offset)
-        failure = OSError(errno.EIO, "it reads differently every time")
-        seen: list[bytes] = []
-        known_bad = any(offset <= hole < offset + size for hole in self.holes)
-        for pause in () if known_bad else (0.0, *PAUSES):
-            time.sleep(pause)
+        readings: list[bytes] = []
+
+        def attempt() -> bytes:
             try:
-                data = self._file.read_fresh(offset, size)
-                if len(data) < size:
+                if len(data := self._file.read_fresh(offset, size)) < size:
                     raise OSError(errno.EIO, "it ends before its stated size")
-            except OSError as error:
-                failure, self.healed = error, True
-                self._file.reopen()
-                if self._file.changed():
-                    raise
-                continue
-            if not self._doubting or data in seen:
+            except OSError:
+                self.healed = True
+                raise
+            if not self._read_twice or data in readings:
                 return data
-            self.healed |= bool(seen)
-            seen.append(data)
-        if seen or failure.errno != errno.EIO:
-            raise failure
+            self.healed |= bool(readings)
+            readings.append(data)
+            raise OSError(errno.EIO, "it reads differently every time")
+
+        if not any(offset <= hole < offset + size for hole in self.holes):
+            try:
+                return retry(attempt, self._file, (0.0, *PAUSES), lambda _: self._file.changed())
+            except OSError as error:
+                # Only a steady EIO from an unchanged file looks like a bad sector.
+                if readings or error.errno != errno.EIO or self._file.changed():
+                    raise
         data, holes = self._file.read_around_holes(offset, size)
         self.holes.update(holes)
         if len(self.holes) > _MOST_BAD_SECTORS or len(self.holes) * SECTOR >= self.size:

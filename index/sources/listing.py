@@ -3,24 +3,24 @@
 import os
 import stat
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import compress
 from operator import not_
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.mounts import OUR_TYPE, mounts, within
+from tfrecordfs.index.base.mounts import OUR_TYPE, mounts
+from tfrecordfs.index.base.paths import join, within
 from tfrecordfs.index.base.table import Table
-from tfrecordfs.index.classify.names import join
-from tfrecordfs.index.records.loops import NATIVE, lstat_all
+from tfrecordfs.index.records.loops import NATIVE
 
 from .attributes import Stat
 from .tree import Tree, unusable_source
 
 MAX_DEPTH = 100
 
-_SHARE = 1000  # names for one thread at a time
+_NAMES_PER_CALL = 1000
 _THREADS = 4  # on a network filesystem they mostly wait, so this is not the number of cores
 _FIELDS, _MODE = len(Stat._fields), Stat._fields.index("mode")
 
@@ -33,16 +33,36 @@ class Listing(NamedTuple):
     children: dict[str, list[str]]  # the names of each folder's files and folders, sorted
     failures: dict[str, str]  # what could not be looked at, and why
 
+    def special_files(self) -> set[str]:
+        """FIFOs, sockets and devices."""
+        return self.files.where("mode", lambda mode: not stat.S_ISREG(mode))
 
-def walk(tree: Tree) -> Listing:
+
+def list_source(tree: Tree, only: Collection[str] | None = None) -> Listing:
+    """With `only`, just those files are looked at, and no folder is listed."""
     try:
-        if tree.only is None:
+        if only is None and tree.only is None:
             return _Walk(tree).run()
-        files = Table(Stat)
-        files[tree.only] = Stat.of(os.stat(tree.locate(tree.only)))
-        return Listing(files, {"": Stat.of(os.stat(tree.reach(tree.root)))}, {"": [tree.only]}, {})
+        return _list_files(tree, [tree.only] if tree.only else only or ())
     except OSError as error:
         raise unusable_source(tree.source, error) from None
+
+
+def _list_files(tree: Tree, paths: Collection[str]) -> Listing:
+    files, failures = {}, {}
+    for path in paths:
+        if path.partition("/")[0] in ("", "..") or (not tree.only and tree.excludes(path)):
+            continue
+        try:
+            if not stat.S_ISDIR((found := os.stat(tree.locate(path))).st_mode):
+                files[path] = Stat.of(found)
+        except OSError as error:
+            if tree.only:
+                raise
+            if not isinstance(error, FileNotFoundError):
+                failures[path] = cause_of(error)
+    top = Stat.of(os.stat(tree.reach(tree.root)))
+    return Listing(Table(Stat).changed(files), {"": top}, {"": sorted(files)}, failures)
 
 
 class _Walk:
@@ -52,12 +72,12 @@ class _Walk:
         self._hidden = (tree.hidden | views) - {tree.root}
         self._paths: list[str] = []
         self._columns = [array("Q") for _ in Stat._fields]
+        self._one_by_one: dict[str, Stat] = {}  # the files that the fast path left
         self._listing = Listing(Table(Stat), {}, {}, {})
 
     def run(self) -> Listing:
         self._descend("", self._tree.root, ())
-        files = Table(Stat, self._paths, self._columns)
-        files.update(self._listing.files)  # those that were looked at one by one
+        files = Table(Stat, self._paths, self._columns).changed(self._one_by_one)
         return self._listing._replace(files=files)
 
     def _descend(self, folder: str, real: str, above: tuple[str, ...]) -> None:
@@ -103,21 +123,26 @@ class _Walk:
             if stat.S_ISDIR(found.mode):
                 inner.append((name, target))
             else:
-                self._listing.files[prefix + name] = found
+                self._one_by_one[prefix + name] = found
                 files.append(name)
         return files, inner
 
     def _take_regular(self, fd: int, names: list[str]) -> tuple[list[str], list[str]]:
-        """The fast path. Returns the names that it took, and those that it left."""
+        """The fast path: add regular files straight to the columns, with no object for each.
+
+        Returns the names that it took, and those that it left.
+        """
+        if not NATIVE:
+            return [], names
         taken: list[str] = []
         left: list[str] = []
-        for share, stats in _lstat_in_shares(fd, names):
+        for some, stats in _lstat_many(fd, names):
             columns: list[Iterable[int]] = [stats[at::_FIELDS] for at in range(_FIELDS)]
             if all(regular := list(map(stat.S_ISREG, columns[_MODE]))):
-                taken += share
+                taken += some
             else:
-                taken += compress(share, regular)
-                left += compress(share, map(not_, regular))
+                taken += compress(some, regular)
+                left += compress(some, map(not_, regular))
                 columns = [compress(column, regular) for column in columns]
             for whole, part in zip(self._columns, columns, strict=True):
                 whole.extend(part)
@@ -131,20 +156,27 @@ class _Walk:
         return Stat.of(found), target
 
 
-def _lstat_in_shares(fd: int, names: list[str]) -> Iterator[tuple[list[str], "array[int]"]]:
-    def look(share: list[str]) -> tuple[list[str], "array[int]"]:
-        text = "\0".join(share)
-        # Made anew, the names lie in memory in their order, and every later pass is twice as fast.
+def _lstat_many(fd: int, names: list[str]) -> Iterator[tuple[list[str], "array[int]"]]:
+    """Yields some names at a time, with the fields of each one's `Stat` in one flat array.
+
+    All the fields are zero where `lstat` fails, or where a time does not fit in 64 bits.
+    """
+    from tfrecordfs.index.records._native import lstat_all
+
+    def look(some: list[str]) -> tuple[list[str], "array[int]"]:
+        text = "\0".join(some)
+        # Splitting makes new strings that lie side by side in memory, in sorted order. Every later
+        # pass over the names is then twice as fast.
         return text.split("\0"), array("Q", lstat_all(fd, os.fsencode(text)))
 
-    shares = [names[first : first + _SHARE] for first in range(0, len(names), _SHARE)]
-    results: Iterator[tuple[list[str], array[int]]] = map(look, shares)
+    calls = [names[at : at + _NAMES_PER_CALL] for at in range(0, len(names), _NAMES_PER_CALL)]
+    results: Iterator[tuple[list[str], array[int]]] = map(look, calls)
     with ExitStack() as threads:
-        if NATIVE and len(shares) > 1:  # threads of Python would only fight for the GIL
+        if len(calls) > 1:
             with suppress(RuntimeError):  # there is no pool once the main thread has ended
                 from concurrent.futures import ThreadPoolExecutor
 
-                pool = ThreadPoolExecutor(_THREADS, "walk")
+                pool = ThreadPoolExecutor(_THREADS, "lstat")
                 threads.callback(pool.shutdown, cancel_futures=True)
-                results = pool.map(look, shares)
+                results = pool.map(look, calls)
         yield from results

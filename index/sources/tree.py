@@ -14,7 +14,7 @@ from fnmatch import translate
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.mounts import within
+from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.base.text import quote
 
 _MAX_LINKS = 40
@@ -63,7 +63,7 @@ class Tree:
         return False
 
     def reach(self, real: str) -> str:
-        """A path by which this process, or a helper, opens what `real` is without our mount."""
+        """The path that opens `real` without going through our mount, here or in a helper."""
         if self.cover is None or not within(real, self.cover):
             return real
         return f"/proc/{os.getpid()}/fd/{self._beneath}/.{real[len(self.cover) :]}"

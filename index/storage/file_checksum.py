@@ -19,7 +19,7 @@ def append(path: str) -> None:
 
 
 def holds(fd: int) -> bool | None:
-    """None if the file has no seal."""
+    """Whether the checksum is right, or None if the file has none."""
     size = max(0, os.fstat(fd).st_size - _SIZE)
     block = os.pread(fd, _SIZE, size)
     return block == _block_for(fd, size) if block.startswith(_MAGIC) else None

@@ -1,133 +1,166 @@
-"""Where an index lives, and whether a folder may be used for one.
+"""The index folder: where it is, and whether a folder may be used for one.
 
 A marker file's *name* says that a folder is ours and in which format, so no damage to the content
-of a file can make a newer index or a stranger's folder look like something to rebuild.
+of a file can make a newer index or a stranger's folder look like something to rebuild. The marker
+holds the path of the source that the index was made for.
 """
 
+import fcntl
 import logging
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from tfrecordfs.index.base.cachedir import cache_folder, name_for
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
-from tfrecordfs.index.base.mounts import remote_type, within
+from tfrecordfs.index.base.mounts import remote_type
+from tfrecordfs.index.base.paths import open_private, within
 from tfrecordfs.index.base.text import quote
 
-from .database import DATA
+from .database import DATA, LOCK
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-WRITABLE, PUBLISHED = "index", "published"
+FORMAT = 2
+WORKING, PUBLISHED = "index", "published"  # the roles, as a marker's name has them
+DRAFT = ".draft-"  # the start of the name of a file that is still being written
 
 _MARKER = re.compile(r"tfrecordfs-(index|published)-(\d+)")
 
 
-class Location(NamedTuple):
-    folder: str
-    source: str
-    frozen: bool = False
+class Marker(NamedTuple):
+    format: int
+    role: str
+    path: str
 
-    @property
-    def marker(self) -> str:
-        return marker_path(self.folder, WRITABLE)
-
-    def prepare(self) -> None:
-        """Make the folder an index if it is new or empty, and refuse it if it is not ours."""
-        sort = sort_of(self.folder)
-        if self.frozen:
-            if sort != PUBLISHED or not os.path.exists(os.path.join(self.folder, DATA)):
-                advice = "Make one with `tfrecordfs publish SOURCE DEST`, and pass DEST to --index."
-                raise Error(self.folder, "this is not a published index", advice)
-        elif sort == PUBLISHED:
-            advice = "Add --frozen to use it, or `tfrecordfs publish` to bring it up to date."
-            raise Error(self.folder, "this index is published, and never changes", advice)
-        elif sort is None or not self._is_for_our_source():
-            try:
-                os.makedirs(self.folder, 0o700, exist_ok=True)
-                with open(self.marker, "wb", opener=private) as marker:
-                    marker.write(os.fsencode(self.source))
-            except OSError as error:
-                cause = f"can't make an index here: {cause_of(error)}"
-                raise Error(self.folder, cause, "Choose another folder with --index.") from None
-
-    def _is_for_our_source(self) -> bool:
-        """Files of two sources can agree in name, size and mtime, so rows never pass between."""
-        if (owner := owner_of(self.marker)) in ("", self.source):
-            return True
-        if os.path.lexists(owner):
-            cause = f"this is the index of another source, {quote(owner)}"
-            raise Error(self.folder, cause, "It was left alone. Give each source its own --index.")
-        log.warning(
-            "The index in %s was made for a path that is gone; rebuilding it.", quote(self.folder)
-        )
-        remove_database(self.folder)
-        return False
+    def source(self) -> str:
+        with open(self.path, "rb") as file:
+            return os.fsdecode(file.read(1 << 16))
 
 
-def remove_database(folder: str) -> None:
-    """Processes that have it open keep what they have."""
-    for name in (DATA, "lock.mdb"):
-        with suppress(FileNotFoundError):
-            os.unlink(os.path.join(folder, name))
+def marker_path(folder: str, role: str, number: int = FORMAT) -> str:
+    return os.path.join(folder, f"tfrecordfs-{role}-{number}")
 
 
-def private(path: str, flags: int) -> int:
-    """An `opener` for files that only their owner may read."""
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+def find_marker(folder: str) -> Marker | None:
+    """None for a folder that is missing or empty. Raises Error for one that we must not touch.
 
-
-def marker_path(folder: str, sort: str) -> str:
-    return os.path.join(folder, f"tfrecordfs-{sort}-{FORMAT}")
-
-
-def owner_of(marker: str) -> str:
-    """The source that an index was made for."""
-    with open(marker, "rb") as file:
-        return os.fsdecode(file.read(1 << 16))
-
-
-def sort_of(folder: str) -> str | None:
-    """WRITABLE, PUBLISHED, or None for a folder that is missing or empty."""
+    An upgrade that was interrupted leaves two markers, and then the older one counts.
+    """
     advice = "It was left alone. Choose a new or empty folder."
     try:
-        names = [name for name in os.listdir(folder) if name != "lost+found"]
+        names = [name for name in os.listdir(folder) if not name.startswith(("lost+found", DRAFT))]
     except FileNotFoundError:
         return None
     except OSError as error:
         raise Error(folder, f"can't use it for an index: {cause_of(error)}", advice) from None
-    markers = [match for name in names if (match := _MARKER.fullmatch(name))]
+    matches = filter(None, map(_MARKER.fullmatch, names))
+    markers = [Marker(int(each[2]), each[1], os.path.join(folder, each[0])) for each in matches]
     if names and not markers:
         raise Error(folder, "this folder holds something other than a tfrecordfs index", advice)
-    for marker in markers:
-        if int(marker[2]) > FORMAT:
-            cause = f"this index has format {marker[2]}, and this tfrecordfs reads up to {FORMAT}"
-            advice = "It was left alone. Upgrade tfrecordfs, or choose another folder with --index."
-            raise Error(folder, cause, advice)
-    return markers[0][1] if markers else None
+    if markers and (newest := max(markers).format) > FORMAT:
+        cause = f"this index has format {newest}, and this tfrecordfs reads up to {FORMAT}"
+        advice = "It was left alone. Upgrade tfrecordfs, or choose another folder with --index."
+        raise Error(folder, cause, advice)
+    return min(markers, default=None)
 
 
-def locate(source: str, index: str | None, frozen: bool, mountpoint: str | None) -> Location:
-    """The index for a source, given by its real path."""
+def working_folder(source: str, index: str | None, mountpoint: str | None) -> str:
+    """Where the working index of a source goes. `source` is its real path."""
     if index is None:
-        if frozen:
-            advice = "Pass the folder that `tfrecordfs publish` wrote to --index."
-            raise UsageError(None, "--frozen needs a published index", advice)
-        cache = cache_folder(source, mountpoint or source)
-        return Location(os.path.join(cache, name_for(source)), source)
+        return os.path.join(cache_folder(source, mountpoint or source), name_for(source))
     folder = os.path.realpath(index)
-    if not frozen:
-        refuse_inside(source, folder, "the index")
-        if remote := remote_type(folder):
-            log.warning(
-                "%s is on %s, where LMDB's locks may not work. Use it from one host only, "
-                "or share an index with `tfrecordfs publish`.",
-                quote(folder),
-                remote,
-            )
-    return Location(folder, source, frozen)
+    refuse_inside(source, folder, "the index")
+    if remote := remote_type(folder):
+        log.warning(
+            "%s is on %s, where LMDB's locks may not work. Use it from one host only, "
+            "or share an index with `tfrecordfs publish`.",
+            quote(folder),
+            remote,
+        )
+    return folder
+
+
+def prepare_working(folder: str, source: str) -> str:
+    """Make the folder a working index if it is new or empty. Returns the path of its marker."""
+    marker = find_marker(folder)
+    if marker and marker.role == PUBLISHED:
+        raise never_changes(folder)
+    with refusals(folder, "can't make an index here"):
+        if marker is None:
+            os.makedirs(folder, 0o700, exist_ok=True)
+            _write_marker(marker_path(folder, WORKING), source)
+        else:
+            with suppress(FileNotFoundError):  # another process has just upgraded it
+                _claim(folder, marker, source)
+    return marker_path(folder, WORKING)
+
+
+def _claim(folder: str, marker: Marker, source: str) -> None:
+    """Files of two sources can agree in name, size and mtime, so rows never pass between them."""
+    if (owner := marker.source()) in ("", source):
+        return
+    if os.path.lexists(owner):
+        cause = f"this is the index of another source, {quote(owner)}"
+        raise Error(folder, cause, "It was left alone. Give each source its own --index.")
+    log.warning(
+        "The index in %s was made for a path that is gone; rebuilding it. It is kept as %s.",
+        quote(folder),
+        quote(set_aside(folder, "previous")),
+    )
+    _write_marker(marker.path, source)
+
+
+def _write_marker(path: str, source: str) -> None:
+    with open(path, "wb", opener=open_private) as marker:
+        marker.write(os.fsencode(source))
+
+
+def require_published(folder: str) -> None:
+    marker = find_marker(folder)
+    if not (marker and marker.role == PUBLISHED and os.path.exists(os.path.join(folder, DATA))):
+        advice = "Make one with `tfrecordfs publish SOURCE DEST`, and pass DEST to --index."
+        raise Error(folder, "this is not a published index", advice)
+
+
+def never_changes(folder: str) -> Error:
+    advice = "Add --frozen to use it, or `tfrecordfs publish` to bring it up to date."
+    return Error(folder, "this index is published, and never changes", advice)
+
+
+def set_aside(folder: str, why: str) -> str:
+    """Rename the file, over any that was set aside for the same reason. Returns its new path.
+
+    Processes that have it open keep what they have.
+    """
+    kept = os.path.join(folder, f"{DATA}.{why}")
+    with suppress(FileNotFoundError):
+        os.unlink(os.path.join(folder, LOCK))
+    with suppress(FileNotFoundError):
+        os.replace(os.path.join(folder, DATA), kept)
+    return kept
+
+
+@contextmanager
+def locked(folder: str) -> Iterator[None]:
+    """Held while the file or the marker of a working index is being replaced."""
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def refusals(folder: str, what: str = "can't use the index") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "Check its space and permissions, or choose another folder with --index."
+        raise Error(folder, f"{what}: {cause_of(error)}", advice) from None
 
 
 def refuse_inside(source: str, path: str, what: str) -> None:

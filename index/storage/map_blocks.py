@@ -1,6 +1,8 @@
-"""Pages: a bounded stretch of one shard's segments and skips, packed for the index.
+"""Map blocks: a bounded stretch of one shard's segments and skips, packed for the index.
 
-A page is immutable and named by the digest of its content. docs/index-format.md has the layout.
+A map block is immutable and is named by the digest of its content, so scanning the same bytes again
+gives the same blocks back. docs/index-format.md has the layout. Each decoder here raises
+`Malformed` for what `encode` can't have written.
 """
 
 import json
@@ -13,9 +15,9 @@ from typing import NamedTuple
 from isal import isal_zlib
 
 from tfrecordfs.index.records.framing import OVERHEAD
-from tfrecordfs.index.records.segments import SEGMENT, Reason, Segment, Skip, u32s
+from tfrecordfs.index.records.segments import SEGMENT, Extent, Reason, Segment, Skip, u32s
 
-DIGEST = 24  # hexadecimal digits
+from .rows import NAME_DIGITS, Malformed, Row
 
 _MOST_ITEMS = 10_000
 _MOST_RECORDS = 1 << 20
@@ -23,53 +25,46 @@ _LARGEST_SECTION = 64 << 20
 _SECTIONS = struct.Struct("<III")
 
 
-class Page(NamedTuple):
+class MapBlock(NamedTuple):
     name: str
     data: bytes
 
     @classmethod
-    def of(cls, data: bytes, content: Iterable[bytes] = ()) -> "Page":
-        digest = blake2b(digest_size=DIGEST // 2)
+    def of(cls, data: bytes, content: Iterable[bytes] = ()) -> "MapBlock":
+        digest = blake2b(digest_size=NAME_DIGITS // 2)
         for part in content or [data]:
             digest.update(len(part).to_bytes(4, "little"))
             digest.update(part)
         return cls(digest.hexdigest(), data)
 
 
-class Extent(NamedTuple):
-    """A segment without its records, which is all that an ordinary read needs."""
-
-    offset: int
-    size: int
-    crc: int
-    records: int
+# A job calls this with each map block that it finishes, and with counts of bytes done.
+Emit = Callable[[MapBlock | int], None]
+# Fetches one of a item's map blocks by name.
+BlockReader = Callable[[Row, str], bytes]
 
 
-class Totals(NamedTuple):
-    """What a run of pages adds up to."""
+class MapTotals(NamedTuple):
+    """What a run of map blocks adds up to."""
 
-    pages: str = ""  # their names, run together
+    map_blocks: str = ""  # their names, run together
     records: int = 0
     kept: int = 0  # bytes of the valid records, with their framing
     skips: int = 0
 
-    def plus(self, other: "Totals") -> "Totals":
-        return Totals(
-            self.pages + other.pages,
+    def plus(self, other: "MapTotals") -> "MapTotals":
+        return MapTotals(
+            self.map_blocks + other.map_blocks,
             self.records + other.records,
             self.kept + other.kept,
             self.skips + other.skips,
         )
 
 
-def page_names(pages: str) -> list[str]:
-    return [pages[at : at + DIGEST] for at in range(0, len(pages), DIGEST)]
-
-
-def paginate(items: Iterable[Segment | Skip], emit: Callable[[Page], None]) -> Totals:
-    """Pack segments and skips into pages, handing each over as it fills."""
-    totals = Totals()
-    remaining = iter(items)
+def pack_all(found: Iterable[Segment | Skip], emit: Callable[[MapBlock], None]) -> MapTotals:
+    """Pack segments and skips into map blocks, handing each over as it fills."""
+    totals = MapTotals()
+    remaining = iter(found)
     while True:
         segments: list[Segment] = []
         skips: list[Skip] = []
@@ -84,57 +79,57 @@ def paginate(items: Iterable[Segment | Skip], emit: Callable[[Page], None]) -> T
                 break
         if not segments and not skips:
             return totals
-        page = encode(segments, skips)
-        emit(page)
+        block = encode(segments, skips)
+        emit(block)
         kept = sum(segment.size for segment in segments)
-        totals = totals.plus(Totals(page.name, records, kept, len(skips)))
+        totals = totals.plus(MapTotals(block.name, records, kept, len(skips)))
 
 
-def encode(segments: list[Segment], skips: list[Skip]) -> Page:
-    rows, end = [], 0
+def encode(segments: list[Segment], skips: list[Skip]) -> MapBlock:
+    items, end = [], 0
     for offset, size, crc, _, tags in segments:
-        rows.append(struct.pack("<QIII", offset - end, size, crc, len(tags)))
+        items.append(struct.pack("<QIII", offset - end, size, crc, len(tags)))
         end = offset + size
     sections = [
-        _planes(b"".join(rows), 20),
-        _planes(b"".join(segment.lengths for segment in segments), 4, trim=True),
+        _to_planes(b"".join(items), 20),
+        _to_planes(b"".join(segment.lengths for segment in segments), 4, trim=True),
         json.dumps(skips, separators=(",", ":")).encode() if skips else b"",
     ]
     tags = b"".join(segment.tags for segment in segments)
     packed = [isal_zlib.compress(part, 1, -15) if part else b"" for part in sections]
     data = b"".join([_SECTIONS.pack(*map(len, packed)), *packed, tags])
     # Compressors differ between machines, so the name comes from what was compressed.
-    return Page.of(data, [*sections, tags])
+    return MapBlock.of(data, [*sections, tags])
 
 
-def extents(data: bytes) -> list[Extent]:
-    """Like each decoder here, raises ValueError for what `encode` can't have written."""
+def extents(data: bytes) -> list[tuple[Extent, int]]:
+    """Each segment's extent, and how many records start in it."""
     found, end = [], 0
-    for gap, size, crc, records in struct.iter_unpack("<QIII", _rows(_section(data, 0), 20)):
+    for gap, size, crc, records in struct.iter_unpack("<QIII", _from_planes(_section(data, 0), 20)):
         if not 0 < size <= SEGMENT or end + gap >> 62:
-            raise ValueError("impossible segment")
-        found.append(Extent(end + gap, size, crc, records))
+            raise Malformed("impossible segment")
+        found.append((Extent(end + gap, size, crc), records))
         end += gap + size
     return found
 
 
 def extents_only(data: bytes) -> bytes:
-    """As much of a page as `extents` needs."""
+    """As much of a block as `extents` needs."""
     return data[: _bounds(data)[1]]
 
 
 def segments(data: bytes) -> list[Segment]:
     table = extents(data)
     tags = data[_bounds(data)[-1] :]
-    lengths = _rows(_section(data, 1).ljust(4 * len(tags), b"\0"), 4)
-    firsts = [0, *accumulate(extent.records for extent in table)]
+    lengths = _from_planes(_section(data, 1).ljust(4 * len(tags), b"\0"), 4)
+    firsts = [0, *accumulate(count for _, count in table)]
     if not len(lengths) == 4 * len(tags) == 4 * firsts[-1]:
-        raise ValueError("record counts disagree")
+        raise Malformed("record counts disagree")
     found = []
-    for (offset, size, crc, count), first in zip(table, firsts, strict=False):
+    for ((offset, size, crc), count), first in zip(table, firsts, strict=False):
         own = lengths[4 * first : 4 * (first + count)]
         if count > 1 and sum(u32s(own)) + count * OVERHEAD != size:
-            raise ValueError("lengths disagree with their segment")
+            raise Malformed("lengths disagree with their segment")
         found.append(Segment(offset, size, crc, own, tags[first : first + count]))
     return found
 
@@ -144,14 +139,14 @@ def skips(data: bytes) -> list[Skip]:
     try:
         for offset, length, reason, *rest in json.loads(_section(data, 2) or "[]"):
             found.append(Skip(int(offset), int(length), Reason(reason), *rest))
-    except (TypeError, OverflowError, RecursionError) as error:
-        raise ValueError("malformed skips") from error
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise Malformed("malformed skips") from error
     return found
 
 
 def _bounds(data: bytes) -> list[int]:
     if len(data) < _SECTIONS.size:
-        raise ValueError("short page")
+        raise Malformed("short block")
     return list(accumulate(_SECTIONS.unpack_from(data), initial=_SECTIONS.size))
 
 
@@ -163,28 +158,28 @@ def _section(data: bytes, number: int) -> bytes:
     try:
         section = inflater.decompress(data[start:stop], _LARGEST_SECTION)
     except isal_zlib.error as error:  # type: ignore[misc]  # its stub has an instance
-        raise ValueError("section does not inflate") from error
+        raise Malformed("section does not inflate") from error
     if not inflater.eof:
-        raise ValueError("section is cut short or too large")
+        raise Malformed("section is cut short or too large")
     return section
 
 
-def _planes(rows: bytes, width: int, trim: bool = False) -> bytes:
-    """Every row's first byte, then every row's second, and so on: like bytes deflate well.
+def _to_planes(items: bytes, width: int, trim: bool = False) -> bytes:
+    """Every item's first byte, then every item's second, and so on: like bytes deflate well.
 
     `trim` leaves off the last planes while they are all zero.
     """
-    planes = [rows[at::width] for at in range(width)]
+    planes = [items[at::width] for at in range(width)]
     while trim and planes and planes[-1] == bytes(len(planes[-1])):
         planes.pop()
     return b"".join(planes)
 
 
-def _rows(planes: bytes, width: int) -> bytes:
+def _from_planes(planes: bytes, width: int) -> bytes:
     count, rest = divmod(len(planes), width)
     if rest:
-        raise ValueError("partial row")
-    rows = bytearray(len(planes))
+        raise Malformed("partial item")
+    items = bytearray(len(planes))
     for at in range(width):
-        rows[at::width] = planes[at * count : (at + 1) * count]
-    return bytes(rows)
+        items[at::width] = planes[at * count : (at + 1) * count]
+    return bytes(items)

@@ -1,48 +1,68 @@
 """Writes an immutable copy of an index, for mounts that must never scan or lock."""
 
+import errno
 import logging
 import os
-import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.index.dataset import Catalog, Dataset
 
 from .database import DATA
-from .location import PUBLISHED, WRITABLE, marker_path, owner_of, refuse_inside, sort_of
+from .location import DRAFT, FORMAT, PUBLISHED, WORKING, find_marker, marker_path, refuse_inside
+from .rows import Value
+from .stores import WorkingStore
 
 log = logging.getLogger(__name__)
 
 
-def check_destination(dataset: Dataset, folder: str) -> None:
-    real, working = os.path.realpath(folder), dataset.store.location
-    refuse_inside(dataset.tree.source, real, "a published index")
-    if sort_of(folder) == WRITABLE or (working and working.folder == real):
+def check_destination(folder: str, source: str, working_folder: str | None) -> None:
+    real = os.path.realpath(folder)
+    refuse_inside(source, real, "a published index")
+    marker = find_marker(folder)
+    if real == working_folder or (marker and marker.role == WORKING):
         raise Error(folder, "this is a working index", "Publish to a new or empty folder.")
     with suppress(OSError):
-        if (owner := owner_of(marker_path(folder, PUBLISHED))) not in ("", dataset.tree.source):
+        if marker and (owner := marker.source()) not in ("", source):
             log.warning("Replacing the index of %s in %s.", quote(owner), quote(folder))
 
 
-def publish(dataset: Dataset, catalog: Catalog, folder: str) -> int:
-    """Returns the size of the copy. Mounts that have the old one open keep it."""
-    checked = catalog.entries.rows(catalog.entries.where("basis"))
-    entries = [e for e in (*catalog.unchecked.every(), *checked) if e.is_shard or e.kind == "other"]
+def publish(
+    folder: str,
+    source: str,
+    store: WorkingStore,
+    values: Sequence[Value],
+    scan_again: Callable[[str], object],
+) -> int:
+    """Returns the size of the copy. `scan_again` brings back map blocks that `store` has lost.
+
+    Mounts that have the old file open keep it. The new marker comes after the file is written and
+    before it is in place. So an older release can use its index until then, and never sees ours.
+    """
+    import tempfile
+
     folder = os.path.realpath(folder)
     draft = None
     try:
         if not os.path.isdir(folder):
             os.makedirs(folder)
             os.chmod(folder, 0o755)
-        with open(marker_path(folder, PUBLISHED), "wb") as marker:
-            marker.write(os.fsencode(dataset.tree.source))
-        fd, draft = tempfile.mkstemp(prefix=".draft-", dir=folder)
+        fd, draft = tempfile.mkstemp(prefix=DRAFT, dir=folder)
         os.close(fd)
-        dataset.store.copy(draft, entries)
+        if lacking := store.copy(draft, values):
+            for path in lacking:
+                scan_again(path)
+            if store.copy(draft, values):
+                raise OSError(errno.ESTALE, "the source changed meanwhile")
         os.chmod(draft, 0o444)
         size = os.path.getsize(draft)
+        with open(marker_path(folder, PUBLISHED), "wb") as marker:
+            marker.write(os.fsencode(source))
         os.replace(draft, os.path.join(folder, DATA))
+        for older in range(1, FORMAT):
+            with suppress(FileNotFoundError):
+                os.unlink(marker_path(folder, PUBLISHED, older))
     except (OSError, Error) as error:
         cause = error.cause if isinstance(error, Error) else cause_of(error)
         advice = "Check the folder's space and permissions. An earlier copy there is untouched."

@@ -1,95 +1,165 @@
-"""The index's row for one file."""
+"""The values that the index stores about a file, and their encoding.
+
+Each is stored as a JSON object without the fields that have their defaults. A reader fills in the
+defaults and ignores the keys that it does not know. So **to add a stored field, add it here with a
+default**: indexes that lack it still open, and so do newer ones in this release. A field's type is
+str, int or bool, and its name is its key, so it must never be renamed.
+"""
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+import sys
+import time
+from collections.abc import Iterable
+from itertools import repeat
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from .map_blocks import Totals
+from tfrecordfs.index.base.errors import IndexDamaged
+from tfrecordfs.index.base.table import Table, compact
+from tfrecordfs.index.records.inflate import Encoding
 
-Encoding = Literal["none", "gzip", "zlib"]
-Kind = Literal["shard", "unusable", "other", "unreadable", "unindexed", "partial"]
-
-
-def outward(encoding: Encoding, expected: Encoding) -> Encoding:
-    """What a shard's readers take it for."""
-    return expected if encoding == "none" else encoding
+NAME_DIGITS = 24  # the length of a map block's name, in hexadecimal
 
 
-class Entry(NamedTuple):
-    """`kind` is one of:
+class Row(NamedTuple):
+    """What a finished scan found in one version of a file.
 
-    shard       holds a valid record
-    unusable    is named like a shard and holds none; served as an empty shard
-    other       anything else; passed through
-    unreadable  the system would not give us its bytes; left out, and never stored
-    unindexed   is not as a frozen index describes it; left out, and never stored
-    partial     a shard whose scan was interrupted at `scanned`; never served
+    A "shard" holds a valid record. An "unusable" file is named like a shard and holds none, so it
+    is served as an empty shard. Any "other" file is passed through.
     """
 
     path: str
     size: int
     mtime: int
-    kind: Kind
-    content: str = ""  # a key of `sniff.CONTENTS`, for a file that is not simply a shard
+    kind: Literal["shard", "unusable", "other"]
+    content: str = ""  # for a file that is no shard: what it is, as a key of `DIAGNOSES`
     encoding: Encoding = "none"
-    pages: str = ""
-    records: int = 0  # for an offset index: its lines
-    kept: int = 0  # for an offset index: the size of the shard that it describes
+    expected: Encoding = "none"  # for plain records found in a ruined stream: the stream's encoding
+    map_blocks: str = ""  # their names, run together
+    records: int = 0
+    kept: int = 0  # bytes of the valid records, with their framing and after inflating
     skips: int = 0
     lost: int = 0  # bytes of the file; in proportion, for bytes that were skipped after inflating
-    blocks: str = ""  # compressed shards: the page with a CRC for each MiB of the file
+    file_crcs: str = ""  # compressed shards: the map block with a CRC for each MiB of the file
     members: int = 0  # compressed shards: how many, or 0 if the compression itself is damaged
-    expected: Encoding = "none"  # for records that lay bare in a ruined stream: what it was
-    note: str = ""
-    scanned: int = 0
-    basis: str = ""  # after content checks: the digest of the pages that were checked
+    listed_records: int = 0  # offset indexes: how many records they list
+    listed_bytes: int = 0  # offset indexes: where the last of those records ends
     retry: bool = False  # parts could not be read, so the next run tries again
-    verified: int = 0  # when the scan ended, in milliseconds of Unix time
-
-    @property
-    def totals(self) -> Totals:
-        return Totals(self.pages, self.records, self.kept, self.skips)
-
-    def with_totals(self, totals: Totals) -> "Entry":
-        return self._replace(
-            pages=totals.pages, records=totals.records, kept=totals.kept, skips=totals.skips
-        )
+    verified: int = 0  # when the scan began, in milliseconds of Unix time
 
     @property
     def is_shard(self) -> bool:
         """Whether readers meet it as a shard, even an empty one."""
-        return self.kind in ("shard", "unusable")
+        return self.kind != "other"
 
     @property
     def outward_encoding(self) -> Encoding:
-        return outward(self.encoding, self.expected)
+        """The encoding that the shard's readers expect."""
+        return self.expected if self.encoding == "none" else self.encoding
 
     @property
     def intact(self) -> bool:
-        """Whether the file can be served as it is."""
+        """Whether the file can be served as it is: nothing skipped, and at most one member."""
         return self.kind == "shard" and not self.skips and self.members == (self.encoding != "none")
 
-    def same_content(self, other: "Entry") -> bool:
-        return self[:-1] == other[:-1]  # all but `verified`
-
-    def encode(self) -> bytes:
-        return json.dumps(self, separators=(",", ":")).encode()
+    def same_content(self, other: "Row") -> bool:
+        """Whether the two differ only in when they were made."""
+        return self._replace(verified=other.verified) == other
 
 
-TYPES = tuple(map(type, Entry("", 0, 0, "other")))
+class Checkpoint(NamedTuple):
+    """A plain shard whose scan has got as far as `scanned`. The rest is as in `Row`, so far."""
+
+    path: str
+    size: int
+    mtime: int
+    scanned: int = 0
+    content: str = ""  # what the file is, should it turn out to have no records
+    expected: Encoding = "none"
+    map_blocks: str = ""
+    records: int = 0
+    kept: int = 0
+    skips: int = 0
+    retry: bool = False
+    verified: int = 0
 
 
-def decode(rows: Sequence[bytes]) -> list[Entry]:
-    """Raises ValueError for what `Entry.encode` can't have written."""
-    found = parse_array(b"[%b]" % b",".join(rows))
-    if any(type(row) is not list or tuple(map(type, row)) != TYPES for row in found):
-        raise ValueError("wrong fields")
-    return [tuple.__new__(Entry, row) for row in found]
+class CheckResult(NamedTuple):
+    """What one set of content checks left of a shard."""
+
+    path: str
+    basis: str  # the digest of the row that was checked; the result holds for no other
+    map_blocks: str = ""
+    records: int = 0
+    kept: int = 0
+    skips: int = 0
+    lost: int = 0
+    keys_seen: str = ""  # if every record failed: the feature keys that they do have
+
+    def applied_to(self, row: Row) -> Row:
+        fields = self._asdict()
+        return row._replace(**{name: fields[name] for name in fields.keys() & row._fields})
 
 
-def parse_array(data: bytes) -> list[Any]:
-    with suppress(RecursionError):
-        if isinstance(found := json.loads(data), list):
-            return found
-    raise ValueError("not a row")
+class SuspectMark(NamedTuple):
+    """A reader found damage. The shard is scanned again unless its last scan began after `time`."""
+
+    path: str
+    time: int
+
+
+Value = Row | Checkpoint | CheckResult | SuspectMark
+V = TypeVar("V", Row, Checkpoint, CheckResult, SuspectMark)
+
+
+class Malformed(IndexDamaged):
+    """A value passed its checksum, and still makes no sense."""
+
+    def __init__(self, detail: str) -> None:
+        advice = "Run the command with --rescan, or `tfrecordfs publish --rescan` for --frozen."
+        super().__init__(None, f"the index is damaged ({detail})", advice)
+        self.args = (detail,)  # so that it can be pickled
+
+
+def now() -> int:
+    """The time, as stored values have it."""
+    return time.time_ns() // 1_000_000
+
+
+def block_names(joined: str) -> list[str]:
+    return [joined[at : at + NAME_DIGITS] for at in range(0, len(joined), NAME_DIGITS)]
+
+
+def blocks_named_by(fields: dict[str, Any]) -> list[str]:
+    """Every map block that a stored value needs. Those that no value needs are deleted."""
+    return block_names(fields.get("map_blocks", "") + fields.get("file_crcs", ""))
+
+
+def encode(value: Value) -> bytes:
+    defaults = value._field_defaults
+    fields = {name: each for name, each in value._asdict().items() if each != defaults.get(name)}
+    return json.dumps(fields, separators=(",", ":")).encode()
+
+
+def decode(kind: type[V], groups: Iterable[list[dict[str, Any]]]) -> Table[V]:
+    """A table of parsed JSON objects. They come in groups so that few are in memory at once."""
+    columns: dict[str, list[Any]] = {name: [] for name in kind._fields}
+    for group in groups:
+        for name, column in columns.items():
+            default = kind._field_defaults.get(name)
+            column.extend(map(dict.get, group, repeat(name), repeat(default)))
+    try:
+        checked = [_checked(kind.__annotations__[f], columns.pop(f)) for f in kind._fields]
+        return Table(kind, checked[0], checked)
+    except (TypeError, ValueError) as error:
+        raise Malformed(str(error)) from None
+
+
+def _checked(annotation: object, column: list[Any]) -> Any:
+    """The column in its smallest form, if its values have the field's type."""
+    distinct = set(column)
+    if set(map(type, distinct)) - {annotation if annotation in (int, bool) else str}:
+        raise TypeError("a field is missing, or has the wrong type")
+    if annotation is int:
+        return compact(column)
+    repeats = annotation is not bool and len(distinct) < len(column) // 2
+    return list(map(sys.intern, column)) if repeats else column

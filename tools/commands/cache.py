@@ -13,7 +13,8 @@ from typing import NamedTuple
 from tfrecordfs.index.base.cachedir import cache_candidates, is_ours
 from tfrecordfs.index.base.errors import Error, UsageError
 from tfrecordfs.index.base.text import amount, quote
-from tfrecordfs.index.storage.location import WRITABLE, marker_path
+from tfrecordfs.index.storage.location import WORKING, find_marker
+from tfrecordfs.tools.settings import Settings
 
 
 class _Cached(NamedTuple):
@@ -23,18 +24,20 @@ class _Cached(NamedTuple):
     modified: int
 
 
-def _cached() -> Iterator[_Cached]:
+def _cached() -> Iterator[tuple[_Cached, str]]:
+    """Each index, with its marker."""
     for folder in filter(is_ours, cache_candidates()):
         for name in sorted(os.listdir(folder)):
             index = os.path.join(folder, name)
-            with suppress(OSError), open(marker_path(index, WRITABLE), "rb") as marker:
-                files = [os.stat(os.path.join(index, file)) for file in os.listdir(index)]
-                size, modified = sum(f.st_size for f in files), max(f.st_mtime for f in files)
-                yield _Cached(os.fsdecode(marker.read()), index, size, int(modified))
+            with suppress(OSError, Error):
+                if (marker := find_marker(index)) and marker.role == WORKING:
+                    files = [os.stat(os.path.join(index, file)) for file in os.listdir(index)]
+                    size, modified = sum(f.st_size for f in files), max(f.st_mtime for f in files)
+                    yield _Cached(marker.source(), index, size, int(modified)), marker.path
 
 
-def cache(args: Namespace) -> None:
-    found = list(_cached())
+def cache(args: Namespace, settings: Settings) -> None:
+    found = dict(_cached())
     if args.choice == "remove":
         _remove(found, args)
     elif args.source or args.all or args.gone:
@@ -50,7 +53,7 @@ def cache(args: Namespace) -> None:
             print("There are no cached indexes.")
 
 
-def _remove(found: list[_Cached], args: Namespace) -> None:
+def _remove(found: dict[_Cached, str], args: Namespace) -> None:
     if not (args.source or args.all or args.gone):
         raise UsageError(None, "nothing to remove was named", "Give a source, --gone or --all.")
     named = {os.path.realpath(source) for source in args.source}
@@ -60,7 +63,7 @@ def _remove(found: list[_Cached], args: Namespace) -> None:
         is_named = os.path.realpath(each.source) in named
         if not (is_named or args.all or (args.gone and not os.path.exists(each.source))):
             continue
-        with open(marker_path(each.folder, WRITABLE), "rb") as marker:
+        with open(found[each], "rb") as marker:
             try:
                 fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(each.folder)

@@ -9,33 +9,34 @@ from collections.abc import Callable
 from tfrecordfs.index.base.cachedir import cache_folder
 from tfrecordfs.index.base.errors import Error, FuseUnavailable, cause_of
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.index.records import loops as kernel
+from tfrecordfs.index.records import loops
 from tfrecordfs.index.records.framing import frame
 from tfrecordfs.tools import api
 from tfrecordfs.tools.output.render import Terminal
-from tfrecordfs.vfs.fuse import requirements as binding
+from tfrecordfs.tools.settings import Settings
+from tfrecordfs.vfs.fuse import libfuse, requirements
 
 
 def _device() -> str:
-    binding.check_device()
+    requirements.check_device()
     return "open to this user"
 
 
 def _others() -> str:
-    if not binding.others_allowed():
-        raise Error(None, "not set, so --allow-other is for root only", binding.ALLOW_OTHERS)
+    if not requirements.others_allowed():
+        raise Error(None, "not set, so --allow-other is for root only", requirements.ALLOW_OTHERS)
     return "root needs no setting" if os.geteuid() == 0 else "set"
 
 
 def _hardware_crc() -> str:
-    if kernel.CRC_ENGINE == "software":
+    if loops.CRC_ENGINE == "software":
         advice = "Unset CRC32C_SW_MODE; in a VM, ask for a CPU model with SSE4.2 or ARMv8 CRC."
         raise Error(None, "CRCs are computed in software, which is slower", advice)
-    return kernel.CRC_ENGINE
+    return loops.CRC_ENGINE
 
 
 def _extension() -> str:
-    if not kernel.NATIVE:
+    if not loops.NATIVE:
         advice = "Run `sudo apt install gcc python3-dev`, and install tfrecordfs again."
         raise Error(None, "not in use, so small records are indexed much more slowly", advice)
     return "in use"
@@ -54,11 +55,11 @@ def _trial() -> str:
     return "a damaged shard read clean"
 
 
-def doctor(args: Namespace) -> int:
+def doctor(args: Namespace, settings: Settings) -> int:
     # Each with the exit code that its failure gives. 0 marks what is only worth knowing.
     checks: list[tuple[str, Callable[[], object], int]] = [
-        ("libfuse", binding.load, FuseUnavailable.exit_code),
-        ("helper", binding.helper, FuseUnavailable.exit_code if os.geteuid() else 0),
+        ("libfuse", libfuse.load, FuseUnavailable.exit_code),
+        ("helper", requirements.fusermount, FuseUnavailable.exit_code if os.geteuid() else 0),
         ("/dev/fuse", _device, FuseUnavailable.exit_code),
         ("user_allow_other", _others, 0),
         ("cache folder", lambda: quote(cache_folder()), Error.exit_code),
@@ -80,8 +81,8 @@ def doctor(args: Namespace) -> int:
             problem = error if isinstance(error, Error) else Error(None, cause_of(error), "")
             verdict, style = ("FAIL", "red") if code else ("note", "yellow")
             out.say(f"{verdict}  {name}: {problem.cause}", style=style)
-            out.say(problem.advice.removesuffix(binding.WITHOUT_FUSE).strip(), 6)
+            out.say(problem.advice.removesuffix(requirements.WITHOUT_FUSE).strip(), 6)
             worst = max(worst, code)
     if worst == FuseUnavailable.exit_code:
-        out.say(binding.WITHOUT_FUSE)
+        out.say(requirements.WITHOUT_FUSE)
     return worst

@@ -12,15 +12,16 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.mounts import within
+from tfrecordfs.index.base.paths import join, within
 from tfrecordfs.index.base.text import amount, count, quote
-from tfrecordfs.index.classify.names import join
 from tfrecordfs.index.sidecars import tfds
 from tfrecordfs.index.storage.location import refuse_inside
-from tfrecordfs.tools.common import index_options, open_dataset, summarise, update, view_options
+from tfrecordfs.tools.common import open_dataset, summarise, update
 from tfrecordfs.tools.output.progress import Meter
 from tfrecordfs.tools.output.render import Terminal
-from tfrecordfs.vfs.view.version import Node
+from tfrecordfs.tools.settings import Settings
+from tfrecordfs.vfs.view.contents import Item
+from tfrecordfs.vfs.view.options import is_served_as_it_is
 from tfrecordfs.vfs.view.view import View
 
 from .ledger import Ledger
@@ -29,20 +30,20 @@ _DRAFT = ".tfrecordfs-draft"
 _FIRST_WORD = re.compile(r"[^\W\d_]+|\d|.", re.S)
 
 
-class _Item(NamedTuple):
-    node: Node
+class _Output(NamedTuple):
+    item: Item
     link: str | None  # the file to link to, if it is not to be written
     content: str  # differs whenever the bytes do
 
 
-def export(args: Namespace) -> None:
+def export(args: Namespace, settings: Settings) -> None:
     dest = os.path.realpath(args.dest)
-    with closing(open_dataset(args.source, index_options(args))) as dataset:
+    with open_dataset(args.source, settings) as dataset:
         refuse_inside(dataset.tree.source, dest, "the export")
-        found = update(dataset, args.quiet)
-        summarise(found, args, sys.stdout)
-        options = view_options(args)._replace(on_damage="fail")
-        view = View(dataset, found.catalog, options, found.corrections)
+        found = update(dataset, settings)
+        summarise(found, settings, sys.stdout)
+        options = settings.view_options()._replace(on_damage="fail")
+        view = View(dataset, found, options)
         try:
             with closing(view), closing(_Export(view, dest, args.copy)) as job:
                 job.run(args.quiet)
@@ -56,8 +57,8 @@ def export(args: Namespace) -> None:
 
 def _explain(job: "_Export", dest: str) -> None:
     out = Terminal(sys.stdout)
-    links = sum(item.link is not None for item in job.items)
-    files = count(len(job.items) - links, "file")
+    links = sum(output.link is not None for output in job.outputs)
+    files = count(len(job.outputs) - links, "file")
     out.say(
         f"Exported to {quote(dest)}: {files} written, and {count(links, 'link')} to the source."
     )
@@ -77,10 +78,10 @@ class _Export:
         self._view = view
         self._dest = dest
         self._copy = copy
-        self._folders: list[Node] = []
+        self._folders: list[Item] = []
         self.left_out: list[str] = []
         self.removed: list[str] = []
-        self.items = [self._item(node) for node in self._walk("")]
+        self.outputs = [self._output(item) for item in self._walk("")]
         self._ledger = Ledger(view.dataset.tree.source, dest)
         os.makedirs(dest, exist_ok=True)
         self._lock = os.open(dest, os.O_RDONLY | os.O_DIRECTORY)
@@ -98,8 +99,8 @@ class _Export:
             pass  # some network filesystems have no locks
         for folder in self._folders:
             self._check_folder(self._target(folder.path))
-        work = [item for item in self.items if self._is_needed(item)]
-        total = sum(item.node.size for item in work if item.link is None)
+        work = [output for output in self.outputs if self._is_needed(output)]
+        total = sum(output.item.size for output in work if output.link is None)
         if total > (free := shutil.disk_usage(self._dest).free):
             cause = f"the export needs {amount(total)}, and {amount(free)} is free"
             raise Error(self._dest, cause, "Make room, or choose another folder.")
@@ -109,17 +110,17 @@ class _Export:
                 os.mkdir(self._target(folder.path), stat.S_IMODE(folder.stat.mode) | 0o700)
         with closing(Meter(sys.stderr)) as meter:
             done = 0
-            for item in work:
-                for size in self._write(item):
+            for output in work:
+                for size in self._write(output):
                     done += size
                     if not quiet:
                         meter("exporting", done, total)
 
     def _remove_leftovers(self) -> None:
         """What we made of files that have left the view, unless they are only unreadable now."""
-        tree, entries = self._view.dataset.tree, self._view.context.catalog.entries
-        wanted = {item.node.path for item in self.items}
-        unreadable = entries.where("kind", lambda kind: kind == "unreadable")
+        tree, failures = self._view.dataset.tree, self._view.contents.catalog.failures
+        wanted = {output.item.path for output in self.outputs}
+        unreadable = [path for path, each in failures.items() if each.kind != "unindexed"]
         made = (path for path in self._ledger.paths() if self._ledger.content(path) is not None)
         if leftovers := [
             p for p in made if p not in wanted and not any(within(p, u) for u in unreadable)
@@ -129,31 +130,33 @@ class _Export:
         for path in self.removed:
             os.unlink(self._target(path))
 
-    def _walk(self, folder: str) -> Iterator[Node]:
+    def _walk(self, folder: str) -> Iterator[Item]:
         view = self._view
-        self._folders.append(view.lookup(folder))
-        listed = set(view.names(folder))
-        nodes = {
-            name: view.lookup(join(folder, name)) for name in view.names(folder, unlisted=True)
+        self._folders.append(view.contents.item(folder))
+        listed = set(view.contents.names(folder))
+        items = {
+            name: view.contents.item(join(folder, name))
+            for name in view.contents.names(folder, listed=False)
         }
-        stems = {_first_word(name) for name in listed if nodes[name].entry}
-        for name, node in nodes.items():
-            if node.entry is None:
-                yield from self._walk(node.path)
-            elif name in listed or _is_sidecar(node, nodes) or not _looks_like(name, stems):
-                yield node
+        stems = {_first_word(name) for name in listed if items[name].row}
+        for name, item in items.items():
+            if item.row is None:
+                yield from self._walk(item.path)
+            elif name in listed or _is_sidecar(item, items) or not _looks_like(name, stems):
+                yield item
             else:
-                self.left_out.append(node.path)
+                self.left_out.append(item.path)
 
-    def _item(self, node: Node) -> _Item:
-        assert node.entry
-        if node.unchanged and not self._copy:
-            link = self._view.dataset.tree.real(node.path)
-            return _Item(node, link, link)
+    def _output(self, item: Item) -> _Output:
+        assert item.row
+        as_it_is = item.sidecar is None and is_served_as_it_is(item.row, self._view.options)
+        if as_it_is and not self._copy:
+            link = self._view.dataset.tree.real(item.path)
+            return _Output(item, link, link)
         # A sidecar's bytes follow its shards', so any change to the view writes it again.
-        basis = node.entry.pages if node.sidecar is None else self._view.fingerprint()
-        return _Item(
-            node, None, f"{node.size} {node.stat.mtime} {self._view.options.encoding} {basis}"
+        basis = item.row.map_blocks if item.sidecar is None else self._view.contents.fingerprint
+        return _Output(
+            item, None, f"{item.size} {item.stat.mtime} {self._view.options.encoding} {basis}"
         )
 
     def _target(self, path: str) -> str:
@@ -164,44 +167,44 @@ class _Export:
         if os.path.islink(target) or (os.path.exists(target) and not os.path.isdir(target)):
             raise _in_the_way(target)
 
-    def _is_needed(self, item: _Item) -> bool:
-        target = self._target(item.node.path)
+    def _is_needed(self, output: _Output) -> bool:
+        target = self._target(output.item.path)
         if not os.path.lexists(target):
             return True
-        is_source = target == self._view.dataset.tree.real(item.node.path)
-        made = None if is_source else self._ledger.content(item.node.path)
+        is_source = target == self._view.dataset.tree.real(output.item.path)
+        made = None if is_source else self._ledger.content(output.item.path)
         if made is not None:
-            return made != item.content
-        if not self._already_right(item, target):  # as after a restart that lost the cache folder
+            return made != output.content
+        if not self._already_right(output, target):  # as after a restart that lost the cache folder
             raise _in_the_way(target)
         return False
 
-    def _already_right(self, item: _Item, target: str) -> bool:
+    def _already_right(self, output: _Output, target: str) -> bool:
         found = os.lstat(target)
         if stat.S_ISLNK(found.st_mode):
-            return os.readlink(target) == item.link
-        if not stat.S_ISREG(found.st_mode) or found.st_size != item.node.size:
+            return os.readlink(target) == output.link
+        if not stat.S_ISREG(found.st_mode) or found.st_size != output.item.size:
             return False
-        with open(target, "rb") as theirs, closing(self._view.open(item.node.path)) as ours:
+        with open(target, "rb") as theirs, closing(self._view.open(output.item.path)) as ours:
             return all(theirs.read(len(chunk)) == bytes(chunk) for chunk in ours.chunks())
 
-    def _write(self, item: _Item) -> Iterator[int]:
+    def _write(self, output: _Output) -> Iterator[int]:
         """Yields the bytes written, as it goes."""
-        target = self._target(item.node.path)
+        target = self._target(output.item.path)
         draft = os.path.join(os.path.dirname(target), _DRAFT)
         with suppress(FileNotFoundError):
             os.unlink(draft)
         try:
-            if item.link is not None:
-                os.symlink(item.link, draft)
+            if output.link is not None:
+                os.symlink(output.link, draft)
             else:
-                with closing(self._view.open(item.node.path)) as file, open(draft, "xb") as out:
-                    os.fchmod(out.fileno(), file.node.stat.mode & 0o777)
+                with closing(self._view.open(output.item.path)) as file, open(draft, "xb") as out:
+                    os.fchmod(out.fileno(), file.version.stat.mode & 0o777)
                     yield from map(out.write, file.chunks())
                     out.flush()
                     os.fsync(out.fileno())
-                os.utime(draft, ns=(file.node.stat.atime, file.node.stat.mtime))
-            self._ledger.note(item.node.path, draft, item.content)
+                os.utime(draft, ns=(file.version.stat.atime, file.version.stat.mtime))
+            self._ledger.note(output.item.path, draft, output.content)
             os.replace(draft, target)
         finally:
             with suppress(FileNotFoundError):
@@ -218,10 +221,10 @@ def _looks_like(name: str, stems: set[str]) -> bool:
     return name.startswith((".", "_", *stems)) or ".tfrec" in name.lower()
 
 
-def _is_sidecar(node: Node, beside: dict[str, Node]) -> bool:
-    if tfds.INFO in beside or node.path.endswith(".pbtxt"):  # a label map
+def _is_sidecar(item: Item, beside: dict[str, Item]) -> bool:
+    if tfds.INFO in beside or item.path.endswith(".pbtxt"):  # a label map
         return True
-    return node.entry is not None and node.entry.content == "offset_index"
+    return item.row is not None and item.row.content == "offset_index"
 
 
 def _in_the_way(target: str) -> Error:

@@ -4,51 +4,50 @@ import json
 import os
 import sys
 from argparse import Namespace
-from contextlib import closing
 
 from tfrecordfs.index.base.errors import UsageError
 from tfrecordfs.index.base.text import amount, quote
+from tfrecordfs.index.dataset import LiveDataset
 from tfrecordfs.index.report import Report
-from tfrecordfs.tools.common import index_options, indexed, open_dataset, summarise, update
+from tfrecordfs.index.storage.publish import check_destination
+from tfrecordfs.tools.common import open_dataset, summarise, update
 from tfrecordfs.tools.output import render
+from tfrecordfs.tools.settings import Settings
 
 
-def index(args: Namespace) -> None:
-    with indexed(args) as found:
-        if args.json:
-            _print_json(found.report)
-            found.report.enforce()
-        else:
-            summarise(found, args, sys.stdout)
+def index(args: Namespace, settings: Settings) -> None:
+    with open_dataset(args.source, settings) as dataset:
+        found = update(dataset, settings)
+    if args.json:
+        print(json.dumps(found.report.to_json()))
+        found.report.enforce()
+    else:
+        summarise(found, settings, sys.stdout)
 
 
-def report(args: Namespace) -> None:
+def report(args: Namespace, settings: Settings) -> None:
     if args.json and (args.damaged or args.null):
         raise UsageError(None, "--json and --damaged are different outputs", "Choose one.")
-    with indexed(args) as found:
-        if args.json:
-            _print_json(found.report)
-        elif args.damaged or args.null:
-            _print_damaged(found.report, args.null)
-        else:
-            render.full(found.report, render.Terminal(sys.stdout), args.all or args.verbose)
-        found.report.enforce()
+    with open_dataset(args.source, settings) as dataset:
+        found = update(dataset, settings).report
+    if args.json:
+        print(json.dumps(found.to_json()))
+    elif args.damaged or args.null:
+        _print_damaged(found, args.null)
+    else:
+        render.full(found, render.Terminal(sys.stdout), args.all or settings.verbose)
+    found.enforce()
 
 
-def publish(args: Namespace) -> None:
-    from tfrecordfs.index.storage import publish
-
-    with closing(open_dataset(args.source, index_options(args))) as dataset:
-        publish.check_destination(dataset, args.dest)
-        found = update(dataset, args.quiet)
-        summarise(found, args, sys.stdout)
-        size = publish.publish(dataset, found.catalog, args.dest)
-    if not args.quiet:
+def publish(args: Namespace, settings: Settings) -> None:
+    with open_dataset(args.source, settings) as dataset:
+        assert isinstance(dataset, LiveDataset)  # this command has no --frozen
+        check_destination(args.dest, dataset.tree.source, dataset.store.folder)
+        found = update(dataset, settings)
+        summarise(found, settings, sys.stdout)
+        size = dataset.publish(found.catalog, args.dest)
+    if not settings.quiet:
         print(f"Published {amount(size)}. Mount with: --index {quote(args.dest)} --frozen")
-
-
-def _print_json(found: Report) -> None:
-    print(json.dumps(found.to_json()))
 
 
 def _print_damaged(found: Report, null: bool) -> None:

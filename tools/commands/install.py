@@ -6,15 +6,16 @@ from argparse import Namespace
 from importlib.resources import files
 
 from tfrecordfs.tools.cli import build_parser
+from tfrecordfs.tools.settings import Settings
 
 
-def completion(args: Namespace) -> None:
+def completion(args: Namespace, settings: Settings) -> None:
     import shtab
 
     print(shtab.complete(build_parser(for_completion=True), args.choice))
 
 
-def service(args: Namespace) -> None:
+def service(args: Namespace, settings: Settings) -> None:
     """The unit, made to start this very installation."""
     unit = (files("tfrecordfs.tools") / "service" / "tfrecordfs@.service").read_text()
     python = json.dumps(sys.executable, ensure_ascii=False).replace("%", "%%")

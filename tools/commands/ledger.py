@@ -9,7 +9,7 @@ import os
 from contextlib import suppress
 
 from tfrecordfs.index.base.cachedir import cache_folder, name_for
-from tfrecordfs.index.storage.location import private
+from tfrecordfs.index.base.paths import open_private
 
 
 class Ledger:
@@ -18,7 +18,7 @@ class Ledger:
             cache_folder(source, dest, quiet=True), f"{name_for(source)}.{name_for(dest)}.export"
         )
         self._dest = dest
-        self._file = open(path, "a+", buffering=1, opener=private)  # noqa: SIM115
+        self._file = open(path, "a+", buffering=1, opener=open_private)  # noqa: SIM115
         self._file.seek(0)
         self._made: dict[str, dict[str, str]] = {}  # by path, then by identity: what it holds
         for line in self._file:

@@ -9,14 +9,15 @@ from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.tools.cli import finish
 from tfrecordfs.tools.options import as_flags
 from tfrecordfs.tools.output.render import Terminal
+from tfrecordfs.tools.settings import Settings
 from tfrecordfs.vfs.daemon import control, mountpoint
 
 
-def mount(args: Namespace) -> None:
+def mount(args: Namespace, settings: Settings) -> None:
     from tfrecordfs.tools.serving import prepared
     from tfrecordfs.vfs.daemon import background, daemon, logs
 
-    with prepared(args, args.mountpoint, sys.stdout) as (view, options):
+    with prepared(args.source, args.mountpoint, settings, sys.stdout) as (view, options):
 
         def announce(ending: str) -> None:
             if not args.quiet:
@@ -35,14 +36,14 @@ def mount(args: Namespace) -> None:
             daemon.notify_systemd()
             announce("Ctrl-C unmounts.")
 
-        daemon.Daemon(view, options._replace(log=path)).run(ready)
+        daemon.Daemon(view, options._replace(log=path), ready).run()
 
 
-def unmount(args: Namespace) -> None:
+def unmount(args: Namespace, settings: Settings) -> None:
     mountpoint.unmount(mountpoint.require(args.mountpoint), args.lazy)
 
 
-def reload(args: Namespace) -> None:
+def reload(args: Namespace, settings: Settings) -> None:
     mounted = mountpoint.require(args.mountpoint)
     totals = control.ask(mounted, "reload", timeout=None)["totals"]
     if not args.quiet:
@@ -51,7 +52,7 @@ def reload(args: Namespace) -> None:
         print(f"Reloaded, scanning {scanned}: {kept}, {amount(totals['lost_bytes'])} skipped.")
 
 
-def status(args: Namespace) -> None:
+def status(args: Namespace, settings: Settings) -> None:
     state = control.ask(mountpoint.require(args.mountpoint), "status")
     if args.json:
         print(json.dumps(state))

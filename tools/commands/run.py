@@ -8,24 +8,26 @@ from argparse import Namespace
 from contextlib import suppress
 
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.helper import JOB_SIGNALS
+from tfrecordfs.index.base.process import JOB_SIGNALS
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.tools.serving import is_uneventful, prepared
+from tfrecordfs.tools.settings import Settings
 from tfrecordfs.vfs.daemon import background, control, mountpoint
 
 _FORWARDED = {*JOB_SIGNALS, signal.SIGWINCH}
 _FROM_THE_KERNEL = 0x80  # si_code
 
 
-def run(args: Namespace) -> int:
+def run(args: Namespace, settings: Settings) -> int:
     # As PID 1 we would ignore a signal that has no handler.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     point = tempfile.mkdtemp(prefix="tfrecordfs-run-")
     pid = log = None
     try:
-        with prepared(args, point, sys.stderr) as (view, options):
-            lost = sum(view.context.catalog.entries.column("lost"))
-            pid, log = background.detach(view, options, tethered=True)
+        with prepared(args.source, point, settings, sys.stderr) as (view, options):
+            catalog = view.contents.catalog
+            lost = catalog.total("lost") + sum(each.lost for each in catalog.failures.values())
+            pid, log = background.detach(view, options, ends_with_parent=True)
         signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
         code = _supervise(args.child, options.point)
         if _conclude(options.point, lost, log, args.quiet) and not args.log:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# fuzz.sh scanner|codecs|decoder|kernels [SECONDS]
-# Fuzzes a target of tests/fuzz_targets.py. For `kernels`, the C is built with ASan and UBSan.
+# fuzz.sh scanner|codecs|decoder|loops [SECONDS]
+# Fuzzes a target of tests/support/fuzz_targets.py. For `loops`, the C is built with ASan and UBSan.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 
@@ -10,7 +10,7 @@ work=$(mktemp -d)
 echo "The corpus and any finding go to $work" >&2
 mkdir "$work/corpus"
 
-if [[ $1 == kernels ]]; then
+if [[ $1 == loops ]]; then
     need_packages clang
     cp -r "$(python -c 'import tfrecordfs; print(*tfrecordfs.__path__)')" "$work"
     include=$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')
@@ -21,4 +21,4 @@ if [[ $1 == kernels ]]; then
     export LD_PRELOAD PYTHONPATH=$work PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0
 fi
 cd "$work"
-exec python "$root/tests/fuzz.py" "$1" corpus -max_total_time="${2:-600}" -max_len=1024 -timeout=20
+exec python "$root/tests/support/fuzz.py" "$1" corpus -max_total_time="${2:-600}" -max_len=1024 -timeout=20

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, TypeVar
 
 from tfrecordfs.index.base.text import amount, count, printable, quote, some_names
-from tfrecordfs.index.dataset import Catalog
+from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.records.segments import Reason, Skip
 from tfrecordfs.index.report import FileReport, Report
 
@@ -83,7 +83,7 @@ def summary(report: Report, out: Terminal, encoding: str, everything: bool) -> N
 
 def scrub(catalog: Catalog, out: Terminal) -> None:
     """A rescan with a time budget vouches only for what it has read."""
-    if times := list(filter(None, catalog.unchecked.column("verified"))):
+    if times := catalog.scan_times():
         since = time.strftime("%Y-%m-%d %H:%M", time.localtime(min(times) // 1000))
         read = f"{min(catalog.scanned, len(times)):,} of {count(len(times), 'file')}"
         out.say(f"This run read {read}. The least recently verified was read on {since}.")

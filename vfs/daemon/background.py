@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.helper import JOB_SIGNALS
+from tfrecordfs.index.base.process import JOB_SIGNALS
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.vfs.view.view import View
 
@@ -22,10 +22,10 @@ from .daemon import Daemon, MountOptions
 log = logging.getLogger(__name__)
 
 
-def detach(view: View, options: MountOptions, tethered: bool = False) -> tuple[int, str]:
+def detach(view: View, options: MountOptions, ends_with_parent: bool = False) -> tuple[int, str]:
     """Serve from a new process. Returns its id and its log's path once reads work.
 
-    A `tethered` daemon unmounts when this process ends, however that happens.
+    With `ends_with_parent`, it unmounts when this process ends, however that happens.
     """
     path, log_fd = logs.open_file(options.log, view.dataset.tree.source, options.point)
     listening, telling = os.pipe()
@@ -33,10 +33,11 @@ def detach(view: View, options: MountOptions, tethered: bool = False) -> tuple[i
     sys.stderr.flush()
     if (pid := os.fork()) == 0:
         os.close(listening)
-        _be_daemon(view, options._replace(log=path), log_fd, telling, tethered)
+        _be_daemon(view, options._replace(log=path), log_fd, telling, ends_with_parent)
     os.close(telling)
     os.close(log_fd)
-    view.dataset.close(wait=False)
+    view.dataset.store.give_to(pid)
+    view.dataset.close()
     try:
         with open(listening, "rb") as pipe:
             answer = pipe.readline()
@@ -44,14 +45,14 @@ def detach(view: View, options: MountOptions, tethered: bool = False) -> tuple[i
             raise Error(options.point, "the daemon died as it started", f"See {quote(path)}.")
         control.unpack(json.loads(answer))
     except BaseException:
-        os.kill(pid, mountpoint.STOP if tethered else signal.SIGTERM)
+        os.kill(pid, mountpoint.STOP if ends_with_parent else signal.SIGTERM)
         os.waitpid(pid, 0)
         raise
     return pid, path
 
 
 def _be_daemon(
-    view: View, options: MountOptions, log_fd: int, telling: int, tethered: bool
+    view: View, options: MountOptions, log_fd: int, telling: int, ends_with_parent: bool
 ) -> NoReturn:
     def tell(reply: Reply) -> None:
         with suppress(OSError):
@@ -60,24 +61,26 @@ def _be_daemon(
     code = 1
     try:
         os.setsid()
-        view.dataset.store.adopt()
-        if tethered:
-            _tether(options.point)
+        view.dataset.store.give_to(os.getpid())
+        if ends_with_parent:
+            _end_with_parent(options.point)
         for target, fd in enumerate((os.open(os.devnull, os.O_RDONLY), log_fd, log_fd)):
             os.dup2(fd, target)
         _close_inherited()
         logs.use_stderr()
-        Daemon(view, options).run(lambda: tell({}))
+        Daemon(view, options, lambda: tell({})).run()
         code = 0
     except Error as error:
         tell(control.pack_error(error))
     except BaseException as error:
         log.exception("The daemon failed: %s", cause_of(error))
+        cause = f"the daemon failed as it started: {cause_of(error)}"
+        tell(control.pack_error(Error(options.point, cause, f"See {quote(options.log or '')}.")))
     finally:
         os._exit(code)
 
 
-def _tether(point: str) -> None:
+def _end_with_parent(point: str) -> None:
     """Serve until the parent ends or calls `mountpoint.stop`, whatever other signals come."""
 
     def leave() -> None:
@@ -90,7 +93,7 @@ def _tether(point: str) -> None:
 
     signal.pthread_sigmask(signal.SIG_BLOCK, {*JOB_SIGNALS, mountpoint.STOP})
     ctypes.CDLL(None).prctl(1, mountpoint.STOP)  # PR_SET_PDEATHSIG
-    threading.Thread(target=leave, name="tether", daemon=True).start()
+    threading.Thread(target=leave, name="parent", daemon=True).start()
 
 
 def _close_inherited() -> None:

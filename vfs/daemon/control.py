@@ -68,12 +68,14 @@ def listen(mount: Mounted, commands: Mapping[str, Callable[[], Reply]]) -> None:
 
     def accept() -> None:
         while True:
-            with suppress(OSError):
+            try:
                 connection, _ = server.accept()
                 if _peer_uid(connection) in (0, os.geteuid()):
                     threading.Thread(target=answer, args=(connection,), daemon=True).start()
                 else:
                     connection.close()
+            except (OSError, RuntimeError):  # we are out of descriptors or threads for now
+                time.sleep(0.1)
 
     threading.Thread(target=accept, name="control", daemon=True).start()
 

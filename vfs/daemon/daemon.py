@@ -8,18 +8,17 @@ import signal
 import socket
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from tfrecordfs.index.base import allocator as heap
+from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error, FuseUnavailable, LossError
 from tfrecordfs.index.base.mounts import Mounted
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.vfs.fuse import adapter
-from tfrecordfs.vfs.fuse.libfuse import Session
-from tfrecordfs.vfs.fuse.requirements import WITHOUT_FUSE, Binding
+from tfrecordfs.vfs.fuse import libfuse
+from tfrecordfs.vfs.fuse.adapter import Filesystem
+from tfrecordfs.vfs.fuse.requirements import WITHOUT_FUSE
 from tfrecordfs.vfs.view.view import View
 
 from . import control, mountpoint
@@ -27,48 +26,47 @@ from .control import Reply
 
 log = logging.getLogger(__name__)
 
-READ_AHEAD_KB = 1024  # more is no faster, and lets fewer hung readers fill the kernel's queue
-_STATES = ("intact", "salvaged", "suspect", "unusable", "left_out")
-
 
 class MountOptions(NamedTuple):
     point: str
-    binding: Binding
-    metrics: tuple[str, int] | None = None
-    read_ahead: int = READ_AHEAD_KB
-    log: str | None = None
+    binding: libfuse.Binding
+    metrics: tuple[str, int] | None
+    read_ahead: int
+    log: str | None
 
 
 class Daemon:
-    def __init__(self, view: View, options: MountOptions) -> None:
+    def __init__(self, view: View, options: MountOptions, ready: Callable[[], None]) -> None:
+        """`ready` is called once reads work."""
         self._view = view
         self._options = options
-        self._handlers = adapter.create(options.binding, view, self._mounted)
-        self._ready: Callable[[], None] = lambda: None
+        self._ready = ready
+        self._filesystem = Filesystem(view)
         self._mount: Mounted | None = None
         self._metrics: str | None = None
         self._started = time.time()
-        self._stderr = -1
+        self._stderr = os.dup(2)
 
-    def run(self, ready: Callable[[], None]) -> None:
-        """Serve until unmounted or signalled. `ready` is called once reads work."""
-        self._ready = ready
-        self._view.dataset.store.must_save = False
+    def run(self) -> None:
+        """Serve until unmounted or signalled."""
+        view, options = self._view, self._options
         _tune_process()
-        if self._options.metrics:
+        if options.metrics:
             from . import metrics
 
-            self._metrics = metrics.serve(self._options.metrics, self._view.stats, self._shards)
-        # libfuse and its helper explain a failure only on stderr.
-        self._stderr, (complaints, writing) = os.dup(2), os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            self._metrics = metrics.serve(options.metrics, view.stats, self._shards)
+        # libfuse and fusermount explain a failure only on stderr, so that goes into a pipe until
+        # the mount exists.
+        complaints, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         os.dup2(writing, 2)
-        os.write(writing, b"\n")
-        # mfusepy's loop also ends in RuntimeError after a signal, so `_mount` tells what happened.
-        with suppress(RuntimeError):
-            try:
-                self._handlers.run(self._options.point, self._view.dataset.tree.source)
-            finally:
-                os.dup2(self._stderr, 2)
+        os.close(writing)
+        try:
+            source, others = view.dataset.tree.source, view.options.allow_other
+            libfuse.serve(
+                options.binding, self._filesystem, options.point, source, others, self._mounted
+            )
+        finally:
+            os.dup2(self._stderr, 2)
         if self._mount is None:
             raise self._refusal(os.fsdecode(os.read(complaints, 1 << 16)))
         stats = self._view.stats
@@ -91,16 +89,17 @@ class Daemon:
         advice = f"Run `tfrecordfs doctor`; a container needs CAP_SYS_ADMIN. {WITHOUT_FUSE}"
         return FuseUnavailable(self._options.point, cause, advice)
 
-    def _mounted(self, fuse: int) -> None:
-        """Inside libfuse's first request, where touching the mount would deadlock."""
+    def _mounted(self) -> Mounted:
         os.dup2(self._stderr, 2)
         self._mount = mount = mountpoint.top_at(self._options.point)
-        assert mount
-        self._handlers.inodes.start(Session(self._options.binding, fuse, mount))
+        if mount is None:
+            cause = "the mount is missing from /proc/self/mountinfo"
+            raise Error(self._options.point, cause, "Check that /proc is mounted.")
         control.listen(
             mount, {"status": self._status, "reload": self._reload, "beneath": self._beneath}
         )
         threading.Thread(target=self._announce, args=(mount,), daemon=True).start()
+        return mount
 
     def _announce(self, mount: Mounted) -> None:
         with suppress(OSError):
@@ -114,25 +113,28 @@ class Daemon:
         source = quote(self._view.dataset.tree.source)
         log.info("Serving %s at %s with %s.", source, quote(mount.point), self._options.binding)
         self._ready()
-        heap.trim()
+        allocator.trim()
 
     def _beneath(self) -> Reply:
+        """Our process id, and the path by which others can reach what the mount covers."""
         return {"pid": os.getpid(), "path": self._view.dataset.tree.reach(self._options.point)}
 
     def _shards(self) -> dict[str, int]:
-        suspects, entries = self._view.dataset.suspects, self._view.context.catalog.entries
-        states: Counter[str] = Counter(dict.fromkeys(_STATES, 0))
-        for path, kind, skips in entries.scan("path", "kind", "skips"):
-            if kind == "shard":
-                states["suspect" if path in suspects else "salvaged" if skips else "intact"] += 1
-            elif kind != "other":
-                states["unusable" if kind == "unusable" else "left_out"] += 1
-        return dict(states)
+        catalog = self._view.contents.catalog
+        rows = map(catalog.rows.get, list(self._view.suspects))
+        suspect = {row.path for row in rows if row and row.kind == "shard"}
+        salvaged = sum(row.path not in suspect for row in catalog.salvaged)
+        return {
+            "intact": len(catalog.rows) - len(catalog.non_shards) - salvaged - len(suspect),
+            "salvaged": salvaged,
+            "suspect": len(suspect),
+            "unusable": sum(row.is_shard for row in catalog.non_shards),
+            "left_out": len(catalog.failures),
+        }
 
     def _status(self) -> Reply:
         view, stats, dataset = self._view, self._view.stats, self._view.dataset
         checks = dataset.options.checks
-        assert dataset.store.location
         return {
             "format": 1,
             "source": dataset.tree.source,
@@ -141,7 +143,7 @@ class Daemon:
             "started": int(self._started),
             "binding": self._options.binding.name,
             "libfuse": "{}.{}".format(*self._options.binding.version),
-            "index": dataset.store.location.folder,
+            "index": dataset.store.folder,
             "log": self._options.log,
             "metrics": self._metrics,
             "options": {
@@ -154,14 +156,10 @@ class Daemon:
                 "require_feature": checks.features,
                 "check_image": checks.images,
             },
-            "fingerprint": view.fingerprint(),
+            "fingerprint": view.contents.fingerprint,
             "shards": self._shards(),
-            "records": sum(
-                n
-                for n, kind in view.context.catalog.entries.scan("records", "kind")
-                if kind == "shard"
-            ),
-            "open_files": self._handlers.open_files,
+            "records": view.contents.catalog.total("records"),
+            "open_files": len(self._filesystem.handles.open),
             "bytes_served": stats.bytes_served,
             "healed_reads": stats.healed_reads,
             "failed_reads": stats.failed_reads,
@@ -175,12 +173,12 @@ class Daemon:
         except LossError as error:
             advice = "Nothing has changed. Mend those files, or mount again with other limits."
             raise LossError(error.path, error.cause, advice) from None
-        if failure := self._handlers.inodes.settle():
+        if failure := self._filesystem.inodes.settle():
             cause = f"reloaded, but the kernel keeps some old sizes ({failure})"
             raise Error(
                 self._options.point, cause, "Mount it again when its readers have finished."
             )
-        heap.trim()
+        allocator.trim()
         log.info("Reloaded: %d shards, %d records.", totals.shards, totals.records)
         return {"totals": totals._asdict()}
 
@@ -193,8 +191,8 @@ def _tune_process() -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    heap.reuse_buffers()
-    gc.freeze()
+    allocator.reuse_buffers()
+    gc.freeze()  # the collector need not go over the catalog again and again
 
 
 def notify_systemd() -> None:

@@ -6,13 +6,13 @@ import time
 
 from tfrecordfs.index.base.cachedir import cache_folder, name_for
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.mounts import within
+from tfrecordfs.index.base.paths import open_private, within
 from tfrecordfs.index.base.text import printable, quote
-from tfrecordfs.index.storage.location import private, refuse_inside
+from tfrecordfs.index.storage.location import refuse_inside
 
 log = logging.getLogger(__name__)
 
-BURST = 20  # lines of one sort in one period
+BURST = 20  # lines of one kind in one period
 PERIOD = 60.0
 _LARGEST = 10 << 20
 
@@ -24,15 +24,17 @@ class RateLimit(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         now = time.monotonic()
-        sort = record.msg
-        since, seen = self._seen.get(sort, (now, 0))
+        template = record.msg
+        since, seen = self._seen.get(template, (now, 0))
         if now - since > PERIOD:
             if seen > BURST:
-                record.msg = f"{sort} ({seen - BURST} more like this were not logged.)"
+                record.msg = f"{template} ({seen - BURST} more like this were not logged.)"
             since, seen = now, 0
-        self._seen[sort] = since, seen + 1
+        self._seen[template] = since, seen + 1
         if seen + 1 == BURST:
-            record.msg = f"{sort} (More like this are left out for a minute; `status` counts them.)"
+            record.msg = (
+                f"{template} (More like this are left out for a minute; `status` counts them.)"
+            )
         return seen < BURST
 
 
@@ -71,7 +73,7 @@ def open_file(path: str | None, source: str, mountpoint: str) -> tuple[str, int]
             os.replace(path, f"{path}.1")
     path = os.path.abspath(path)
     try:
-        return path, private(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        return path, open_private(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     except OSError as error:
         advice = "Choose another file with --log."
         raise Error(path, f"can't write the log: {cause_of(error)}", advice) from None

@@ -10,16 +10,17 @@ import time
 from contextlib import suppress
 
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
-from tfrecordfs.index.base.mounts import OUR_TYPE, Mounted, mounts, within
+from tfrecordfs.index.base.mounts import OUR_TYPE, Mounted, mounts
+from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.sources.tree import unusable_source
-from tfrecordfs.vfs.fuse import requirements as binding
+from tfrecordfs.vfs.fuse import requirements
 
 from . import control
 
 log = logging.getLogger(__name__)
 
-STOP = signal.SIGRTMIN  # ends a tethered daemon
+STOP = signal.SIGRTMIN  # ends a daemon that was started with `ends_with_parent`
 _DETACH, _NO_FOLLOW = 2, 8
 
 
@@ -98,7 +99,7 @@ def unmount(mount: Mounted, lazy: bool = False) -> None:
 
 
 def stop(child: int, path: str) -> None:
-    """Unmount, and end the tethered daemon that this process started, even if files are open."""
+    """Unmount, and end the daemon that this process started, even if files are open."""
     if mount := ours_at(path):
         detach(mount.point, lazy=True)
     with suppress(ChildProcessError):
@@ -117,7 +118,7 @@ def detach(point: str, lazy: bool) -> str | None:
         if not libc.umount2(os.fsencode(point), _NO_FOLLOW | (_DETACH if lazy else 0)):
             return None
         return os.strerror(ctypes.get_errno())
-    command = [binding.helper(), "-uz" if lazy else "-u", "--", point]
+    command = [requirements.fusermount(), "-uz" if lazy else "-u", "--", point]
     result = subprocess.run(command, capture_output=True, env={**os.environ, "LC_ALL": "C"})
     return os.fsdecode(result.stderr).strip().rpartition(": ")[2] if result.returncode else None
 

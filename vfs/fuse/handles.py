@@ -1,8 +1,10 @@
 """The mount's open files, and the rule that each is opened under its own version's inode.
 
-Opening may find that the source has changed. The new version needs a new inode (see `inodes`), so
-the open file is parked and the caller gets ESTALE. The kernel answers that by looking the path up
-again and opening once more, and the parked file is handed out then. Any thread may call.
+`open` may be the first to find that a source file has changed. The kernel has by then chosen the
+old inode, and the new version needs a new one (see `libfuse`). So the open file is *parked*, and
+the caller gets ESTALE. The kernel answers that by looking the path up again and opening once more,
+and the parked file is handed out then. It retries only once, so if the file has changed yet again,
+it is handed out under the wrong inode and read with `direct_io`. Any thread may call.
 """
 
 import errno
@@ -13,8 +15,9 @@ import time
 from typing import NamedTuple
 
 from tfrecordfs.vfs.view.access import Caller
-from tfrecordfs.vfs.view.version import Node
-from tfrecordfs.vfs.view.view import File, View
+from tfrecordfs.vfs.view.opener import File
+from tfrecordfs.vfs.view.version import Version
+from tfrecordfs.vfs.view.view import View
 
 _PARKED_SECONDS = 30.0
 
@@ -27,7 +30,7 @@ class Requester(NamedTuple):
 
 class Handle(NamedTuple):
     file: File
-    inode: Node  # the file's own node, unless it changed again during the kernel's one retry
+    inode: Version  # the file's own version, unless it changed again during the kernel's one retry
 
 
 class Handles:
@@ -38,15 +41,16 @@ class Handles:
         self._view = view
         self._lock = threading.Lock()
 
-    def add(self, inode: Node, requester: Requester, caller: Caller | None) -> int:
+    def add(self, inode: Version, requester: Requester, caller: Caller | None) -> int:
+        """Open the path that the kernel knows as `inode`, and return the number of the handle."""
         key = requester, inode.path
         file = self._unpark(key) if self.parked else None
         retrying = file is not None
-        if file is None or file.node is not inode:
+        if file is None or file.version is not inode:
             if file:
                 file.close()
             file = self._view.open(inode.path, caller)
-        if file.node is not inode and not retrying:
+        if file.version is not inode and not retrying:
             with self._lock:
                 parked = self.parked.setdefault(key, (time.monotonic() + _PARKED_SECONDS, file))
             if parked[1] is not file:
@@ -56,14 +60,18 @@ class Handles:
         self.open[number] = Handle(file, inode)
         return number
 
+    def is_retrying(self, requester: Requester, path: str) -> bool:
+        """Whether this very thread has just had ESTALE for the path."""
+        return bool(requester.thread) and (requester, path) in self.parked
+
     def remove(self, number: int) -> None:
         self.open.pop(number).file.close()
 
-    def inodes(self) -> list[Node]:
+    def inodes(self) -> list[Version]:
         return [handle.inode for handle in list(self.open.values())]
 
     def _unpark(self, key: tuple[Requester, str]) -> File | None:
-        """Also closes what nobody came back for."""
+        """Take a parked file, and close those that nobody came back for."""
         with self._lock:
             now = time.monotonic()
             found = self.parked.pop(key, None)

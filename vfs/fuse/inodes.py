@@ -1,11 +1,10 @@
-"""Gives each version of a file a kernel inode of its own.
+"""Keeps track of which version each kernel inode stands for, and retires those that are outdated.
 
-The kernel keeps size and cached pages per inode, and libfuse keeps one inode per path. A new
-version under the old inode would change the file under those who have it open. So the old inode
-is *retired*: renamed, in libfuse's table only, to a name that nobody can look up. Its readers go
-on undisturbed, and the next lookup of the path makes a fresh inode.
+The opening of `libfuse` explains what retiring an inode is, and why it is safe. A path's inode is
+*bound* to one version from the first time that the kernel asks about it, and every answer for that
+inode comes from that version, even after the view has a newer one.
 
-Handlers call in from any thread. Retiring waits for handlers, so it has a thread of its own.
+Callbacks call in from any thread. Retiring waits for callbacks, so it has a thread of its own.
 """
 
 import errno
@@ -17,123 +16,158 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
+from typing import Protocol
 
 from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.vfs.view.version import Node
+from tfrecordfs.vfs.view.version import Version
 from tfrecordfs.vfs.view.view import View
-
-from .libfuse import Session
 
 log = logging.getLogger(__name__)
 
-# Seconds to wait for a retirement. A request for attributes may itself be what holds it up, and
-# looks just like a lookup. The lookup of a retried open is known to be one, and can wait longer.
-_PATIENCE, RETRY_PATIENCE = 0.25, 20.0
-_IN_TRANSIT = 0.05  # seconds for an answer that we gave to get through libfuse
+_PATIENCE, RETRY_PATIENCE = 0.25, 20.0  # seconds; see `Inodes.version`
+_IN_TRANSIT = 0.05  # seconds; see `Inodes.renaming`
 _MOST_RETIRED = 256  # kept beyond those that are open
+
+
+class Kernel(Protocol):
+    """What retiring needs of libfuse and the kernel, which know an inode by its *node id*."""
+
+    def node_id(self, path: bytes) -> int: ...
+
+    def rename(self, folder: int, old: bytes, new: bytes) -> None:
+        """Rename in libfuse's table alone. It calls `Inodes.renaming` on the way."""
+
+    def forget_name(self, folder: int, name: bytes) -> None:
+        """Make the kernel look the name up again."""
+
+    def forget_content(self, node: int) -> None:
+        """Drop the kernel's copy of an inode's attributes and pages."""
 
 
 class _Retirement:
     def __init__(self) -> None:
         self.answered = time.monotonic()  # when the old attributes last went out
-        self.begun = False
+        self.begun = False  # whether libfuse has locked the path for the rename
         self.done = threading.Event()
 
 
 class Inodes:
-    def __init__(self, view: View, open_nodes: Callable[[], Iterable[Node]]) -> None:
-        self._failures: dict[str, str] = {}  # why the kernel was left with a path's old version
+    def __init__(self, view: View, open_versions: Callable[[], Iterable[Version]]) -> None:
         self._view = view
-        self._open_nodes = open_nodes
+        self._open_versions = open_versions
         self._lock = threading.Lock()
-        self._bound: dict[str, Node] = {}  # the version that each path's inode stands for
+        self._bound: dict[str, Version] = {}
         self._retiring: dict[str, _Retirement] = {}
-        self._retired: dict[str, Node] = {}  # by their new names, oldest first
-        self._prefix = f".{os.urandom(12).hex()}-"
+        self._retired: dict[str, Version] = {}  # by their new names, oldest first
+        self._failures: dict[str, str] = {}  # why the kernel was left with a path's old version
+        self._prefix = f".{os.urandom(12).hex()}-"  # of the new names, so that nobody can guess one
         self._count = 0
-        self._jobs: SimpleQueue[Callable[[Session], object]] = SimpleQueue()
-        view.on_change = self._outdate
+        self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
 
-    def start(self, session: Session) -> None:
-        def forget(path: str) -> None:  # this waits for reads of the file, so it gets a thread
-            threading.Thread(target=_forget, args=(session, path), daemon=True).start()
+    def start(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._view.add_listener(self)
+        threading.Thread(target=self._work, name="inodes", daemon=True).start()
 
-        self._view.context.on_substitution = forget
-        threading.Thread(target=self._work, args=(session,), name="inodes", daemon=True).start()
+    def version(self, path: str, patience: float = _PATIENCE) -> Version:
+        """The version that a path's inode stands for. With no inode yet, the current one is bound.
 
-    def node(self, path: str, patience: float = _PATIENCE) -> Node:
-        """The version that the kernel has for a path, which is then bound to it."""
+        While a file's inode is waiting to be retired, the best answer is to wait for the new one.
+        But libfuse makes the rename wait for requests on the old inode, and to us one of those
+        looks just like a lookup. So this request may be the very thing that holds the rename up.
+        It therefore waits only for `patience` seconds, and then answers with the old version, which
+        is always right for the old inode. The lookup of a retried open is known to be a lookup, and
+        can wait longer. A folder never waits, because retiring what is in it needs its node id.
+        Once the rename has begun nothing can hold it up, and every request waits for its end.
+        """
         while True:
             with self._lock:
-                node, retirement = self._bound.get(path), self._retiring.get(path)
-                if retirement is None and node:
-                    return node
-                if retirement and node and not retirement.begun and not (patience and node.entry):
-                    retirement.answered = time.monotonic()
-                    return node
+                bound, retirement = self._bound.get(path), self._retiring.get(path)
+                if bound and retirement is None:
+                    return bound
+                if bound and retirement and not retirement.begun:
+                    if not patience or bound.is_folder:
+                        retirement.answered = time.monotonic()
+                        return bound
             if retirement:
                 retirement.done.wait(patience or _PATIENCE)
                 patience = 0
             elif self._prefix in path:
-                return self._retired_node(path)
+                return self._retired_version(path)
             else:
-                node = self._view.lookup(path)
+                current = self._view.lookup(path)
                 with self._lock:
-                    if path not in self._bound and self._view.is_current(node):
-                        self._bound[path] = node
-                        if path not in self._retiring:
-                            return node
+                    # Had it been replaced before it was bound, nothing would ever retire it.
+                    if path not in self._bound and self._view.is_current(current):
+                        self._bound[path] = current
 
     def settle(self) -> str | None:
         """Wait until the kernel has heard of every change so far. Returns why not, if it hasn't."""
-        self._outdate(list(self._failures))
+        self.versions_replaced(list(self._failures))
         done = threading.Event()
-        self._jobs.put(lambda _: done.set())
+        self._jobs.put(done.set)
         done.wait()
         return next(iter(list(self._failures.values())), None)
 
     def renaming(self, path: str, name: str) -> None:
-        """libfuse is about to retire an inode, and holds every other request for it meanwhile."""
+        """libfuse's callback for our rename. It has locked the path, and renames when we return.
+
+        libfuse answers a lookup in two steps: it asks us for the attributes, and then finds or
+        makes the inode, with no lock on the name in between. If the rename came between those
+        steps, the old size would go to a new inode. libfuse has no way to tell us that an answer
+        has got through, so the last one is given `_IN_TRANSIT` seconds.
+        """
         with self._lock:
             retirement = self._retiring[path]
             retirement.begun = True
-        # A lookup just answered with the old size must not be the one to make the new inode.
         time.sleep(max(0.0, retirement.answered + _IN_TRANSIT - time.monotonic()))
         with self._lock:
             self._retired[name] = self._bound.pop(path)
 
-    def _retired_node(self, path: str) -> Node:
-        if node := self._retired.get(path.rpartition("/")[2]):
-            return node
-        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+    # The view's `Listener`
 
-    def _outdate(self, paths: list[str]) -> None:
+    def versions_replaced(self, paths: list[str]) -> None:
         with self._lock:
-            for path in sorted(paths, reverse=True):  # a folder after what is in it
+            for path in sorted(paths, reverse=True):  # a folder comes after what is in it
                 if path in self._bound and path not in self._retiring:
                     self._retiring[path] = _Retirement()
                     self._jobs.put(partial(self._retire, path))
 
-    def _work(self, session: Session) -> None:
+    def bytes_changed(self, path: str) -> None:
+        """The kernel's cache may hold part of a record that now has a stand-in."""
+
+        def forget() -> None:
+            with suppress(OSError):
+                self._kernel.forget_content(self._kernel.node_id(os.fsencode(path)))
+
+        # This waits for reads of the file, the caller's among them, so it needs its own thread.
+        threading.Thread(target=forget, daemon=True).start()
+
+    # The retiring thread
+
+    def _work(self) -> None:
         while True:
             try:
-                self._jobs.get()(session)
+                self._jobs.get()()
             except Exception:
                 log.exception("Could not tell the kernel of a change.")
 
-    def _retire(self, path: str, session: Session) -> None:
+    def _retire(self, path: str) -> None:
+        kernel = self._kernel
         folder, _, name = os.fsencode(path).rpartition(b"/")
         self._failures.pop(path, None)
         try:
             try:
                 if still_a_folder := self._rebind_folder(path):
-                    node_id = session.node_id(os.fsencode(path))
+                    node_id = kernel.node_id(os.fsencode(path))
                 else:
                     self._count += 1
-                    node_id = session.node_id(folder)
-                    session.rename(node_id, name, f"{self._prefix}{self._count}".encode())
+                    node_id = kernel.node_id(folder)
+                    kernel.rename(node_id, name, f"{self._prefix}{self._count}".encode())
             finally:
+                # Waiting requests must go on now: the kernel may need them to end before it can
+                # take the notices below.
                 with self._lock:
                     self._retiring.pop(path).done.set()
         except OSError as error:
@@ -141,30 +175,29 @@ class Inodes:
             log.warning("%s keeps its old attributes: %s", quote(path), cause_of(error))
             return
         if still_a_folder:
-            session.forget_content(node_id)
-            if self._bound[path] is not self._view.peek(path):
-                self._outdate([path])
+            kernel.forget_content(node_id)
+            if not self._view.is_current(self._bound[path]):  # it has changed again meanwhile
+                self.versions_replaced([path])
         else:
-            session.forget_name(node_id, name)
+            kernel.forget_name(node_id, name)
             self._prune()
 
     def _rebind_folder(self, path: str) -> bool:
-        """A folder keeps its inode, which may be some process's working directory."""
-        node = self._view.peek(path)
-        if node is None or node.entry or self._bound[path].entry:
-            return False
-        self._bound[path] = node
-        return True
+        """A folder that is still one keeps its inode, which may be someone's working directory."""
+        with suppress(FileNotFoundError):
+            if self._bound[path].is_folder and (current := self._view.lookup(path)).is_folder:
+                self._bound[path] = current
+                return True
+        return False
+
+    def _retired_version(self, path: str) -> Version:
+        if version := self._retired.get(path.rpartition("/")[2]):
+            return version
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
 
     def _prune(self) -> None:
         if len(self._retired) > 2 * _MOST_RETIRED:
-            in_use = set(self._open_nodes())
-            for name, node in list(self._retired.items())[:-_MOST_RETIRED]:
-                if node not in in_use:
+            in_use = set(self._open_versions())
+            for name, version in list(self._retired.items())[:-_MOST_RETIRED]:
+                if version not in in_use:
                     del self._retired[name]
-
-
-def _forget(session: Session, path: str) -> None:
-    """Cached pages may hold part of a record that now has a stand-in."""
-    with suppress(OSError):
-        session.forget_content(session.node_id(os.fsencode(path)))

@@ -1,25 +1,128 @@
-"""The few calls into a running libfuse session that neither binding wraps.
+"""Everything that reaches into libfuse, through fusepy (libfuse 2) or mfusepy (libfuse 2 and 3).
 
-They can block on requests in progress, so they must never be made from a FUSE handler.
+There are three parts. `load` finds the library. `_Callbacks` converts each callback's C arguments
+for `adapter.Filesystem`. `Session` makes the few calls that neither binding wraps, and it exists
+for the sake of inode retirement.
+
+Why inodes are retired
+----------------------
+The kernel keeps a file's size and cached pages with its inode, and not with each open descriptor.
+Both bindings use libfuse's path API, which keeps a table with one inode for each path and never
+gives a path a second one. So if a shard is replaced while a job has it open, and we simply served
+the new version, that job would see the size change and would read pages of both versions.
+
+On a local filesystem the old inode lives on without a name, and the path gets a new one. We get
+the same effect by *retiring* the old inode:
+
+1. `Session.rename` hands libfuse a rename request, built as the kernel would have sent it. libfuse
+   moves the old inode, in its own table only, to a random name that no listing shows.
+2. `Session.forget_name` tells the kernel to drop its cached entry for the path.
+3. The next lookup finds no inode for the path, so libfuse makes a new one, with an empty cache.
+
+Why that is safe
+----------------
+- Open files do not notice. Their reads name a file handle, which holds its own version. Their
+  `fstat` comes under the random name, and `inodes` answers that with the old attributes.
+- libfuse locks a path while it renames it. It waits for the requests on that path that are being
+  answered, and holds back new ones. So none is answered from a mix of the two versions.
+- The kernel never made the rename request, so it discards libfuse's reply. The mount is read-only,
+  so no real rename can reach us, and nothing in the source is touched.
+- Right bytes never depend on it. If retiring fails or is slow, a new version is opened under the
+  old inode with `direct_io`, which bypasses that inode's size and cache. Only `stat` is then stale.
+
+`inodes` decides when to retire, and `handles` covers an `open` that is first to find a change.
 """
 
 import ctypes
 import errno
 import os
 import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from importlib import import_module
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
+from tfrecordfs.index.base.errors import FuseUnavailable, cause_of
 from tfrecordfs.index.base.mounts import Mounted, mounts
+from tfrecordfs.index.base.text import printable
+from tfrecordfs.vfs.view.version import Version
 
-from .requirements import Binding
+from .adapter import Filesystem
+from .handles import Requester
+from .requirements import INSTALL_2, INSTALL_3, WITHOUT_FUSE
 
-_ROOT = 1
-_RENAME = 12  # the opcode, from the kernel's fuse.h
-_NO_SUCH_REQUEST = 1 << 62  # the kernel drops a reply to a request that it never made
+_LIBFUSE_3, _LIBFUSE_2 = ("libfuse3.so.4", "libfuse3.so.3"), "libfuse.so.2"
+_CHOICES = {
+    "mfusepy": [("mfusepy", name) for name in (*_LIBFUSE_3, _LIBFUSE_2)],
+    "fusepy": [("fusepy", _LIBFUSE_2)],
+    None: [*(("mfusepy", name) for name in _LIBFUSE_3), ("fusepy", _LIBFUSE_2)],
+}
+_CALLBACKS = "init getattr statfs open read release opendir readdir releasedir rename"
+# With no path for an open file, libfuse holds no lock on its name during a slow read.
+_FEATURES = "use_ns flag_nullpath_ok flag_nopath"
+_CACHE_SECONDS = 60  # we tell the kernel of every change, so this is only a backstop
+
+# Constants from the headers of libfuse, the kernel and Python.
+_READDIR_PLUS, _FILL_DIR_PLUS = 1, 2
+_CAP_AUTO_INVAL_DATA, _CAP_READDIRPLUS_AUTO = 1 << 12, 1 << 14
+_ROOT_ID, _RENAME_OPCODE = 1, 12
+_WRITABLE = 0x200
+
+_NO_SUCH_REQUEST = 1 << 62
+
+_view_of = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_ssize_t, c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+class Binding(NamedTuple):
+    name: str
+    module: ModuleType
+    library: ctypes.CDLL
+    version: tuple[int, int]
+
+    def __str__(self) -> str:
+        return f"{self.name} on libfuse {self.version[0]}.{self.version[1]}"
+
+
+def load(wanted: str | None = None) -> Binding:
+    """mfusepy where libfuse 3 is present, else fusepy on libfuse 2."""
+    chosen = os.environ.get("FUSE_LIBRARY_PATH")
+    for name, soname in _CHOICES[wanted]:
+        try:
+            library = ctypes.CDLL(chosen or soname)
+            number = library.fuse_version()
+        except (OSError, AttributeError):
+            continue
+        version = divmod(number, 10 if number < 100 else 100)
+        if name == "mfusepy" or version[0] == 2:
+            return Binding(name, _import(name, chosen or soname), library, version)
+    if wanted == "fusepy":
+        raise FuseUnavailable(chosen, "libfuse 2 was not found", f"{INSTALL_2} {WITHOUT_FUSE}")
+    raise FuseUnavailable(chosen, "libfuse was not found", f"{INSTALL_3} {WITHOUT_FUSE}")
+
+
+def _import(name: str, library: str) -> ModuleType:
+    before = os.environ.get("FUSE_LIBRARY_PATH")
+    os.environ["FUSE_LIBRARY_PATH"] = library  # both bindings read this when they are imported
+    try:
+        module = import_module("fuse" if name == "fusepy" else name)
+        if not hasattr(module, "FUSE"):
+            raise ImportError("its module `fuse` was overwritten, probably by fuse-python")
+    except (ImportError, OSError) as error:
+        advice = f"Run `pip install --force-reinstall {name}`. {WITHOUT_FUSE}"
+        raise FuseUnavailable(None, f"{name} does not load: {cause_of(error)}", advice) from None
+    finally:
+        if before is None:
+            del os.environ["FUSE_LIBRARY_PATH"]
+    return module
 
 
 class _Buffer(ctypes.Structure):
-    """libfuse's fuse_buf."""
+    """libfuse's struct fuse_buf."""
 
     _fields_ = (
         ("size", c_size_t),
@@ -32,29 +135,28 @@ class _Buffer(ctypes.Structure):
 
 
 class Session:
-    def __init__(self, binding: Binding, fuse: int, mount: Mounted) -> None:
-        """`fuse` is the address of libfuse's struct fuse."""
+    """The `inodes.Kernel` of a real mount. Its calls wait for callbacks, so none may make them."""
+
+    def __init__(self, binding: Binding, fuse: c_void_p, mount: Mounted) -> None:
         self._library = library = binding.library
         self._mount = mount
         library.fuse_get_session.restype = c_void_p
-        self._session = self._channel = c_void_p(library.fuse_get_session(c_void_p(fuse)))
+        self._session = self._channel = c_void_p(library.fuse_get_session(fuse))
         if binding.version[0] == 2:
             library.fuse_session_next_chan.restype = c_void_p
             self._channel = c_void_p(library.fuse_session_next_chan(self._session, None))
 
     def node_id(self, path: bytes) -> int:
-        """The number by which the kernel and libfuse know a path. An NFS file handle holds it."""
         if not path:
-            return _ROOT
+            return _ROOT_ID
         try:
             return self._ask_kernel(path)
         except OSError:  # a folder above the mount point may have been renamed
-            self._mount = next(
-                (each for each in mounts() if each.id == self._mount.id), self._mount
-            )
+            self._mount = next((m for m in mounts() if m.id == self._mount.id), self._mount)
             return self._ask_kernel(path)
 
     def _ask_kernel(self, path: bytes) -> int:
+        """The path API never shows a node id, but the kernel puts it in NFS file handles."""
         handle = ctypes.create_string_buffer(struct.pack("I", 12), 20)
         mount_id = c_int()
         absolute = os.fsencode(self._mount.point) + b"/" + path
@@ -67,9 +169,9 @@ class Session:
         return int(high << 32 | low)
 
     def rename(self, folder: int, old: bytes, new: bytes) -> None:
-        """Rename in libfuse's table of nodes alone, by handing it the kernel's form of request."""
+        # The kernel's struct fuse_in_header, then its struct fuse_rename_in and the two names.
         body = struct.pack("Q", folder) + old + b"\0" + new + b"\0"
-        head = struct.pack("IIQQ16x", 40 + len(body), _RENAME, _NO_SUCH_REQUEST, folder)
+        head = struct.pack("IIQQ16x", 40 + len(body), _RENAME_OPCODE, _NO_SUCH_REQUEST, folder)
         request = _Buffer(len(head + body), 0, head + body)
         self._library.fuse_session_process_buf(self._session, ctypes.byref(request), self._channel)
 
@@ -78,6 +180,171 @@ class Session:
         notify(self._channel, c_uint64(folder), name, c_size_t(len(name)))
 
     def forget_content(self, node: int) -> None:
-        """Drop the kernel's copy of a node's attributes and pages."""
         notify = self._library.fuse_lowlevel_notify_inval_inode
         notify(self._channel, c_uint64(node), c_int64(0), c_int64(0))
+
+
+class _Callbacks:
+    """Overrides the methods that libfuse calls in either binding's `FUSE` class.
+
+    The bindings' own versions would decode names, copy every read once more, and turn some
+    exceptions into an end of file.
+    """
+
+    def __init__(
+        self, binding: Binding, filesystem: Filesystem, on_mounted: Callable[[], Mounted]
+    ) -> None:
+        self._binding = binding
+        self._filesystem = filesystem
+        self._on_mounted = on_mounted
+        self._threads_last = binding.version >= (3, 12)  # before that, libfuse ends idle ones
+        self._thread = threading.local()
+        self.failure: BaseException | None = None
+
+    def _wrapper(self, callback: Callable[..., int | None], *args: object) -> int:
+        """The bindings call every callback through this."""
+        try:
+            return callback(*args) or 0
+        except BaseException as error:
+            return -self._filesystem.errno_for(callback.__name__, error)
+
+    def _init(self, connection: Any, config: Any = None) -> None:
+        """The kernel's first request. If it fails, the mount ends, or it would never be ready."""
+        fuse = c_void_p(self._binding.module._libfuse.fuse_get_context().contents.fuse)
+        try:
+            if self._binding.version[0] == 3:
+                # Versions never change under an inode, and `ls -l` should need no second round.
+                connection.contents.want &= ~(_CAP_AUTO_INVAL_DATA | _CAP_READDIRPLUS_AUTO)
+                config.contents.use_ino = config.contents.nullpath_ok = True
+            # Words 7 and 8 of every struct fuse_conn_info are max_background and
+            # congestion_threshold. They bound the read-ahead in flight, and so our memory.
+            # libfuse 2's requests are 8 times smaller.
+            words = ctypes.cast(connection, ctypes.POINTER(ctypes.c_uint32))
+            words[7] = words[8] = 96 if self._binding.version[0] == 3 else 512
+            self._filesystem.inodes.start(Session(self._binding, fuse, self._on_mounted()))
+        except BaseException as error:
+            self.failure = error
+            self._binding.library.fuse_exit(fuse)
+
+    def fgetattr(self, path: bytes, stat: Any, info: Any) -> None:
+        if info:
+            _fill(stat.contents, self._filesystem.fstat(info.contents.fh))
+        else:
+            _fill(stat.contents, self._filesystem.stat(_relative(path), self._requester))
+
+    def statfs(self, path: bytes, result: Any) -> None:
+        found, (size, files) = result.contents, self._filesystem.usage()
+        found.f_bsize = found.f_frsize = 4096
+        found.f_blocks, found.f_files, found.f_namemax = size // 4096 + 1, files, 255
+
+    def open(self, path: bytes, info_pointer: Any) -> None:
+        info = info_pointer.contents
+        opened = self._filesystem.open(_relative(path), info.flags, self._requester(), self._groups)
+        info.fh, info.direct_io = opened
+        info.keep_cache = True
+
+    def read(self, path: None, buffer: Any, size: int, offset: int, info_pointer: Any) -> int:
+        if self._threads_last and not self._thread.__dict__:
+            # Without this extra claim, ctypes makes and destroys a thread state for every call.
+            self._thread.state = ctypes.pythonapi.PyGILState_Ensure()
+        info = info_pointer.contents
+        # The kernel names a lock owner only in reads that go around its cache.
+        return self._filesystem.read(
+            info.fh, _view_of(buffer, size, _WRITABLE), offset, info.lock_owner
+        )
+
+    def release(self, path: None, info: Any) -> None:
+        self._filesystem.handles.remove(info.contents.fh)
+
+    def opendir(self, path: bytes, info: Any) -> None:
+        info.contents.fh = self._filesystem.opendir(
+            _relative(path), self._requester(), self._groups
+        )
+
+    def _readdir(
+        self, path: None, buffer: Any, add: Any, offset: int, info: Any, flags: int | None = None
+    ) -> None:
+        extra = () if flags is None else (_FILL_DIR_PLUS if flags & _READDIR_PLUS else 0,)
+        stat = self._binding.module.c_stat()
+        for name, version, following in self._filesystem.readdir(info.contents.fh, offset):
+            _fill(stat, version)
+            if add(buffer, os.fsencode(name), stat, following, *extra):  # the buffer is full
+                break
+
+    def releasedir(self, path: None, info: Any) -> None:
+        self._filesystem.releasedir(info.contents.fh)
+
+    def _rename(self, old: bytes, new: bytes, flags: int = 0) -> None:
+        self._filesystem.inodes.renaming(_relative(old), os.fsdecode(os.path.basename(new)))
+
+    def _requester(self) -> Requester:
+        return Requester(*self._binding.module.fuse_get_context())
+
+    def _groups(self) -> tuple[int, ...]:
+        groups = (ctypes.c_uint * 1024)()
+        return tuple(groups[: max(0, self._binding.library.fuse_getgroups(len(groups), groups))])
+
+
+def serve(
+    binding: Binding,
+    filesystem: Filesystem,
+    point: str,
+    source: str,
+    allow_other: bool,
+    on_mounted: Callable[[], Mounted],
+) -> None:
+    """Mount, and serve until unmounted or signalled. If mounting fails, this simply returns.
+
+    `on_mounted` is called inside the first request, where touching the mount would deadlock. What
+    it raises ends the mount, and is raised from here.
+    """
+    options: dict[str, object] = {
+        "ro": True,
+        "fsname": _as_latin1(printable(source).replace("\\", "\\\\").replace(",", "\\,")),
+        "subtype": "tfrecordfs",
+        "use_ino": True,
+        "noforget": True,  # node ids must last, for NFS re-export and for retiring inodes
+        "attr_timeout": _CACHE_SECONDS,
+        "entry_timeout": _CACHE_SECONDS,
+        "allow_other": allow_other,
+        "default_permissions": allow_other,
+    }
+    if binding.version[0] == 2:
+        options["nonempty"] = bool(os.listdir(point))
+    elif binding.version >= (3, 12):
+        options["max_threads"] = 160  # so that reads which hang can't take them all
+    # mfusepy has a method for each major version of libfuse where the arguments differ.
+    suffixes = [""] if binding.name == "fusepy" else ["_fuse_2", "_fuse_3"]
+    names = ("init", "readdir", "rename")
+    methods = {name + end: getattr(_Callbacks, f"_{name}") for name in names for end in suffixes}
+    mount = type("Mount", (_Callbacks, binding.module.FUSE), methods)(
+        binding, filesystem, on_mounted
+    )
+    # The binding looks at this only to learn which callbacks and features are wanted.
+    wanted = SimpleNamespace(**dict.fromkeys(f"{_CALLBACKS} {_FEATURES}".split(), True))
+    with suppress(RuntimeError):  # a failed mount, or with mfusepy also an end by a signal
+        binding.module.FUSE.__init__(
+            mount, wanted, _as_latin1(point), encoding="latin-1", foreground=True, **options
+        )
+    if mount.failure:
+        raise mount.failure
+
+
+def _relative(path: bytes) -> str:
+    return os.fsdecode(path[1:])
+
+
+def _as_latin1(text: str) -> str:
+    """fusepy can't encode a name that is not UTF-8, but Latin-1 carries any bytes."""
+    return os.fsencode(text).decode("latin-1")
+
+
+def _fill(stat: Any, version: Version) -> None:
+    _, mtime, _, stat.st_mode, stat.st_uid, stat.st_gid, atime, ctime = version.stat
+    stat.st_ino = version.st_ino
+    stat.st_nlink = 1
+    stat.st_size = version.size
+    stat.st_blocks = -(-version.size // 512)
+    stat.st_atimespec = divmod(atime, 1_000_000_000)
+    stat.st_mtimespec = divmod(mtime, 1_000_000_000)
+    stat.st_ctimespec = divmod(ctime, 1_000_000_000)

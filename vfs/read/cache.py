@@ -1,50 +1,36 @@
-"""Serves a file that is loaded, and so verified, a piece at a time. Any thread may read.
+"""Serves a file whose segments are loaded, and so verified, whole. Any thread may read.
 
-The kernel asks for less than a piece at once, so a loaded piece is held until all of it has been
-delivered. One `Cache` bounds what all readers hold together, and loads ahead of sequential ones.
-Only a piece's own lock is held during I/O, and no reader ever waits for the prefetch queue.
+The kernel asks for less than a segment at once, so a loaded segment is held until all of it has
+been delivered. One `SegmentCache` bounds what all readers hold together, and loads ahead of those
+that read in order. Only a segment's own lock is held during I/O, and no reader ever waits for the
+prefetch queue.
+
+A reader's position, its prefetch depth and a slot's count of undelivered bytes are changed with no
+lock. They only steer prefetch and eviction, so a lost update can cost a load but never a byte.
 """
 
-import ctypes
 import threading
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Protocol
 
-from tfrecordfs.index.build.runners import allowed_cores
+from tfrecordfs.index.base.process import allowed_cores
+from tfrecordfs.index.records.framing import Bytes
+
+from .readers import Loader
 
 _HELD_LIMIT = 72 << 20
 _PREFETCH_LIMIT = 32 << 20
 _STALE_SECONDS = 20.0
 _PREFETCH_THREADS = 32
-_DEEP = 8
-_RWF_NOWAIT = 8
-
-_preadv2 = getattr(ctypes.CDLL(None), "preadv2", None)  # conda's `os.preadv` takes no flags
-
-
-def is_cached(fd: int, offset: int) -> bool:
-    """Whether a byte is in the page cache. Network and FUSE filesystems always answer no."""
-    byte = ctypes.c_char()
-    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
-    return bool(_preadv2 and _preadv2(fd, vector, 1, ctypes.c_int64(offset), _RWF_NOWAIT) == 1)
-
-
-class Reader(Protocol):
-    """An open file of the view. It fills every request to the end of the file, or raises."""
-
-    @property
-    def size(self) -> int: ...
-
-    def read_into(self, buffer: memoryview, offset: int) -> int: ...
-
-    def close(self) -> None: ...
+_DEEP = 8  # the most segments to load ahead, and how far out of order a request is expected to come
 
 
 class _Slot:
+    """Room in the cache for one segment, which may not be loaded yet."""
+
     __slots__ = ("data", "generation", "lock", "made", "size", "undelivered")
 
     def __init__(self, size: int) -> None:
@@ -55,14 +41,15 @@ class _Slot:
         self.made = time.monotonic()
 
 
-class Cache:
-    def __init__(self) -> None:
-        self.slots: dict[tuple[Pieces, int], _Slot] = {}  # oldest first
-        self.may_prefetch = True
+class SegmentCache:
+    def __init__(self, prefetch: bool = True) -> None:
+        """Without `prefetch` it starts no threads, so the process may fork."""
+        self.slots: dict[tuple[SegmentReader, int], _Slot] = {}  # oldest first
+        self.prefetches = prefetch
         self._held = 0
         self._cores = allowed_cores()
         self._lock = threading.Lock()
-        self._queue: SimpleQueue[tuple[Pieces, int, _Slot] | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[SegmentReader, int, _Slot] | None] = SimpleQueue()
         self._threads = 0
         self._queued = 0
 
@@ -71,14 +58,16 @@ class Cache:
         with self._lock:
             return 2 * len({owner for owner, _ in self.slots}) <= self._cores
 
-    def slot(self, owner: "Pieces", number: int, size: int) -> _Slot:
+    def slot(self, owner: "SegmentReader", number: int, size: int) -> _Slot:
+        """A slot for a segment that is needed now. It may push out any other."""
         with self._lock:
             if slot := self.slots.get((owner, number)):
                 return slot
             self._evict(_HELD_LIMIT - size, time.monotonic())
             return self._add(owner, number, size)
 
-    def prefetch(self, owner: "Pieces", number: int, size: int) -> None:
+    def prefetch(self, owner: "SegmentReader", number: int, size: int) -> None:
+        """Load a segment in the background if there is room. It pushes out only stale slots."""
         with self._lock:
             self._evict(_PREFETCH_LIMIT - size, time.monotonic() - _STALE_SECONDS)
             if (owner, number) in self.slots or self._held + size > _PREFETCH_LIMIT:
@@ -89,12 +78,12 @@ class Cache:
                 self._threads += 1
                 threading.Thread(target=self._work, name="prefetch", daemon=True).start()
 
-    def drop(self, owner: "Pieces", number: int) -> None:
+    def drop(self, owner: "SegmentReader", number: int) -> None:
         with self._lock:
             if slot := self.slots.pop((owner, number), None):
                 self._held -= slot.size
 
-    def drop_all(self, owner: "Pieces") -> None:
+    def drop_all(self, owner: "SegmentReader") -> None:
         with self._lock:
             for key in [key for key in self.slots if key[0] is owner]:
                 self._held -= self.slots.pop(key).size
@@ -103,7 +92,7 @@ class Cache:
         for _ in range(self._threads):
             self._queue.put(None)
 
-    def _add(self, owner: "Pieces", number: int, size: int) -> _Slot:
+    def _add(self, owner: "SegmentReader", number: int, size: int) -> _Slot:
         slot = self.slots[owner, number] = _Slot(size)
         self._held += size
         return slot
@@ -117,42 +106,29 @@ class Cache:
             if self.slots.get(task[:2]) is task[2]:
                 with suppress(Exception):  # the reader will meet it again, and then it counts
                     task[0].fill(task[1], task[2])
-            del task
+            del task  # an idle thread must not keep a segment alive
             with self._lock:
                 self._queued -= 1
 
 
-class Pieces:
-    """Piece `n` is bytes `starts[n]` to `starts[n + 1]`, and `load(n)` returns it whole.
-
-    `ordered` is for a `load` that is cheap only in sequence. Requests that come a little out of
-    order then load the pieces that they pass over, instead of going back for them later.
-    `at_hand(n)` says whether a piece would load without waiting for storage. Whenever `changes`
-    grows, what was loaded before is loaded again.
-    """
+class SegmentReader:
+    """A `Reader` over a `Loader`. `observe` is shown every segment as it is loaded."""
 
     def __init__(
         self,
-        cache: Cache,
-        starts: Sequence[int],
-        load: Callable[[int], bytes | bytearray],
-        release: Callable[[], None] = lambda: None,
-        ordered: bool = False,
-        at_hand: Callable[[int], bool] = lambda number: True,
-        changes: Sized = (),
+        cache: SegmentCache,
+        loader: Loader,
+        observe: Callable[[int, Bytes], None] | None = None,
     ) -> None:
-        self.starts = starts
-        self.size = starts[-1]
+        self.starts = loader.starts
+        self.size = loader.starts[-1]
         self._cache = cache
-        self._load = load
-        self._release = release
-        self._ordered = ordered
-        self._at_hand = at_hand
-        self._changes = changes
+        self._loader = loader
+        self._observe = observe
         self._lock = threading.Lock()
         self._users = 1  # the owner, and each load in progress
-        self._frontier = 0  # just past the piece loaded last
-        self._reached = 0  # the piece that the reader has got to
+        self._next_to_load = 0  # just past the segment that was loaded last
+        self._reached = 0  # the segment that the reader has got to
         self._depth = 1
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
@@ -164,7 +140,7 @@ class Pieces:
                 self._move_to(number)
             slot = self._cache.slots.get((self, number)) or self._slot(number)
             data = slot.data or self.fill(number, slot)
-            if slot.generation != len(self._changes):
+            if slot.generation != self._loader.generation():
                 self._cache.drop(self, number)
                 continue
             skip = offset + done - self.starts[number]
@@ -181,26 +157,39 @@ class Pieces:
         self.fill(number, self._slot(number))
 
     def fill(self, number: int, slot: _Slot) -> memoryview:
-        while self._ordered:
-            with self._lock:  # the frontier's piece can't be delivered and dropped meanwhile
-                if not number - _DEEP <= (earlier := self._frontier) < number:
+        """Load a segment into its slot, unless another thread has. Returns its bytes.
+
+        The kernel's read-ahead sends requests a little out of order. If a sequential loader served
+        them as they came, it would go back for each one that it had passed, and inflate the file
+        again from a checkpoint. So the segments between its position and this one are loaded
+        first, and wait in the cache for their own requests.
+        """
+        while self._loader.sequential:
+            # The slot is taken under the lock. Otherwise another thread could load, deliver and
+            # drop that segment just after we chose it, and we would load it a second time.
+            with self._lock:
+                if not number - _DEEP <= (earlier := self._next_to_load) < number:
                     break
                 passed = self._slot(earlier)
             self.fill(earlier, passed)
-            with self._lock:  # it may have been held from before a seek back
-                self._frontier = max(self._frontier, earlier + 1)
+            with self._lock:  # if its slot was still full from before a seek, nothing was loaded
+                self._next_to_load = max(self._next_to_load, earlier + 1)
         with slot.lock:
             if slot.data is None:
                 self._use(1)
                 try:
-                    slot.generation = len(self._changes)
-                    data = self._load(number)
+                    slot.generation = self._loader.generation()
+                    data = self._loader.load(number)
                 finally:
                     self._use(-1)
                 if len(data) != slot.size:
-                    raise RuntimeError(f"piece {number} has {len(data)} bytes, not {slot.size}")
-                with self._lock:  # first, so that it has passed whatever is delivered
-                    self._frontier = number + 1
+                    raise RuntimeError(f"segment {number} has {len(data)} bytes, not {slot.size}")
+                if self._observe:
+                    self._observe(number, data)
+                # The position moves on before the data can be delivered and dropped. In the other
+                # order, the loop above could find this segment gone and still ahead of it.
+                with self._lock:
+                    self._next_to_load = number + 1
                 slot.data = memoryview(data)
             return slot.data
 
@@ -212,28 +201,28 @@ class Pieces:
         return self._cache.slot(self, number, self.starts[number + 1] - self.starts[number])
 
     def _move_to(self, number: int) -> None:
+        """Note where the reader is, and load ahead if it has moved on to the very next segment."""
         step = number - self._reached
         if -_DEEP < step < 0:
-            return  # a request that was overtaken
+            return  # a request that was overtaken by later ones
         self._reached = number
         last = len(self.starts) - 2
-        if step != 1 or number == last or not self._cache.may_prefetch:
+        if step != 1 or number == last or not self._cache.prefetches:
             return
-        if not self._ordered and not self._at_hand(number + 1):
-            # More in flight hides the storage's delay.
+        if self._loader.would_wait(number + 1):  # more loads at once hide the storage's delay
             self._depth = min(2 * self._depth or 2, _DEEP)
-        else:  # loading takes only processor time, so ahead is better only on an idle core
-            self._depth = (1 + self._ordered) * self._cache.has_idle_core()
+        else:  # loading takes only processor time, so loading ahead pays only on an idle core
+            self._depth = (1 + self._loader.sequential) * self._cache.has_idle_core()
         for ahead in range(number + 1, min(number + self._depth, last) + 1):
             if (self, ahead) not in self._cache.slots:
                 self._cache.prefetch(self, ahead, self.starts[ahead + 1] - self.starts[ahead])
 
     def _use(self, change: int) -> None:
-        """The source stays open until the last load ends, which may be after `close`."""
+        """The loader stays open until the last load ends, which may be after `close`."""
         with self._lock:
             if not self._users:
                 raise ValueError("read of a closed file")
             self._users += change
             last = not self._users
         if last:
-            self._release()
+            self._loader.close()

@@ -5,15 +5,14 @@ Every TensorFlow reads this form, and `gzip -t` accepts it.
 """
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from isal import isal_zlib
 
 from tfrecordfs.index.records.framing import Bytes
-from tfrecordfs.index.records.inflate import GZIP_HEADER, ZLIB_HEADER
-from tfrecordfs.index.storage.rows import Encoding
+from tfrecordfs.index.records.inflate import GZIP_HEADER, ZLIB_HEADER, Encoding
 
-from .cache import Pieces
+from .cache import SegmentReader
 
 _BLOCK = 65_535
 _FRAMED = 5 + _BLOCK
@@ -44,7 +43,7 @@ def _trailer(encoding: Encoding, checksum: int, size: int) -> bytes:
 
 
 def encode(chunks: Iterable[Bytes], encoding: Encoding) -> Iterator[Bytes]:
-    """The same bytes as `Stored` gives, for a stream whose size is not known beforehand."""
+    """The same bytes as `WrappingReader` gives, for a stream whose size is not known beforehand."""
     if encoding == "none":
         yield from chunks
         return
@@ -59,61 +58,53 @@ def encode(chunks: Iterable[Bytes], encoding: Encoding) -> Iterator[Bytes]:
     yield _block_header(len(held), last=True) + held + _trailer(encoding, checksum, size)
 
 
-class Checksums:
-    """The trailer's checksum, gathered from pieces as they are loaded, in any order."""
+class Trailer:
+    """The checksum that ends a wrapped stream, gathered from segments in any order.
 
-    __slots__ = ("_known", "_trailer", "encoding")
+    All the readers of one version share it, so that only one of them has to read everything.
+    """
+
+    __slots__ = ("_parts", "encoding")
 
     def __init__(self, encoding: Encoding) -> None:
         self.encoding = encoding
-        self._known: dict[int, int] = {}  # for each piece, until there is a trailer
-        self._trailer = b""
+        self._parts: dict[int, int] | bytes = {}  # each segment's checksum, and then the result
 
-    def watching(
-        self, load: Callable[[int], bytes | bytearray]
-    ) -> Callable[[int], bytes | bytearray]:
-        checksum = _CHECKSUMS[self.encoding]
+    def note(self, number: int, data: Bytes) -> None:
+        if isinstance(parts := self._parts, dict) and number not in parts:
+            parts[number] = _CHECKSUMS[self.encoding](data)
 
-        def watched(number: int) -> bytes | bytearray:
-            data = load(number)
-            known = self._known
-            if not self._trailer and number not in known:
-                known[number] = checksum(data)
-            return data
-
-        return watched
-
-    def trailer(self, stream: Pieces) -> bytes:
-        """Reads whatever pieces no reader has loaded yet."""
-        known = self._known  # first: it is let go only after the trailer is set
-        if self._trailer:
-            return self._trailer
+    def finish(self, stream: SegmentReader) -> bytes:
+        """Loads whatever segments no reader has loaded yet."""
+        if isinstance(known := self._parts, bytes):
+            return known
         crc, low, high = 0, 1, 0
         for number in range(len(stream.starts) - 1):
             size = stream.starts[number + 1] - stream.starts[number]
             if number not in known:
                 stream.preload(number)
+                if isinstance(self._parts, bytes):  # another reader has just finished it
+                    return self._parts
             part = known[number]
             if self.encoding == "gzip":
                 crc = isal_zlib.crc32_combine(crc, part, size)
-            else:
+            else:  # Adler-32 is two running sums, and no library here combines them
                 high = (high + (part >> 16) + size * (low - 1)) % _ADLER
                 low = (low + (part & 0xFFFF) - 1) % _ADLER
         checksum = crc if self.encoding == "gzip" else high << 16 | low
-        self._trailer = _trailer(self.encoding, checksum, stream.size)
-        self._known = {}
-        return self._trailer
+        self._parts = result = _trailer(self.encoding, checksum, stream.size)
+        return result
 
 
-class Stored:
-    """A `Reader`. `stream` must load through `checksums.watching`."""
+class WrappingReader:
+    """A `Reader`. `stream` must show what it loads to `trailer.note`."""
 
-    def __init__(self, stream: Pieces, checksums: Checksums) -> None:
-        self.size = encoded_size(stream.size, checksums.encoding)
+    def __init__(self, stream: SegmentReader, trailer: Trailer) -> None:
+        self.size = encoded_size(stream.size, trailer.encoding)
         self._stream = stream
-        self._checksums = checksums
-        self._header, trailer = _ENDS[checksums.encoding]
-        self._trailer_at = self.size - trailer
+        self._trailer = trailer
+        self._header, trailer_size = _ENDS[trailer.encoding]
+        self._trailer_at = self.size - trailer_size
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         wanted = min(len(buffer), self.size - offset)
@@ -129,7 +120,7 @@ class Stored:
         if at < len(self._header):
             return _copy(buffer, self._header[at:])
         if at >= self._trailer_at:
-            return _copy(buffer, self._checksums.trailer(self._stream)[at - self._trailer_at :])
+            return _copy(buffer, self._trailer.finish(self._stream)[at - self._trailer_at :])
         block, skip = divmod(at - len(self._header), _FRAMED)
         length = min(_BLOCK, self._stream.size - block * _BLOCK)
         if skip < 5:

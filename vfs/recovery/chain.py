@@ -1,116 +1,123 @@
-"""Reads ranges of one source file that match the index, or fails. Any thread may call.
+"""Reads the extents of a plan, checks each, and passes a bad one along the chain of steps.
 
-These are the exact steps of recovery: read again past the page cache, then try the replicas.
+A step is tried only if all before it have given up. `view.opener` lists them in their order. When
+none is left, the reader gets EIO. Any thread may load.
 """
 
-import errno
 import logging
 import os
 import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.index.records.loops import crc32c
-from tfrecordfs.index.sources.file import PAUSES, SUSPECT_MACHINE, SourceFile
-from tfrecordfs.index.storage.rows import Entry
-from tfrecordfs.vfs.view.context import Context
+from tfrecordfs.index.records.framing import Bytes
+from tfrecordfs.index.sources.file import SourceFile
+from tfrecordfs.vfs.read.plan import ReadPlan
+from tfrecordfs.vfs.read.readers import Loader, Unservable
+from tfrecordfs.vfs.stats import Stats
+
+from .damage import DamageState, Place
 
 log = logging.getLogger(__name__)
 
 
-class Unservable(OSError):
-    """Bytes that can't be had. The message says why, and the reader gets EIO."""
+class BadRead:
+    """A segment that failed its check. Each step may add to what the next one knows of it."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(errno.EIO, message)
-
-
-class StandIn(NamedTuple):
-    pieces: list[tuple[int, int, int]]  # offset in the spool, size and CRC; cut as the record is
-    donor: tuple[str, int]
-
-
-class Wounds:
-    """What has gone wrong with one version of a file since it was indexed."""
-
-    def __init__(self, keep: Callable[["Wounds"], None]) -> None:
-        """`keep` is for when they must outlast the file's readers, which is seldom."""
-        self._keep = keep
-        self.lock = threading.Lock()  # held while choosing stand-ins
-        self.lasting: set[int] = set()  # offsets of ranges that a whole back-off did not heal
-        self.stand_ins: dict[int, StandIn] = {}  # by record number
-        self.patched: set[int] = set()  # the segments that those are in
-        self.hopeless: set[int] = set()  # segments for which no stand-ins were to be found
-        self.rewritten = False  # it holds other records now, whatever its size and mtime say
-
-    def reader_left(self) -> None:
-        if self.lasting or self.stand_ins or self.hopeless or self.rewritten:
-            self._keep(self)
+    def __init__(
+        self, plan: ReadPlan, file: SourceFile | None, damage: DamageState, number: int
+    ) -> None:
+        self.plan = plan
+        self.file = file  # None if the source file is gone
+        self.damage = damage
+        self.number = number
+        self.extent = plan.extents[number]
+        # The records that no step could bring back, by number, and the segment without them.
+        self.missing: dict[int, Place] = {}
+        self.rest: Bytes = b""
 
 
-class Verified:
-    def __init__(self, context: Context, entry: Entry, file: SourceFile | None, wounds: Wounds):
-        """`file` is None when the source is gone, which leaves the replicas."""
-        self.context = context
-        self.entry = entry
-        self.file = file
-        self.wounds = wounds
+class Recovered(NamedTuple):
+    data: Bytes
+    cure: str = ""  # if these are the exact bytes: how they were got, for the log
+
+
+class Step(Protocol):
+    def recover(self, bad: BadRead) -> Recovered | None:
+        """None leaves it to the next step. Raising `Unservable` ends the chain."""
+
+
+class CheckedLoader(Loader):
+    def __init__(
+        self,
+        plan: ReadPlan,
+        file: SourceFile | None,
+        damage: DamageState,
+        steps: Sequence[Step],
+        stats: Stats,
+        on_close: Callable[[], None],
+    ) -> None:
+        self.starts = plan.extents.starts
+        self._plan = plan
+        self._file = file
+        self._damage = damage
+        self._steps = steps
+        self._stats = stats
+        self._on_close = on_close
+        self._lock = threading.Lock()  # held while a large record is checked
+        self._promised: set[int] = set()  # large records that this reader may have a part of
+
+    def load(self, number: int) -> Bytes:
+        records = self._plan.records
+        if records is not None and len(whole := records.segments_with(number)) > 1:
+            return self._part_of_large_record(number, whole, records.firsts[whole.start])
+        return self._damage.with_stand_ins(self._fetch(number), number)
+
+    def would_wait(self, number: int) -> bool:
+        offset, size, _ = self._plan.extents[number]
+        return not (self._file and self._file.is_cached(offset + size - 1))
+
+    def generation(self) -> int:
+        return self._damage.generation
 
     def close(self) -> None:
-        self.wounds.reader_left()
-        if self.file:
-            self.file.close()
+        self._on_close()
+        if self._file:
+            self._file.close()
 
-    def fetch(self, offset: int, size: int, crc: int) -> bytes:
+    def _part_of_large_record(self, number: int, whole: range, record: int) -> Bytes:
+        """A record can't be replaced once part of it is out, so all of it is checked first."""
+        first, damage = whole.start, self._damage
+        place = Place(0, self.starts[whole.stop] - self.starts[first], 0)
+        with self._lock:
+            for each in () if record in self._promised else whole:
+                if first not in damage.stand_ins:
+                    self._fetch(each, {record: place})
+            self._promised.add(record)
+        if first not in damage.stand_ins:
+            return self._fetch(number)
+        return damage.with_stand_ins(b"", first, number - first)
+
+    def _fetch(self, number: int, replaceable: dict[int, Place] | None = None) -> Bytes:
+        """`replaceable` is the large record that the segment is in, if that may be replaced."""
+        extent = self._plan.extents[number]
         cause = "the source file is gone, or is not the one that was indexed"
-        if file := self.file:
+        if self._file:
             try:
-                data = os.pread(file.fd, size, offset)
-                if crc32c(data) == crc and len(data) == size:
+                if extent.matches(data := os.pread(self._file.fd, extent.size, extent.offset)):
                     return data
-                cause = "a checksum mismatch" if len(data) == size else "a short read"
+                cause = "a checksum mismatch" if len(data) == extent.size else "a short read"
             except OSError as error:
                 cause = cause_of(error)
-            for pause in PAUSES[:1] if offset in self.wounds.lasting else PAUSES:
-                time.sleep(pause)
-                try:
-                    data = file.read_fresh(offset, size)
-                except OSError:
-                    file.reopen()
-                    continue
-                if crc32c(data) == crc and len(data) == size:
-                    file.forget(offset, size)
-                    self.healed(offset, cause, f"reading again; {SUSPECT_MACHINE}")
-                    return data
-            self.wounds.lasting.add(offset)
-        for data in self.replica_copies(offset, size):
-            if crc32c(data) == crc and len(data) == size:
-                self.healed(offset, cause, "a replica; the source's copy needs mending")
-                return data
-        raise Unservable(f"{cause} in bytes {offset:,} to {offset + size:,}")
-
-    def replica_copies(self, offset: int, size: int) -> Iterator[bytes]:
-        """Unverified."""
-        tree = self.context.dataset.tree
-        for replica in self.context.options.replicas:
-            data = b""
-            with suppress(OSError):
-                single = os.path.isfile(tree.reach(replica))
-                real = replica if single else tree.resolve(f"{replica}/{self.entry.path}")
-                with SourceFile(tree.reach(real)) as copy:
-                    if self.context.may_borrow(copy, self.file):
-                        data = copy.read_around_holes(offset, size)[0]
-            if data:
-                yield data
-
-    def healed(self, offset: int, cause: str, cure: str) -> None:
-        self.context.stats.healed()
-        log.warning("%s at byte %d: %s, healed by %s.", quote(self.entry.path), offset, cause, cure)
-
-    def condemn(self) -> None:
-        """Have the next mount or reload scan the file again."""
-        self.context.dataset.mark_suspect(self.entry.path)
+        bad = BadRead(self._plan, self._file, self._damage, number)
+        bad.missing = replaceable or {}
+        for step in self._steps:
+            if recovered := step.recover(bad):
+                if recovered.cure:
+                    self._stats.healed()
+                    where = f"{quote(self._plan.row.path)} at byte {extent.offset}"
+                    log.warning("%s: %s, healed by %s.", where, cause, recovered.cure)
+                return recovered.data
+        raise Unservable(f"{cause} in bytes {extent.offset:,} to {extent.offset + extent.size:,}")

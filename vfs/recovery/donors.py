@@ -9,77 +9,69 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 
-from tfrecordfs.index.classify.sets import set_of
 from tfrecordfs.index.records.framing import FOOTER, HEADER, OVERHEAD, header, masked
 from tfrecordfs.index.records.loops import crc32c
-from tfrecordfs.index.records.segments import SEGMENT, u32s
+from tfrecordfs.index.records.segments import SEGMENT, Extent, u32s
 from tfrecordfs.index.records.window import Window
 from tfrecordfs.index.sources.file import SourceFile
-from tfrecordfs.index.storage.rows import Entry
-from tfrecordfs.vfs.read.extents import Extents
+from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.storage.segment_map import SegmentMap
 
 from . import padding
-from .chain import StandIn, Verified
+from .damage import DamageState, Place, Spool, StandIn
+
+# Given a shard and its open file, yields the shards that may lend to it, opened one at a time.
+Sibling = tuple[str, SourceFile, SegmentMap]
+Siblings = Callable[[Row, SourceFile], Iterator[Sibling]]
 
 _SEARCH_SECONDS = 20.0
 _MOST_UNPADDABLE = 32  # after this many, the set is taken not to be protobuf
 
 
-class Search:
-    def __init__(self, source: Verified, needs: dict[int, int]) -> None:
-        """`needs` has the framed size of each damaged record, by number."""
-        self._source = source
-        self._context = source.context
-        self._needs = dict(sorted(needs.items(), key=lambda need: need[1]))
-        self._damaged = {(source.entry.path, n) for n in (*needs, *source.wounds.stand_ins)}
-        self._used = {stand_in.donor for stand_in in source.wounds.stand_ins.values()}
+class DonorSearch:
+    def __init__(
+        self, row: Row, damage: DamageState, needs: dict[int, Place], spool: Spool
+    ) -> None:
+        """`needs` are the records that need stand-ins, by number."""
+        earlier = {n: each for found in damage.stand_ins.values() for n, each in found.items()}
+        self._path = row.path
+        self._spool = spool
+        self._needs = dict(sorted(needs.items(), key=lambda need: need[1].size))
+        self._patched = set(damage.stand_ins)
+        self._damaged = {(row.path, number) for number in (*needs, *earlier)}
+        self._used = {stand_in.donor for stand_in in earlier.values()}
         self._found: dict[int, StandIn] = {}
-        self._vouched: set[int] = set()  # own segments that were just checked record by record
         self._unpaddable = 0
         self._deadline = time.monotonic() + _SEARCH_SECONDS
 
-    def run(self, extents: Extents, near: int) -> dict[int, StandIn] | None:
-        """A stand-in for every need, or None. `near` is a segment to start after."""
-        assert self._source.file
-        self._vouched = {near, *self._source.wounds.patched}
-        self._take_from(self._source.entry, self._source.file, extents, near + 1)
-        dataset = self._context.dataset
-        for entry in self._siblings():
-            with suppress(OSError), SourceFile(dataset.tree.locate(entry.path)) as file:
-                current = dataset.options.frozen or file.stat.mtime == entry.mtime
-                if current and file.size == entry.size:
-                    if self._context.may_borrow(file, self._source.file):
-                        self._take_from(entry, file, Extents(dataset.store, entry), 0)
+    def run(
+        self, file: SourceFile, segments: SegmentMap, near: int, siblings: Iterator[Sibling]
+    ) -> dict[int, StandIn] | None:
+        """A stand-in for every need, or None. The search starts after the segment `near`."""
+        # These segments fail their checksums, but were seen to hold the records that were indexed.
+        self._take_from((self._path, file, segments), near + 1, {near, *self._patched})
+        while self._searching() and (sibling := next(siblings, None)):
+            self._take_from(sibling, 0, set())
         return None if self._needs else self._found
 
     def _searching(self) -> bool:
         return bool(self._needs) and time.monotonic() < self._deadline
 
-    def _siblings(self) -> Iterator[Entry]:
-        own, entries = self._source.entry.path, self._context.catalog.entries
-        for path in sorted(entries):
-            if not self._searching():
-                return
-            if path != own and set_of(path) == set_of(own):
-                if (entry := entries[path]).kind == "shard" and entry.encoding == "none":
-                    yield entry
-
-    def _take_from(self, entry: Entry, file: SourceFile, extents: Extents, first: int) -> None:
+    def _take_from(self, shard: Sibling, first: int, trusted: set[int]) -> None:
+        """Go through a shard twice: for donors that are new, and then for any."""
+        path, file, segments = shard
         window = Window(file)
 
-        def trusted(segment: int) -> bool:
-            """A tag is too little to go by in a file that may have been rewritten."""
-            if file is self._source.file and segment in self._vouched:
-                return True
-            pieces = (extents[piece] for piece in extents.pieces_with(segment))
-            try:
-                return all(crc32c(window.view(at, size)) == crc for at, size, crc in pieces)
-            except OSError:
-                return False
+        def is_as_indexed(number: int) -> bool:
+            """A record's own CRC would also pass in a file that has been rewritten."""
+            extents = map(segments.__getitem__, segments.segments_with(number))
+            with suppress(OSError):
+                return number in trusted or all(e.matches(window.view(*e[:2])) for e in extents)
+            return False
 
         for again in (False, True):
-            for number, offset, size, tag in self._candidates(extents, first, trusted):
-                donor = entry.path, number
+            for number, offset, size, tag in self._candidates(segments, first, is_as_indexed):
+                donor = path, number
                 if donor in self._damaged or (donor in self._used and not again):
                     continue
                 with suppress(OSError):
@@ -87,21 +79,21 @@ class Search:
                         pass
 
     def _candidates(
-        self, extents: Extents, first: int, trusted: Callable[[int], bool]
+        self, segments: SegmentMap, first: int, is_as_indexed: Callable[[int], bool]
     ) -> Iterator[tuple[int, int, int, int]]:
-        for at in chain(range(first, len(extents)), range(min(first, len(extents)))):
+        """Each record's number, offset, size and tag, from segment `first` on and round again."""
+        for at in chain(range(first, len(segments)), range(min(first, len(segments)))):
             if not self._searching():
                 return
-            segment = extents.segment(at)
-            lengths = u32s(segment.lengths)
-            if self._may_fit(lengths) and trusted(at):
-                for number, record in enumerate(segment.records(), extents.firsts[at]):
+            segment = segments.segment(at)
+            if self._may_fit(u32s(segment.lengths)) and is_as_indexed(at):
+                for number, record in enumerate(segment.records(), segments.firsts[at]):
                     if not self._needs:
                         return
                     yield number, *record
 
     def _may_fit(self, lengths: Sequence[int]) -> bool:
-        wanted = {size - OVERHEAD for size in self._needs.values()}
+        wanted = {place.size - OVERHEAD for place in self._needs.values()}
         if self._unpaddable >= _MOST_UNPADDABLE:
             return not wanted.isdisjoint(lengths)
         return bool(lengths) and min(lengths) <= max(wanted)
@@ -109,7 +101,7 @@ class Search:
     def _give(self, window: Window, donor: tuple[str, int], at: int, size: int, tag: int) -> bool:
         """Meet the smallest need that this record can."""
         paddable = None if self._unpaddable < _MOST_UNPADDABLE else False
-        for number, wanted in self._needs.items():
+        for number, (start, wanted, _) in self._needs.items():
             if wanted != size:
                 if wanted < size + padding.SMALLEST_GAP:
                     continue
@@ -119,26 +111,25 @@ class Search:
                 if not paddable:
                     continue
             try:
-                pieces = self._spool(_padded(window, at, size, tag, wanted))
+                parts = self._copy_to_spool(_padded(window, at, size, tag, wanted))
             except _BadDonor:
                 self._damaged.add(donor)
                 return False
-            self._found[number] = StandIn(pieces, donor)
+            self._found[number] = StandIn(start, self._spool, parts, donor)
             self._used.add(donor)
             del self._needs[number]
             return True
         return False
 
-    def _spool(self, chunks: Iterable[bytes | memoryview]) -> list[tuple[int, int, int]]:
-        pieces = []
-        held = bytearray()
+    def _copy_to_spool(self, chunks: Iterable[bytes | memoryview]) -> list[Extent]:
+        """In parts of SEGMENT bytes, which is how the record that it stands in for is cut."""
+        parts, held = [], bytearray()
         for chunk in chain(chunks, [None]):
             held += chunk or b""
             while len(held) >= SEGMENT or (held and chunk is None):
-                piece = bytes(held[:SEGMENT])
+                parts.append(self._spool.append(bytes(held[:SEGMENT])))
                 del held[:SEGMENT]
-                pieces.append((self._context.spool.append(piece), len(piece), crc32c(piece)))
-        return pieces
+        return parts
 
 
 class _BadDonor(Exception):

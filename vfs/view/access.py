@@ -29,7 +29,7 @@ class Caller(NamedTuple):
 
 @contextmanager
 def acting_as(caller: Caller | None) -> Iterator[None]:
-    """Give this thread the caller's rights to files. Only root can."""
+    """Give this thread the caller's rights to files. Only root can. None keeps our own."""
     if caller is None:
         yield
         return

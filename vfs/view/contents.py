@@ -1,73 +1,119 @@
 """Which of a catalog's files a view serves and lists. It never changes, so any thread may ask."""
 
+import errno
 import os
 from copy import copy
+from functools import cached_property
 from hashlib import blake2b
+from typing import NamedTuple
 
-from tfrecordfs.index.classify.names import join, split
-from tfrecordfs.index.dataset import Catalog
-from tfrecordfs.index.sidecars.corrections import Corrections, find_corrections
+from tfrecordfs.index.base.paths import join, split
+from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.sources.attributes import Stat
-from tfrecordfs.index.storage.rows import Entry
+from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.vfs.read.gzip_wrap import encoded_size
 
-from . import sidecars
-from .context import Context
+from .options import ViewOptions, is_served_as_it_is, served_encoding
+from .sidecars import Sidecar
+
+
+class Item(NamedTuple):
+    """A file or folder as the view serves it."""
+
+    path: str
+    size: int
+    stat: Stat  # of the source
+    row: Row | None = None  # a folder has none
+    sidecar: Sidecar = None  # what is served instead of the file, if anything is
+
+    def is_same_as(self, other: "Item") -> bool:
+        """Whether readers can't tell the two apart, leaving aside atime and ctime."""
+        ours, theirs = self.stat, other.stat
+        same_access = (ours.mode, ours.uid, ours.gid) == (theirs.mode, theirs.uid, theirs.gid)
+        same_rows = self.row.same_content(other.row) if self.row and other.row else True
+        same_file = ours.signature.matches(theirs.signature)
+        return same_file and same_access and same_rows and self.sidecar == other.sidecar
 
 
 class Contents:
-    def __init__(self, context: Context, catalog: Catalog, corrections: Corrections | None) -> None:
+    def __init__(
+        self, catalog: Catalog, sidecars: dict[str, Sidecar], options: ViewOptions
+    ) -> None:
         self.catalog = catalog
-        corrections = corrections or find_corrections(context.dataset, catalog)
-        self.sidecars = sidecars.plan(context, catalog, corrections)
-        self._context = context
+        self.sidecars = sidecars
+        self._options = options
         self._shard_folders: dict[str, bool] = {}
         self._withheld_paths: dict[bool, set[str]] = {}
 
-    def replacing(self, entry: Entry, found: Stat) -> "Contents":
-        """With another version of one file. A shard that was only touched changes nothing else."""
-        catalog, old = self.catalog.replacing(entry, found), self.catalog.entries.get(entry.path)
-        if not (old and old.is_shard and old.same_content(entry._replace(mtime=old.mtime))):
-            return Contents(self._context, catalog, None)
+    def with_catalog(self, catalog: Catalog) -> "Contents":
+        """For a catalog that differs only in the attributes of a shard."""
         twin = copy(self)
         twin.catalog = catalog
         return twin
 
-    def serves(self, entry: Entry, listed: bool = False) -> bool:
-        """Whether a file opens by its exact name, or with `listed`, shows in its folder too."""
-        if entry.kind != "other":
-            return entry.is_shard
-        if entry.content == "special" or self.sidecars.get(entry.path, entry) is None:
-            return False
-        policy = self._context.options.other_files
-        if policy == "show" or (policy == "unlisted" and not listed):
-            return True
-        return not self._has_shards(split(entry.path)[0])
+    def item(self, path: str) -> Item:
+        """Raises FileNotFoundError for what is not served."""
+        listing = self.catalog.listing
+        if folder := listing.folders.get(path):
+            return Item(path, folder.size, folder)
+        row = self.catalog.rows.get(path)
+        if row is None or not self._serves(row, listed=False):
+            raise _not_found(path)
+        found, sidecar = listing.files[path], self.sidecars.get(path)
+        if sidecar is not None:
+            size = len(sidecar) if isinstance(sidecar, bytes) else sidecar.starts[-1]
+        elif is_served_as_it_is(row, self._options):
+            size = found.size
+        elif row.kind == "shard":
+            size = encoded_size(row.kept, served_encoding(row, self._options))
+        else:
+            size = 0  # the one empty shard that reads in every encoding
+        return Item(path, size, found, row, sidecar)
 
-    def names(self, folder: str, listed: bool) -> list[str] | None:
+    def names(self, folder: str, listed: bool = True) -> list[str]:
+        """Sorted. If `listed` is False, the names that only open when given exactly are added."""
         if (names := self.catalog.listing.children.get(folder)) is None:
-            return None
+            raise _not_found(folder)
         prefix, withheld = join(folder, ""), self._withheld(listed)
         return [name for name in names if prefix + name not in withheld]
 
+    @cached_property
     def fingerprint(self) -> str:
-        digest = blake2b(repr(self._context.options[:2]).encode(), digest_size=16)
-        rows = self.catalog.entries.scan("path", "kind", "pages", "blocks", "size")
-        withheld = self._withheld(listed=False)
-        for path, kind, pages, blocks, size in sorted(rows):
+        """Equal for views with the same names, the same shards and the same sizes of the rest.
+
+        People compare it between hosts and releases, so what goes into it must never change.
+        """
+        shape = self._options.other_files, self._options.encoding
+        digest, withheld = blake2b(repr(shape).encode(), digest_size=16), self._withheld(False)
+        for path, kind, map_blocks, file_crcs, size in sorted(self.catalog.identities()):
             if path not in withheld:
-                digest.update(os.fsencode(f"{path}\0{kind} {pages} {blocks} {size}\0"))
+                digest.update(os.fsencode(f"{path}\0{kind} {map_blocks} {file_crcs} {size}\0"))
         return digest.hexdigest()
+
+    def _serves(self, row: Row, listed: bool) -> bool:
+        """Whether a file opens by its exact name, or with `listed`, shows in its folder too."""
+        if row.is_shard:
+            return True
+        if row.content == "special" or self.sidecars.get(row.path, b"") is None:
+            return False
+        policy = self._options.other_files
+        if policy == "show" or (policy == "unlisted" and not listed):
+            return True
+        return not self._has_shards(split(row.path)[0])
 
     def _withheld(self, listed: bool) -> set[str]:
         if listed not in self._withheld_paths:
-            entries = self.catalog.entries
-            rest = entries.rows(entries.where("kind", lambda kind: kind != "shard"))
-            self._withheld_paths[listed] = {e.path for e in rest if not self.serves(e, listed)}
+            hidden = (row.path for row in self.catalog.non_shards if not self._serves(row, listed))
+            self._withheld_paths[listed] = {*hidden, *self.catalog.failures}
         return self._withheld_paths[listed]
 
     def _has_shards(self, folder: str) -> bool:
         if folder not in self._shard_folders:
             names = self.catalog.listing.children[folder]
-            inside = (self.catalog.entries.get(join(folder, name)) for name in names)
-            self._shard_folders[folder] = any(entry and entry.is_shard for entry in inside)
+            inside = (self.catalog.rows.get(join(folder, name)) for name in names)
+            self._shard_folders[folder] = any(row and row.is_shard for row in inside)
         return self._shard_folders[folder]
+
+
+def _not_found(path: str) -> OSError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)

@@ -2,23 +2,28 @@
 
 from typing import Literal, NamedTuple
 
-from tfrecordfs.index.storage.rows import Encoding, Entry
+from tfrecordfs.index.records.inflate import Encoding
+from tfrecordfs.index.storage.rows import Row
+
+OtherFiles = Literal["unlisted", "show", "hide"]
+ServedEncoding = Literal["keep", "none", "gzip", "zlib"]
+OnDamage = Literal["substitute", "fail"]
 
 
 class ViewOptions(NamedTuple):
-    other_files: Literal["unlisted", "show", "hide"] = "unlisted"
-    encoding: Literal["keep", "none", "gzip", "zlib"] = "keep"
+    other_files: OtherFiles = "unlisted"
+    encoding: ServedEncoding = "keep"
     replicas: tuple[str, ...] = ()
-    on_damage: Literal["substitute", "fail"] = "substitute"
+    on_damage: OnDamage = "substitute"
     allow_other: bool = False
 
 
-def served_encoding(entry: Entry, options: ViewOptions) -> Encoding:
-    return entry.outward_encoding if options.encoding == "keep" else options.encoding
+def served_encoding(row: Row, options: ViewOptions) -> Encoding:
+    return row.outward_encoding if options.encoding == "keep" else options.encoding
 
 
-def unchanged(entry: Entry, options: ViewOptions) -> bool:
+def is_served_as_it_is(row: Row, options: ViewOptions) -> bool:
     """Whether a file is served byte for byte, unless it is a sidecar."""
-    if entry.kind == "shard":
-        return entry.intact and served_encoding(entry, options) == entry.encoding
-    return entry.kind == "other" or not entry.size
+    if row.kind == "shard":
+        return row.intact and served_encoding(row, options) == row.encoding
+    return row.kind == "other" or not row.size

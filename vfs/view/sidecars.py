@@ -1,103 +1,94 @@
 """Files that describe shards, made to describe the view instead."""
 
-from functools import cached_property
+from collections import Counter
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
-from tfrecordfs.index.classify.names import join, split
-from tfrecordfs.index.dataset import Catalog
-from tfrecordfs.index.records.scanner import END
+from tfrecordfs.index.base.paths import join, split
+from tfrecordfs.index.catalog import Catalog
+from tfrecordfs.index.records.framing import OVERHEAD
+from tfrecordfs.index.records.segments import u32s
 from tfrecordfs.index.sidecars.corrections import Corrections
-from tfrecordfs.index.storage.rows import Entry
-from tfrecordfs.vfs.read.cache import Pieces, Reader
-from tfrecordfs.vfs.read.extents import Extents
-from tfrecordfs.vfs.read.readers import Constant
+from tfrecordfs.index.storage.map_blocks import BlockReader
+from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.storage.segment_map import SegmentMap
+from tfrecordfs.vfs.read.readers import Loader
 
-from .context import Context
-from .options import unchanged
-
-
-class Corrected(NamedTuple):
-    """TFDS's dataset_info.json."""
-
-    data: bytes
-
-    @property
-    def size(self) -> int:
-        return len(self.data)
-
-    def open(self) -> Reader:
-        return Constant(self.data)
+from .options import ViewOptions, is_served_as_it_is
 
 
-class OffsetIndex:
-    """A line "start size" for each record of a shard as it is served, made a segment at a time."""
+class OffsetIndex(NamedTuple):
+    """A line "start size" for each record of a shard as it is served."""
 
-    def __init__(self, context: Context, shard: Entry, end: int) -> None:
-        """Only records that start before `end` in the source are listed."""
-        self._end = end
-        self._context = context
-        self._shard = shard
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, OffsetIndex) and (other._shard.pages, other._end) == (
-            self._shard.pages,
-            self._end,
-        )
-
-    def __hash__(self) -> int:
-        return hash(self._shard.pages)
-
-    @property
-    def size(self) -> int:
-        return self._plan[1][-1]
-
-    def open(self) -> Reader:
-        extents = Extents(self._context.dataset.store, self._shard)
-        numbers, starts = self._plan
-        return Pieces(
-            self._context.cache, starts, lambda at: _lines(extents, numbers[at], self._end)
-        )
-
-    @cached_property
-    def _plan(self) -> tuple[list[int], list[int]]:
-        """The segments in which records start, and where each one's lines do."""
-        extents = Extents(self._context.dataset.store, self._shard)
-        numbers = [
-            n
-            for n in range(len(extents))
-            if extents.firsts[n] < extents.firsts[n + 1] and extents.offsets[n] < self._end
-        ]
-        return numbers, list(
-            accumulate((len(_lines(extents, n, self._end)) for n in numbers), initial=0)
-        )
+    shard: Row
+    end: int  # only records that start before this offset in the source are listed
+    starts: list[int]  # where the lines of each segment start, and last the size of the file
 
 
-def _lines(extents: Extents, number: int, end: int) -> bytes:
-    shift = extents.starts[number] - extents.offsets[number]
-    records = extents.segment(number).records()
-    return b"".join(
-        b"%d %d\n" % (offset + shift, size) for offset, size, _ in records if offset < end
-    )
+class OffsetIndexLoader(Loader):
+    """Makes the lines a segment at a time."""
+
+    def __init__(self, index: OffsetIndex, read_block: BlockReader) -> None:
+        self.starts = sorted(set(index.starts))  # without the segments that have no lines
+        self._index = index
+        self._numbers = {start: number for number, start in enumerate(index.starts)}
+        self._segments = SegmentMap(index.shard, read_block)
+
+    def load(self, number: int) -> bytes:
+        return _lines(self._segments, self._numbers[self.starts[number]], self._index.end)
 
 
-Sidecar = Corrected | OffsetIndex
+# What is served in a sidecar's place: other bytes, an offset index, or with None, nothing.
+Sidecar = bytes | OffsetIndex | None
 
 
-def plan(context: Context, catalog: Catalog, corrections: Corrections) -> dict[str, Sidecar | None]:
-    """The files to serve differently, by path. None hides one."""
-    entries = catalog.entries
-    changes: dict[str, Sidecar | None] = {
-        path: Corrected(data) for path, data in corrections.tfds.items()
-    }
+def plan_sidecars(
+    catalog: Catalog,
+    corrections: Corrections,
+    options: ViewOptions,
+    read_block: BlockReader,
+    earlier: Mapping[str, Sidecar],
+) -> dict[str, Sidecar]:
+    """The sidecars that are not passed through, by path. What `earlier` has is not made again.
+
+    Sizes are worked out here and now, so that a `stat` never has to wait for the index.
+    """
+    changes: dict[str, Sidecar] = dict(corrections.tfds)
     for index, shard in corrections.indexes:
         # With fewer lines than there are records it was meant to list only a part, and still does.
-        end = index.kept if index.records < shard.records else END
-        changes[index.path] = OffsetIndex(context, shard, end)
-    for path in sorted(entries.where("kind", lambda kind: kind == "other")):
-        folder, name = split(path)
+        end = index.listed_bytes if index.listed_records < shard.records else 1 << 62
+        known = earlier.get(index.path)
+        if not (isinstance(known, OffsetIndex) and _same_lines(known, shard, end)):
+            segments = SegmentMap(shard, read_block)
+            sizes = (_size_of_lines(segments, number, end) for number in range(len(segments)))
+            known = OffsetIndex(shard, end, list(accumulate(sizes, initial=0)))
+        changes[index.path] = known
+    for row in catalog.non_shards:  # Hadoop would refuse a file that its checksums don't fit
+        folder, name = split(row.path)
         if name.startswith(".") and name.endswith(".crc"):
-            covered = entries.get(join(folder, name[1:-4]))
-            if covered and (covered.path in changes or not unchanged(covered, context.options)):
-                changes[path] = None
+            covered = join(folder, name[1:-4])
+            found, failure = catalog.rows.get(covered), catalog.failures.get(covered)
+            altered = not is_served_as_it_is(found, options) if found else failure and failure.size
+            if altered or covered in changes:
+                changes[row.path] = None
     return changes
+
+
+def _same_lines(index: OffsetIndex, shard: Row, end: int) -> bool:
+    return (index.shard.map_blocks, index.end) == (shard.map_blocks, end)
+
+
+def _lines(segments: SegmentMap, number: int, end: int) -> bytes:
+    shift = segments.starts[number] - segments.offsets[number]
+    records = segments.segment(number).records()
+    return b"".join(b"%d %d\n" % (at + shift, size) for at, size, _ in records if at < end)
+
+
+def _size_of_lines(segments: SegmentMap, number: int, end: int) -> int:
+    """In most segments every offset has as many digits, so the lines need not be made."""
+    digits = len(str(segments.starts[number]))
+    if digits < len(str(segments.starts[number + 1])) or sum(segments[number][:2]) > end:
+        return len(_lines(segments, number, end))
+    lengths = Counter(u32s(segments.segment(number).lengths))
+    return sum((digits + len(f" {length + OVERHEAD}\n")) * n for length, n in lengths.items())

@@ -1,117 +1,85 @@
 """The clean tree: lookup, list and open. The mount, `export`, `cat` and the API all read this.
 
-Paths are relative, and the top folder is "". Names and attributes are those of the last update,
-and looking at them never touches the source. Opening a file does, and indexes it again if it has
-changed. Any thread may call.
+Paths are relative, and the top folder is "". Names and attributes are those of the last update, and
+looking at them touches neither the source nor the index. Opening a file does, and indexes it again
+if it has changed. Any thread may call. docs/architecture.md gives the order of the locks.
 """
 
 import errno
 import logging
 import os
 import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import cache
+from typing import Protocol
 from weakref import WeakValueDictionary
 
-from tfrecordfs.index.base.errors import Error, IndexDamaged, UsageError, cause_of
+from tfrecordfs.index.base.errors import IndexDamaged, UsageError, cause_of
 from tfrecordfs.index.base.text import amount, count, quote
-from tfrecordfs.index.dataset import Catalog, Dataset
-from tfrecordfs.index.records.window import WINDOW
+from tfrecordfs.index.catalog import Catalog, Failure
+from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.report import Report
-from tfrecordfs.index.sidecars.corrections import Corrections, find_corrections
-from tfrecordfs.index.sources.attributes import Stat
-from tfrecordfs.index.sources.file import SourceFile, attempts
-from tfrecordfs.index.storage.rows import Entry
-from tfrecordfs.vfs.read.cache import Reader
+from tfrecordfs.index.sidecars.corrections import Corrections
+from tfrecordfs.index.sources.attributes import Signature, Stat
+from tfrecordfs.index.sources.file import SourceFile, retry
+from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.vfs.read.cache import SegmentCache
+from tfrecordfs.vfs.stats import Stats
 
 from .access import Caller, acting_as
-from .contents import Contents
-from .context import Context
+from .contents import Contents, Item
+from .opener import File, Opener
 from .options import ViewOptions
-from .version import Node
+from .sidecars import Sidecar, plan_sidecars
+from .version import Version
 
 log = logging.getLogger(__name__)
 
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.ELOOP)
 _REFUSED = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE)
+_SCANS_TO_CATCH_UP = 4
 
 
-class File:
-    """An open file. It has the same size and bytes until it is closed."""
+class Listener(Protocol):
+    """Whoever caches what the view has answered. The calls must not block."""
 
-    def __init__(self, context: Context, node: Node, reader: Reader) -> None:
-        self.node = node
-        self.size = node.size
-        self._stats = context.stats
-        self._reader = reader
+    def versions_replaced(self, paths: list[str]) -> None:
+        """These paths have another version now, or none."""
 
-    def read_into(self, buffer: memoryview, offset: int) -> int:
-        """Fill `buffer` as far as the file goes, or raise EIO."""
-        started = time.monotonic()
-        try:
-            done = self._reader.read_into(buffer, offset)
-        except (OSError, Error) as error:
-            self._stats.failed()
-            log.error("%s: read failed (EIO): %s", quote(self.node.path), cause_of(error))
-            raise OSError(errno.EIO, cause_of(error), self.node.path) from error
-        self._stats.served(done, time.monotonic() - started)
-        return done
-
-    def chunks(self) -> Iterator[memoryview]:
-        """The whole file, in order. Each chunk is valid until the next."""
-        buffer = memoryview(bytearray(min(WINDOW, self.size)))
-        for offset in range(0, self.size, WINDOW):
-            yield buffer[: self.read_into(buffer, offset)]
-
-    def close(self) -> None:
-        self._reader.close()
+    def bytes_changed(self, path: str) -> None:
+        """A file has new stand-ins. Its version, and so its size and layout, stay."""
 
 
 class View:
     def __init__(
-        self,
-        dataset: Dataset,
-        catalog: Catalog,
-        options: ViewOptions,
-        corrections: Corrections | None = None,
+        self, dataset: Dataset, snapshot: Snapshot, options: ViewOptions, prefetch: bool = True
     ) -> None:
         self.dataset = dataset
         self.options = options._replace(replicas=tuple(map(self._replica, options.replicas)))
-        self.context = Context(dataset, catalog, self.options)
-        self.stats = self.context.stats
-        # Told the paths whose nodes have been replaced or removed.
-        self.on_change: Callable[[list[str]], None] = lambda paths: None
-        self._nodes: dict[str, Node] = {}
-        self._lock = threading.RLock()  # over the tree, never held for I/O on a shard
-        self._changing = threading.Lock()
-        self._refreshing: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
-        self._contents = Contents(self.context, catalog, corrections)
-        dataset.store.rely()
+        self.stats = Stats()
+        self.contents = self._contents_of(snapshot.catalog, snapshot.corrections, {})
+        # Shards that are served with damage. A value is new with each mark; see `_take`.
+        self.suspects: dict[str, object] = {}
+        self._opener = Opener(dataset, self.options, SegmentCache(prefetch), self.stats, self)
+        self._listeners: list[Listener] = []
+        self._versions: dict[str, Version] = {}  # the current one of each path that was looked up
+        self._reloading = threading.Lock()
+        self._catching_up: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._changing = threading.Lock()  # from reading `contents` to replacing it
+        self._lock = threading.RLock()  # keeps `contents` and `_versions` in step; never for I/O
+        dataset.store.keep_open()
 
     def close(self) -> None:
-        self.context.close()
+        self._opener.close()
 
-    def lookup(self, path: str) -> Node:
-        if node := self._nodes.get(path):
-            return node
-        with self._lock:
-            contents = self._contents
-            is_folder = path in contents.catalog.listing.folders
-            entry = None if is_folder else contents.catalog.entries.get(path)
-            if not is_folder and not (entry and contents.serves(entry)):
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-            node = Node(self.context, path, entry, contents.sidecars.get(path))
-            return self._nodes.setdefault(path, node)
+    def add_listener(self, listener: Listener) -> None:
+        self._listeners.append(listener)
 
-    def peek(self, path: str) -> Node | None:
-        try:
-            return self.lookup(path)
-        except FileNotFoundError:
-            return None
+    def lookup(self, path: str) -> Version:
+        return self._versions.get(path) or self._current(path)[0]
 
-    def is_current(self, node: Node) -> bool:
-        return self._nodes.get(node.path) is node
+    def is_current(self, version: Version) -> bool:
+        return self._versions.get(version.path) is version
 
     def check_listing(self, folder: str, caller: Caller | None) -> None:
         """Raise unless the caller could list the folder in the source."""
@@ -119,42 +87,158 @@ class View:
             with acting_as(caller):
                 os.close(os.open(self.dataset.tree.locate(folder), os.O_RDONLY | os.O_DIRECTORY))
 
-    def names(self, folder: str, unlisted: bool = False) -> list[str]:
-        """The names in a folder, sorted. `unlisted` adds those that only open by exact name."""
-        if (names := self._contents.names(folder, listed=not unlisted)) is None:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
-        return names
-
     def open(self, path: str, caller: Caller | None = None) -> File:
-        node = self.lookup(path)
-        if node.entry is None:
+        """The file's `version` is newer than `lookup` gave, if the source has changed."""
+        version, item = self._current(path)
+        if version.is_folder:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        try:
-            return self._open(node, caller, force=False)
-        except IndexDamaged:
-            if self.dataset.options.frozen:
-                raise
-            return self._open(node, caller, force=True)
+        with ExitStack() as opened:
+            file = self._open_source(path, caller, opened)
+            if file is None:
+                return self._opener.open(version, item, None)
+            if _describes(version, file.stat):
+                with suppress(IndexDamaged):  # its map blocks are lost, and it has rotted since
+                    return self._opener.open(version, item, file)
+            return self._opener.open(*self._catch_up(version, file, caller, opened))
 
     def reload(self) -> Report:
         """Take in added, changed and removed files, unless too much would then be lost."""
-        suspects = self.dataset.suspects.copy()
-        try:
-            catalog = self.dataset.update()
-            corrections = find_corrections(self.dataset, catalog)
-            report = Report(self.dataset, catalog, corrections)
+        with self._reloading:
+            marks = self.suspects.copy()
+            catalog, corrections, report = self.dataset.reload()
             report.enforce()
-        except Error:
-            self.dataset.suspects |= suspects  # scanned again, but still served as they were
-            raise
-        with self._changing:
-            self.dataset.store.rely()
-            self._adopt(Contents(self.context, catalog, corrections))
-        return report
+            with self._changing:
+                self._take(self._contents_of(catalog, corrections, self.contents.sidecars), marks)
+            return report
 
-    def fingerprint(self) -> str:
-        """Equal for views with the same names, the same shards and the same sizes of the rest."""
-        return self._contents.fingerprint()
+    # For open files
+
+    def donor_catalog(self) -> Catalog:
+        return self.contents.catalog
+
+    def mark_suspect(self, row: Row) -> None:
+        if self.dataset.mark_suspect(row):
+            self.suspects[row.path] = object()
+
+    def stand_ins_assigned(self, row: Row) -> None:
+        self.mark_suspect(row)
+        for listener in self._listeners:
+            listener.bytes_changed(row.path)
+
+    # Changing what is served
+
+    def _current(self, path: str) -> tuple[Version, Item]:
+        with self._lock:
+            item = self.contents.item(path)
+            if path not in self._versions:
+                self._versions[path] = Version(item)
+            return self._versions[path], item
+
+    def _contents_of(
+        self, catalog: Catalog, corrections: Corrections, earlier: dict[str, Sidecar]
+    ) -> Contents:
+        sidecars = plan_sidecars(
+            catalog, corrections, self.options, self.dataset.map_block, earlier
+        )
+        return Contents(catalog, sidecars, self.options)
+
+    def _take(self, new: Contents, marks: dict[str, object], changed: str | None = None) -> None:
+        """Serve new contents, in which all may differ, or only one `changed` file and sidecars.
+
+        A version that they leave as it was stays, and so the kernel keeps its cached pages. `marks`
+        are the suspects from before the scan. One that was marked again since is still suspect.
+        """
+        self.dataset.store.keep_open()
+        old = self.contents
+        is_outdated = cache(lambda version: _is_outdated(version, old, new))
+
+        def outdated_paths() -> list[str]:
+            sidecars = {*old.sidecars, *new.sidecars} if old.sidecars is not new.sidecars else ()
+            versions = map(
+                self._versions.get, [changed, *sidecars] if changed else [*self._versions]
+            )
+            return list({each.path for each in versions if each and is_outdated(each)})
+
+        outdated_paths()  # this fills the cache, so that the slow part holds up no `open`
+        with self._lock:
+            outdated = outdated_paths()
+            for path in outdated:
+                del self._versions[path]
+            self.contents = new
+            for path, mark in marks.items():
+                if self.suspects.get(path) is mark:
+                    del self.suspects[path]
+            for listener in self._listeners:
+                listener.versions_replaced(outdated)
+
+    def _catch_up(
+        self, stale: Version, file: SourceFile, caller: Caller | None, opened: ExitStack
+    ) -> tuple[Version, Item, SourceFile | None]:
+        """Index a changed file again. Returns its version, and an open file that this describes.
+
+        The scan opens the file by name, and it may be replaced or written to at any moment. So it
+        is opened once before the scan and once after, and the result counts if both are the same
+        inode. `file` stays open meanwhile, so its inode number can't have gone to another file.
+        A shard may have grown since, because the records that were found are still there.
+        """
+        path = stale.path
+        with self._lock:
+            turn = self._catching_up.setdefault(path, threading.Lock())
+        with turn:
+            version, item = self._current(path)
+            if version is not stale and _describes(version, file.stat):
+                return version, item, file  # another thread has just done it
+            assert item.row
+            for _ in range(_SCANS_TO_CATCH_UP):
+                marks = {path: self.suspects[path]} if path in self.suspects else {}
+                row = self.dataset.refresh(item.row, file.stat)
+                after = self._open_source(path, caller, opened)
+                if after is None or isinstance(row, Failure):
+                    break
+                scanned = Signature(row.size, row.mtime, file.stat.inode)
+                found = after.stat._replace(size=row.size, mtime=row.mtime)
+                may_have_grown = after.size >= row.size and (row.is_shard or item.row.is_shard)
+                if scanned.matches((found if may_have_grown else after.stat).signature):
+                    with self._changing:
+                        self._take(self._replacing(item.row, row, found), marks, path)
+                        return *self._current(path), after
+                file = after
+        cause = row.cause if isinstance(row, Failure) else "it won't hold still"
+        log.error("%s has changed, and can't be served: %s", quote(path), cause)
+        if caller:
+            raise OSError(errno.EIO, "the file has changed")
+        return version, item, None
+
+    def _replacing(self, old: Row, row: Row, found: Stat) -> Contents:
+        """The present contents, with another version of one file."""
+        if old.is_shard and not row.is_shard:  # its reader is expecting records
+            row = row._replace(kind="unusable", lost=row.size)
+        if row.is_shard and row.verified != old.verified:  # a frozen dataset has scanned nothing
+            kept, lost = count(row.records, "record"), amount(row.lost)
+            log.warning("%s was indexed again: %s, %s skipped.", quote(row.path), kept, lost)
+        catalog = self.contents.catalog.replacing(row, found)
+        served = self.contents.catalog.rows.get(row.path)
+        if served and served.is_shard and served.same_content(row._replace(mtime=served.mtime)):
+            return self.contents.with_catalog(catalog)  # it was only touched
+        corrections = self.dataset.corrector.find(catalog)
+        return self._contents_of(catalog, corrections, self.contents.sidecars)
+
+    def _open_source(
+        self, path: str, caller: Caller | None, opened: ExitStack
+    ) -> SourceFile | None:
+        """None if it can't be opened. Our own open must still succeed, or readers spin on it."""
+
+        def attempt() -> SourceFile:
+            with acting_as(caller):
+                return opened.enter_context(SourceFile(self.dataset.tree.locate(path)))
+
+        try:
+            return retry(attempt, is_final=lambda error: error.errno in _GONE + _REFUSED)
+        except OSError as error:
+            if caller or error.errno in _REFUSED:
+                raise
+            log.error("%s: can't open the source: %s", quote(path), cause_of(error))
+            return None
 
     def _replica(self, folder: str) -> str:
         try:
@@ -163,114 +247,16 @@ class View:
             advice = "Give --replica a folder with the same tree as the source."
             raise UsageError(folder, f"can't use the replica: {cause_of(error)}", advice) from None
 
-    def _adopt(self, contents: Contents, refreshed: str | None = None) -> None:
-        """Serve new contents. Nodes that they leave as they were stay, with their cached pages."""
-        with self._lock:
-            if refreshed is None:
-                doubtful = [*self._nodes]
-            elif contents.sidecars is self._contents.sidecars:
-                doubtful = [refreshed]
-            else:
-                doubtful = [*{refreshed, *self._contents.sidecars, *contents.sidecars}]
-            nodes = filter(None, map(self._nodes.get, doubtful))
-            outdated = [node.path for node in nodes if _outdated(node, contents)]
-            for path in outdated:
-                self._nodes.pop(path).pin()
-            self._contents, self.context.catalog = contents, contents.catalog
-            self.on_change(outdated)
 
-    # Opening
-
-    def _open(self, node: Node, caller: Caller | None, force: bool) -> File:
-        with ExitStack() as opened:
-            file = self._open_source(node.path, caller, opened)
-            if file and (force or not _describes(node, file.stat)):
-                node, file = self._catch_up(node, file, caller, opened)
-            return File(self.context, node, node.open(file))
-
-    def _open_source(
-        self, path: str, caller: Caller | None, opened: ExitStack
-    ) -> SourceFile | None:
-        """None if it can't be opened. A listed file must open: some readers retry for ever."""
-        for _ in attempts():
-            try:
-                with acting_as(caller):
-                    return opened.enter_context(SourceFile(self.dataset.tree.locate(path)))
-            except OSError as error:
-                failure = error
-                if error.errno in _GONE + _REFUSED:
-                    break
-        if caller or failure.errno in _REFUSED:
-            raise failure
-        log.error("%s: can't open the source: %s", quote(path), cause_of(failure))
-        return None
-
-    def _catch_up(
-        self, node: Node, file: SourceFile, caller: Caller | None, opened: ExitStack
-    ) -> tuple[Node, SourceFile | None]:
-        """Index a changed file. Returns its node, and an open file that the node describes."""
-        path = node.path
-        with self._lock:
-            turn = self._refreshing.setdefault(path, threading.Lock())
-        with turn:
-            latest = self.lookup(path)
-            if latest is not node and _describes(latest, file.stat):
-                return latest, file
-            for _ in attempts():
-                entry = self._index_again(latest, file.stat)
-                after = self._open_source(path, caller, opened)
-                if after is None or entry.kind not in ("shard", "unusable", "other"):
-                    break
-                # `file` is still open, so its inode number can't have gone to another file.
-                same = after.stat.inode == file.stat.inode and after.size >= entry.size
-                if same and (entry.is_shard or after.stat[:2] == (entry.size, entry.mtime)):
-                    found = after.stat._replace(size=entry.size, mtime=entry.mtime)
-                    with self._changing:
-                        self._adopt(self._contents.replacing(entry, found), refreshed=path)
-                        return self.lookup(path), after
-                file = after
-        log.error(
-            "%s has changed, and can't be served: %s",
-            quote(path),
-            entry.note or "it won't hold still",
-        )
-        if caller:
-            raise OSError(errno.EIO, "the file has changed")
-        return latest, None
-
-    def _index_again(self, node: Node, found: Stat) -> Entry:
-        old = node.entry
-        assert old
-        if self.dataset.options.frozen:
-            if found.size != old.size:
-                return old._replace(kind="unindexed", note="it differs from the frozen index")
-            return old._replace(size=found.size, mtime=found.mtime)
-        entry = self.dataset.refresh(node.path, found)
-        self.dataset.store.rely()
-        if entry.kind == "other" and old.is_shard:  # its reader is expecting records
-            entry = entry._replace(kind="unusable", lost=entry.size, pages="", records=0, kept=0)
-        if entry.is_shard:
-            kept, lost = count(entry.records, "record"), amount(entry.lost)
-            log.warning("%s was indexed again: %s, %s skipped.", quote(node.path), kept, lost)
-        return entry
-
-
-def _outdated(node: Node, contents: Contents) -> bool:
-    listing, old = contents.catalog.listing, node.entry
-    found = listing.files.get(node.path) if old else listing.folders.get(node.path)
-    if found is None or found[:6] != node.stat[:6]:
+def _is_outdated(version: Version, old: Contents, new: Contents) -> bool:
+    if (damage := version.damage) and (damage.rewritten or damage.stand_ins):
         return True
-    if old is None:
-        return False
-    entry = contents.catalog.entries.get(node.path)
-    if entry is None or not entry.same_content(old) or not contents.serves(entry):
+    try:
+        return not old.item(version.path).is_same_as(new.item(version.path))
+    except FileNotFoundError:
         return True
-    wounds = node.wounds
-    wounded = wounds is not None and (wounds.rewritten or bool(wounds.stand_ins))
-    return wounded or contents.sidecars.get(node.path) != node.sidecar
 
 
-def _describes(node: Node, found: Stat) -> bool:
-    if (wounds := node.wounds) and wounds.rewritten:
-        return False
-    return found.version == node.stat.version
+def _describes(version: Version, found: Stat) -> bool:
+    rewritten = (damage := version.damage) and damage.rewritten
+    return not rewritten and found.signature.matches(version.stat.signature)

@@ -17,11 +17,8 @@ from rig import TUNINGS, Rig, Row, rate, timed, times
 Epoch = Callable[[Path], float]
 _BINDFS_MODES = ((), ("--multithreaded",))
 _DIRECT_IO = """
-from tfrecordfs.vfs.fuse.adapter import Handlers
-def open(self, path, info, usual=Handlers.open):
-    usual(self, path, info)
-    info.contents.direct_io = True
-Handlers.open = open
+from tfrecordfs.vfs.fuse.adapter import Filesystem
+Filesystem.open = lambda *args, usual=Filesystem.open: (usual(*args)[0], True)
 """
 
 
@@ -114,7 +111,7 @@ def direct(rig: Rig) -> Iterator[Row]:
 @contextmanager
 def _slowed(rig: Rig, source: Path) -> Iterator[Path]:
     """The source behind the tests' faulty filesystem, which stalls every read."""
-    faultfs = Path(__file__).parents[3] / "tests" / "faultfs.py"
+    faultfs = Path(__file__).parents[3] / "tests" / "support" / "faultfs.py"
     (rules := rig.scratch / "rules").write_text(json.dumps([{"fault": "stall", "seconds": 0.005}]))
     (point := rig.scratch / "slow").mkdir()
     with subprocess.Popen(

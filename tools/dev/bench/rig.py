@@ -18,10 +18,10 @@ import corpus
 from corpus import Corpus
 
 from tfrecordfs.index.base.mounts import holding
-from tfrecordfs.vfs.daemon.daemon import READ_AHEAD_KB
+from tfrecordfs.tools.settings import Settings
 
 COMMAND = str(Path(sys.executable).with_name("tfrecordfs"))
-TUNINGS = (0, READ_AHEAD_KB) if os.geteuid() == 0 else (0,)
+TUNINGS = (0, Settings().read_ahead) if os.geteuid() == 0 else (0,)
 
 
 class Row(NamedTuple):

@@ -1,0 +1,34 @@
+"""The work that the indexer is asked to do on one file."""
+
+from typing import NamedTuple
+
+from tfrecordfs.index.storage.rows import Checkpoint, Row
+
+_SMALL = 64 << 10
+
+
+class ScanJob(NamedTuple):
+    """Find out what a file is, and where its valid records are."""
+
+    path: str
+    size: int
+    resume: Checkpoint | None = None
+    fresh: bool = False  # read past the page cache
+    optional: bool = False  # not to be started once the time budget is spent
+
+
+class CheckJob(NamedTuple):
+    """Put a shard's records through the content checks."""
+
+    path: str
+    size: int
+    row: Row
+    optional: bool = False
+
+
+Job = ScanJob | CheckJob
+
+
+def is_small(job: Job) -> bool:
+    """Whether it is a scan whose time goes to Python, and not to the C loops."""
+    return isinstance(job, ScanJob) and not job.resume and job.size < _SMALL

@@ -1,0 +1,19 @@
+"""How a source is indexed, and how much loss is accepted."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .content.checks import Checks
+
+
+class IndexOptions(NamedTuple):
+    folder: str | None = None
+    jobs: int | None = None
+    rescan: bool = False
+    time_budget: float | None = None
+    exclude: Sequence[str] = ()
+    checks: Checks = Checks()
+    frozen: bool = False
+    scheduler: str | None = None
+    max_loss: float | None = None
+    allow_empty: bool = False

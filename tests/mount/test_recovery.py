@@ -1,0 +1,292 @@
+"""Damage that appears after indexing, injected below a real mount."""
+
+import os
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+from driver import cli, digests, log_of, report, status
+from kit import (
+    MIB,
+    compress,
+    examples,
+    masked,
+    parse,
+    raises_eio,
+    rot,
+    shard,
+    start_of,
+    uncache,
+    wait_for,
+    without,
+    write,
+)
+
+from tfrecordfs.vfs.daemon import logs
+
+PAYLOADS = examples(20_000)
+CLEAN = shard(PAYLOADS)
+NAME = "train-0.tfrecord"
+
+
+@pytest.mark.parametrize("fault", ["flip", "short", "EIO", "ESTALE", "ERANGE"])
+@pytest.mark.parametrize(
+    ("stored", "served"), [("none", "keep"), ("gzip", "keep"), ("gzip", "none")]
+)
+def test_a_bad_read_is_read_again(data, faulty, mount, fault, stored, served):
+    source, inject = faulty
+    write(data, {NAME: (content := compress(CLEAN, stored, level=1))})
+    point = mount(source, "--encoding", served)
+    inject({"fault": fault, "at": MIB + 500_000, "times": 3})
+    assert (point / NAME).read_bytes() == (content if served == "keep" else CLEAN)
+    state = status(point)
+    assert (state["healed_reads"], state["substituted_records"], state["failed_reads"]) == (1, 0, 0)
+    assert "healed by reading again; this machine's memory" in log_of(point)
+
+
+def test_tensorflow_dies_of_a_flaky_source_and_not_through_the_mount(tf, data, faulty, mount):
+    source, inject = faulty
+    write(data, {NAME: shard(PAYLOADS[:200])})
+    point = mount(source)
+    for folder, error in ((source, "DataLossError"), (point, None)):
+        inject({"fault": "flip", "at": 9000, "times": 1})
+        records, problem = tf.read(folder / NAME)
+        assert (problem and problem.partition(":")[0]) == error
+    assert records == digests(PAYLOADS[:200])
+
+
+@pytest.mark.parametrize("encoding", ["none", "gzip"])
+def test_replicas_heal_exactly(data, tmp_path, mount, encoding):
+    files = {f"sub/{NAME}": compress(CLEAN, encoding, level=1)}
+    write(data, files)
+    replicas = [
+        write(tmp_path / "wrong", {f"sub/{NAME}": CLEAN[::-1]}),
+        write(tmp_path / "right", files),
+    ]
+    point = mount(data, "--replica", replicas[0], "--replica", replicas[1])
+    rot(data / "sub" / NAME, 5000, bytes(4096))
+    assert (point / "sub" / NAME).read_bytes() == files[f"sub/{NAME}"]
+    assert (status(point)["healed_reads"], status(point)["substituted_records"]) == (1, 0)
+    point = mount(data, "--replica", replicas[1])
+    (data / "sub" / NAME).unlink()
+    assert (point / "sub" / NAME).read_bytes() == files[f"sub/{NAME}"]
+    assert (
+        "can't use the replica"
+        in cli("mount", data, tmp_path / "m", "--replica", "absent", code=2).stderr
+    )
+
+
+def test_two_damaged_copies_make_one_good_one(data, tmp_path, mount):
+    replica = write(tmp_path / "replica", {NAME: CLEAN})
+    point = mount(write(data, {NAME: CLEAN}), "--replica", replica)
+    rot(data / NAME, 100)
+    rot(replica / NAME, 90_000)
+    assert (point / NAME).read_bytes() == CLEAN
+
+
+def stand_in_case(which):
+    """The payloads, where to damage them, and with what."""
+    payloads = examples(600, (20, 60))
+    if which == "large":
+        payloads[7:10] = examples(3, (2 * MIB, 3 * MIB), first=7)
+        victim = max((7, 8, 9), key=lambda number: len(payloads[number]))
+        return payloads, start_of(payloads, victim + 1) - 10, None
+    if which == "page":
+        return payloads, 8192, bytes(4096)
+    payloads[300] = examples(1, 5, first=300)[0]
+    victim = {"first": 0, "last": 599, "smallest": 300}[which]
+    return payloads, start_of(payloads, victim) + 14, None
+
+
+@pytest.mark.parametrize("which", ["first", "last", "smallest", "page", "large"])
+def test_stand_ins_keep_tensorflow_running(tf1, tf2, data, mount, which):
+    payloads, at, ruin = stand_in_case(which)
+    write(data, {NAME: shard(payloads), "train-1.tfrecord": shard(examples(9, 1, first=1000))})
+    write(data, {"val-0.tfrecord": shard(examples(9, 0, first=2000))})
+    point = mount(data)
+    rot(data / NAME, at, ruin)
+    ends = [start_of(payloads, number) for number in range(601)]
+    hit = [n for n in range(600) if ends[n] < at + len(ruin or b"1") and at < ends[n + 1]]
+    epochs = []
+    for tf in (tf1, tf2):
+        assert "DataLossError" in tf.read(data / NAME)[1]
+        uncache(point / NAME)
+        ids, error = tf.read(point / NAME, parse=True)
+        assert error is None and len(ids) == 600
+        assert without(ids, *hit) == without(range(600), *hit)
+        assert all(ids[number] not in hit and ids[number] < 2000 for number in hit)
+        epochs.append(ids)
+    assert epochs[0] == epochs[1] and len({ids[number] for number in hit}) > len(hit) * 0.9
+    state = status(point)
+    assert (state["substituted_records"], state["failed_reads"]) == (len(hit), 0)
+    assert [(each["shard"], each["record"]) for each in state["substitutions"]] == [
+        (NAME, n) for n in hit
+    ]
+    assert f"{NAME} record {hit[0]}, replaced by" in cli("status", point).stdout
+
+
+def test_several_readers_see_the_same_stand_ins(data, mount, binding):
+    point = mount(write(data, {NAME: CLEAN}))
+    for number in (10, 9000, 19_990):
+        rot(data / NAME, start_of(PAYLOADS, number) + 20)
+
+    def epoch(_):
+        uncache(point / NAME)
+        return (point / NAME).read_bytes()
+
+    with ThreadPoolExecutor(8) as pool:
+        (content,) = set(pool.map(epoch, range(16)))
+    assert without(parse(content), 10, 9000, 19_990) == without(PAYLOADS, 10, 9000, 19_990)
+    assert status(point)["substituted_records"] == 3
+
+
+def test_a_stand_in_lasts_when_its_record_heals_and_more_damage_comes(data, mount):
+    point = mount(write(data, {NAME: CLEAN}))
+    rot(data / NAME, 20)
+    first = parse((point / NAME).read_bytes())
+    rot(data / NAME, 20)
+    rot(data / NAME, start_of(PAYLOADS, 50) + 20)
+    uncache(point / NAME)
+    second = parse((point / NAME).read_bytes())
+    assert second[0] == first[0] != PAYLOADS[0] and second[50] != PAYLOADS[50]
+    assert without(second, 0, 50) == without(PAYLOADS, 0, 50)
+
+
+def test_a_sector_that_always_fails_gets_stand_ins_and_is_then_dropped(data, faulty, mount):
+    source, inject = faulty
+    payloads = examples(100, 1000)
+    write(data, {NAME: shard(payloads)})
+    point = mount(source)
+    inject({"fault": "EIO", "at": 9000})
+    served = parse((point / NAME).read_bytes())
+    hit = [each["record"] for each in status(point)["substitutions"]]
+    assert len(served) == 100 and len(hit) == 5 and without(served, *hit) == without(payloads, *hit)
+    cli("reload", point)
+    assert parse((point / NAME).read_bytes()) == without(payloads, *hit)
+
+
+def test_a_shard_is_still_suspect_after_a_refused_reload(data, mount):
+    point = mount(write(data, {NAME: CLEAN}), "--max-loss", 0)
+    rot(data / NAME, start_of(PAYLOADS, 77) + 20)
+    served = (point / NAME).read_bytes()
+    assert NAME in cli("reload", point, code=3).stderr
+    assert status(point)["shards"]["suspect"] == 1 and (point / NAME).read_bytes() == served
+
+
+@pytest.mark.parametrize("then", ["reload", "mount"])
+@pytest.mark.parametrize("policy", ["substitute", "fail"])
+def test_the_record_is_dropped_next_time(data, mount, then, policy):
+    point = mount(write(data, {NAME: CLEAN}), "--on-damage", policy)
+    before = status(point)["fingerprint"]
+    rot(data / NAME, start_of(PAYLOADS, 77) + 20)
+    with raises_eio() if policy == "fail" else nullcontext():
+        (point / NAME).read_bytes()
+    assert status(point)["shards"]["suspect"] == 1
+    if then == "mount":
+        point = mount(data)
+    else:
+        cli("reload", point)
+    assert (point / NAME).read_bytes() == shard(without(PAYLOADS, 77))
+    assert status(point)["fingerprint"] != before
+    assert report(data)["totals"]["scanned_files"] == 0
+
+
+@pytest.mark.parametrize(
+    ("payloads", "ruin", "why"),
+    [
+        (PAYLOADS, bytes(300_000), "past the limit on stand-ins"),
+        (PAYLOADS[:10], bytes(1400), "past the limit on stand-ins"),
+        ([b"\0 no protobuf" + b"!" * size for size in range(30, 0, -3)], None, "no stand-in fits"),
+        (examples(1, 1) + examples(9, 99), None, "no stand-in fits"),
+    ],
+    ids=["ruined", "small and ruined", "not protobuf", "only another set fits"],
+)
+def test_when_there_is_no_stand_in(data, mount, payloads, ruin, why):
+    point = mount(write(data, {NAME: shard(payloads), "val-0.tfrecord": shard(payloads)}))
+    rot(data / NAME, 13, ruin)
+    with raises_eio():
+        (point / NAME).read_bytes()
+    assert why in log_of(point) and status(point)["substituted_records"] == 0
+
+
+def test_records_that_are_no_protobuf_get_stand_ins_of_equal_length(data, mount):
+    payloads = [b"\0raw %03d" % number for number in range(20)]
+    point = mount(write(data, {NAME: shard(payloads)}))
+    rot(data / NAME, 14)
+    assert parse((point / NAME).read_bytes()) == [payloads[1], *payloads[1:]]
+
+
+def test_a_read_that_hangs_blocks_no_other_shard(data, faulty, mount, binding):
+    source, inject = faulty
+    write(data, {NAME: CLEAN, "stuck-0": CLEAN * 14})
+    point = mount(source)
+    inject({"name": "stuck-0", "fault": "stall", "seconds": 600})
+    stuck = [
+        subprocess.Popen(["dd", f"if={point}/stuck-0", "bs=2M", f"skip={n}", "of=/dev/null"])
+        for n in range(14)
+    ]
+    try:
+        wait_for(lambda: status(point)["open_files"] == 14)
+        time.sleep(0.2)
+        stuck.append(subprocess.Popen(["cmp", point / NAME, data / NAME]))
+        assert stuck[-1].wait(30) == 0
+        stuck.pop()
+        assert all(reader.poll() is None for reader in stuck)
+    finally:
+        for reader in stuck:
+            reader.kill()
+        inject.stop()
+        for reader in stuck:
+            reader.wait(60)
+
+
+def test_logs_are_rate_limited(data, faulty, mount):
+    source, inject = faulty
+    write(data, {f"part-{n}": shard(PAYLOADS[:9]) for n in range(50)})
+    point = mount(source)
+    inject(*({"name": f"part-{n}", "fault": "flip", "at": 30, "times": 1} for n in range(50)))
+    assert {path.read_bytes() for path in point.iterdir()} == {shard(PAYLOADS[:9])}
+    assert status(point)["healed_reads"] == 50
+    assert log_of(point).count("healed by") == logs.BURST
+
+
+@pytest.mark.parametrize("size", [100_000, 3 * MIB])
+def test_an_earlier_reader_does_not_put_the_old_record_back_in_the_cache(data, mount, size):
+    payloads = examples(8, size)
+    point = mount(write(data, {NAME: shard(payloads)}), "--read-ahead", 0)
+    at = start_of(payloads, 5)
+    with open(point / NAME, "rb", buffering=0) as first, open(point / NAME, "rb") as second:
+        os.pread(first.fileno(), 4096, 0 if size < MIB else at + size // 2)
+        rot(data / NAME, at + 20)
+        os.pread(second.fileno(), 4096, at)
+        time.sleep(0.5)
+        content = first.readall()
+    assert without(parse(content), 5) == without(payloads, 5)
+    assert (point / NAME).read_bytes() == content
+
+
+def test_a_record_of_a_rewritten_file_never_stands_in(data, mount):
+    old = examples(4, 2 * MIB)
+    others = (b"%04d" % number + old[1][4:] for number in range(9999))
+    twin = next(other for other in others if masked(other)[0] == masked(old[1])[0])
+    point = mount(write(data, {NAME: shard(old)}))
+    with open(point / NAME, "rb") as before:
+        (data / NAME).write_bytes(shard([twin] * 4))
+        with raises_eio():
+            before.read(4096)
+
+
+def test_a_hopeless_search_is_not_repeated(data, mount):
+    payloads = [b"\0" * size for size in [5000] * 20 + [6000]]
+    point = mount(write(data, {NAME: shard(payloads)}))
+    for number in (0, 20):
+        rot(data / NAME, start_of(payloads, number) + 20)
+    for _ in range(5):
+        with raises_eio():
+            (point / NAME).read_bytes()
+    held = {os.readlink(fd): fd for fd in Path(f"/proc/{status(point)['pid']}/fd").iterdir()}
+    spools = [fd for link, fd in held.items() if "(deleted)" in link]
+    assert [fd.stat().st_size for fd in spools] == [5016]

@@ -1,0 +1,182 @@
+"""The Python API."""
+
+import contextlib
+import gc
+import inspect
+import os
+import subprocess
+import sys
+
+import pytest
+from inprocess import helpers_of
+from kit import MIB, compress, examples, is_mounted, rot, shard, spoil, without, write
+
+import tfrecordfs
+from tfrecordfs.tools import options
+
+PAYLOADS = examples(20)
+CLEAN = shard(without(PAYLOADS, 3))
+
+
+@pytest.fixture
+def source(data):
+    return write(data, {"train-0": spoil(PAYLOADS, 3), "train.txt": b"a stray file"})
+
+
+def test_api_index_and_report(source, tmp_path):
+    report = tfrecordfs.build_index(source, index=tmp_path / "index", exclude="*.txt", max_loss=1)
+    (file,) = report.files
+    assert (file.path, file.records, file.skipped[0].reason) == ("train-0", 19, "bad_payload")
+    assert report.to_json()["totals"]["records"] == report.totals.records == 19
+    with pytest.raises(tfrecordfs.LossError):
+        report.enforce()
+    with pytest.raises(tfrecordfs.Error, match="No such file"):
+        tfrecordfs.build_index(tmp_path / "absent")
+    with pytest.raises(tfrecordfs.UsageError, match="jobs"):
+        tfrecordfs.build_index(source, jobs=0)
+    with pytest.raises(TypeError, match="job"):
+        tfrecordfs.build_index(source, job=1)
+
+
+@pytest.mark.parametrize("encoding", ["none", "gzip"])
+def test_api_records(data, encoding):
+    payloads = [b"", *examples(9000), *examples(1, 3 * MIB), b"last"]
+    write(data, {"sub/a": compress(spoil(payloads, 5), encoding, level=1), "text": b"text"})
+    kept = without(payloads, 5)
+    with (
+        tfrecordfs.open_shard(data / "sub/a") as alone,
+        tfrecordfs.open_shard(data, "sub/a") as records,
+    ):
+        assert len(records) == len(kept) and list(records) == list(alone) == kept
+        for number in (-1, 0, 8000, -2, 5):
+            assert records[number] == kept[number]
+        assert records[3:7] == kept[3:7]
+        with pytest.raises(IndexError):
+            records[len(kept)]
+    with pytest.raises(tfrecordfs.Error, match="not a shard: text"):
+        tfrecordfs.open_shard(data, "text")
+
+
+def test_api_records_are_checked_on_read(source):
+    with (
+        tfrecordfs.open_shard(source, "train-0") as records,
+        pytest.raises(OSError, match="mismatch"),
+    ):
+        rot(source / "train-0", 20)
+        records[0]
+
+
+def test_api_mount(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ZeroDivisionError), tfrecordfs.mount("data", other_files="show") as point:
+        assert (point / "train-0").read_bytes() == CLEAN and len(os.listdir(point)) == 2
+        raise ZeroDivisionError
+    assert not point.exists()
+    with pytest.raises(tfrecordfs.LossError), tfrecordfs.mount(source, "mnt", max_loss=0):
+        pytest.fail("it mounted")
+    assert not is_mounted(tmp_path / "mnt")
+
+
+def test_api_keeps_a_log_only_if_it_has_more_to_tell(source, cache):
+    with tfrecordfs.mount(source) as point:
+        (point / "train-0").read_bytes()
+    assert not list(cache.glob("*.log"))
+    with tfrecordfs.mount(source) as point:
+        rot(source / "train-0", 20)
+        with contextlib.suppress(OSError):
+            (point / "train-0").read_bytes()
+    assert "train-0" in next(cache.glob("*.log")).read_text()
+
+
+def test_api_says_that_a_folder_needs_a_path(source):
+    with pytest.raises(tfrecordfs.UsageError, match="this is a folder"):
+        tfrecordfs.open_shard(source)
+
+
+def test_api_shards_work_in_forked_workers(data):
+    program = """
+import multiprocessing, sys, tfrecordfs
+shards = [tfrecordfs.open_shard(sys.argv[1], name) for name in "abc"]
+def fetch(number): return shards[number % 3][number * 7]
+with multiprocessing.get_context("fork").Pool(4) as pool:
+    assert pool.map(fetch, range(99), 1) == [b"%d" % (n * 7 + n % 3) for n in range(99)]
+assert fetch(1) == b"8"
+"""
+    write(
+        data, {name: shard(b"%d" % (n + at) for n in range(9000)) for at, name in enumerate("abc")}
+    )
+    subprocess.run([sys.executable, "-c", program, data], check=True, timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("function", "groups", "left_out"),
+    [
+        (tfrecordfs.build_index, "INDEXING LIMITS CHECKS", ()),
+        (tfrecordfs.open_shard, "INDEXING CHECKS SERVING", ("encoding", "other_files")),
+        (tfrecordfs.mount, "INDEXING LIMITS CHECKS SERVING MOUNTING", ()),
+    ],
+)
+def test_api_keywords_are_the_options(function, groups, left_out):
+    parameters = inspect.signature(function).parameters.values()
+    names = {each.name for group in groups.split() for each in getattr(options, group).options}
+    assert {each.name for each in parameters if each.kind is each.KEYWORD_ONLY} == names - {
+        *left_out
+    }
+
+
+def test_api_takes_values_as_the_command_line_spells_them(source, tmp_path):
+    spelled = {"jobs": "2", "max_loss": "9%", "rescan": 1, "time_budget": "2h", "index": None}
+    report = tfrecordfs.build_index(source, exclude=iter(["*.txt"]), **spelled)
+    report.enforce()
+    assert [file.path for file in report.files] == ["train-0"]
+
+
+def test_api_leaves_the_garbage_collector_alone(source, monkeypatch):
+    for name in ("disable", "enable", "freeze", "unfreeze", "set_threshold"):
+        monkeypatch.setattr(gc, name, lambda *_, name=name: pytest.fail(f"gc.{name}"))
+    tfrecordfs.build_index(source)
+    with tfrecordfs.open_shard(source, "train-0") as records, tfrecordfs.mount(source):
+        assert len(records) == 19
+
+
+def test_api_opens_a_shard_without_the_rest_of_its_folder(data, tmp_path):
+    write(data, {f"{n}": shard(PAYLOADS[n:]) for n in range(10)})
+    with contextlib.ExitStack() as stack:
+        opened = [tfrecordfs.open_shard(data, name, index=tmp_path / "index") for name in "012"]
+        assert [list(stack.enter_context(each)) for each in opened] == [
+            PAYLOADS[n:] for n in range(3)
+        ]
+        assert helpers_of(tmp_path / "index") == []
+    assert tfrecordfs.build_index(data, index=tmp_path / "index").totals.scanned_files == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        ("absent", "no such file"),
+        ("sub", "no such file"),
+        ("../data/a", "no such file"),
+        ("hidden", "no such file"),
+        ("a.part", "a partial download"),
+        ("fifo", "a FIFO"),
+    ],
+)
+def test_api_says_why_a_path_is_no_shard(data, name, why):
+    write(data, dict.fromkeys(["a", "a.part", "sub/a", "hidden"], CLEAN))
+    os.mkfifo(data / "fifo")
+    with pytest.raises(tfrecordfs.Error, match=f"not a shard: {why}"):
+        tfrecordfs.open_shard(data, name, exclude="hidden")
+
+
+def test_api_finds_a_donor_in_another_shard(data):
+    payloads, donors = examples(1, 5) + PAYLOADS, examples(2, 1)
+    write(data, {"part-0": shard(payloads), "part-1": shard(donors)})
+    with tfrecordfs.open_shard(data, "part-0", on_damage="substitute") as records:
+        rot(data / "part-0", 14)
+        assert records[0].startswith(donors[0]) and records[1:] == PAYLOADS
+    assert tfrecordfs.build_index(data).totals.records == 22
+
+
+def test_api_an_unusable_file_is_an_empty_shard(data):
+    with tfrecordfs.open_shard(write(data, {"a.tfrecord": b"<html>"}), "a.tfrecord") as records:
+        assert len(records) == 0 and list(records) == []

@@ -1,0 +1,140 @@
+"""Indexes that earlier releases stored open whole, with the fingerprints that those gave."""
+
+import fcntl
+import shutil
+import sys
+
+import fixture_sources
+import lmdb
+import pytest
+from driver import cli, report, status
+from fixture_sources import BASIC, EXAMPLES, FULL, PAYLOADS
+from inprocess import dataset_of, read, view_of
+from kit import ROOT, needs_root, offset_lines, shard, without, write
+
+from tfrecordfs.index.build import schedule, spans
+from tfrecordfs.index.content.checks import Checks
+
+FORMATS = pytest.mark.parametrize("number", [1, 2])
+LABEL = Checks.of(False, ["label"], [])
+
+
+@pytest.fixture
+def stored(tmp_path):
+    def stored(number, name):
+        role = name.partition("-")[0]
+        index = write(tmp_path / "index", {f"tfrecordfs-{role}-{number}": b""})
+        shutil.copyfile(ROOT / f"tests/fixtures/format-{number}/{name}.mdb", index / "data.mdb")
+        return index
+
+    return stored
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("number", "name"),
+    [(1, "index"), (1, "published"), (1, "published-with-batches"), (2, "index"), (2, "published")],
+)
+def test_a_stored_index_opens_whole(data, stored, mount, number, name):
+    fixture_sources.make(data, BASIC)
+    before = files_in(index := stored(number, name))
+    args = ["--index", index, "--allow-empty", *(["--frozen"] if name != "index" else [])]
+    totals = report(data, *args)["totals"]
+    assert (totals["scanned_files"], totals["records"], totals["unusable_files"]) == (0, 119, 1)
+    point = mount(data, *args, "--encoding", "none")
+    assert (point / "plain.tfrecord").read_bytes() == shard(without(PAYLOADS, 7))
+    assert (point / "stored.gz").read_bytes() == shard(PAYLOADS)
+    assert status(point)["fingerprint"] == "db49f57cf759f9192715460f1cc63de8"
+    if name == "index":
+        assert [path.name for path in index.glob("tfrecordfs-*")] == ["tfrecordfs-index-2"]
+    else:
+        assert files_in(index) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "fingerprint"),
+    [
+        ({}, "8a2700058c29264c9f25444fe97fa166"),
+        ({"encoding": "none"}, "db49f57cf759f9192715460f1cc63de8"),
+        ({"other_files": "hide"}, "ef72993cad7084eae4009bd918058c5b"),
+    ],
+)
+def test_a_new_scan_gives_the_fingerprint_of_the_first_release(data, options, fingerprint):
+    with view_of(fixture_sources.make(data, BASIC), **options) as view:
+        assert view.contents.fingerprint == fingerprint
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    ("checks", "dropped", "fingerprint"),
+    [
+        (Checks(), [1], "dfa248c1aea4df85fd626371c0ae8d9b"),
+        (LABEL, [0, 1, 10, 20], "ebf93ad847173f98493f4a577ed29e8b"),
+    ],
+    ids=["unchecked", "checked"],
+)
+def test_published_checks_and_offset_indexes(data, stored, number, checks, dropped, fingerprint):
+    index = stored(number, "published-full")
+    with view_of(fixture_sources.make(data, FULL), index, frozen=True, checks=checks) as view:
+        assert read(view, "examples") == shard(without(EXAMPLES, *dropped))
+        assert read(view, "examples.idx") == offset_lines(without(EXAMPLES, *dropped))
+        assert view.contents.fingerprint == fingerprint
+
+
+@FORMATS
+def test_marks_checks_and_checkpoints_carry_over(data, stored, monkeypatch, number):
+    index, starts = stored(number, "index-full"), []
+    monkeypatch.setitem(sys.modules, "tensorflow", None)  # so that nothing can be checked again
+    fixture_sources.make(data, FULL)
+    for expected in (1, 0):
+        with dataset_of(data, index, checks=LABEL, exclude=["unfinished"]) as dataset:
+            catalog = dataset.update().catalog
+        assert (catalog.scanned, catalog.total("records")) == (expected, 26 + 27)
+    record = lambda *args: starts.append(args[3]) or spans.scan_span(*args)  # noqa: E731
+    monkeypatch.setattr(schedule, "scan_span", record)
+    with dataset_of(data, index) as dataset:
+        assert dataset.update().catalog.rows["unfinished"].records == 600
+    assert min(starts) > 4096
+
+
+def test_a_mount_of_the_older_release_is_left_with_the_file_that_it_has(data, stored):
+    index = stored(1, "index")
+    with open(index / "tfrecordfs-index-1") as marker, open(index / "data.mdb", "rb") as theirs:
+        fcntl.flock(marker, fcntl.LOCK_SH)
+        before = theirs.read()
+        write(fixture_sources.make(data, BASIC), {"new": shard(PAYLOADS)})
+        assert report(data, "--index", index, "--allow-empty")["totals"]["scanned_files"] == 1
+        assert theirs.seek(0) == 0 and theirs.read() == before != (index / "data.mdb").read_bytes()
+
+
+def test_an_interrupted_upgrade_is_finished(data, stored):
+    index = write(stored(1, "index"), {"tfrecordfs-index-2": b"", ".draft-copy": b"half"})
+    found = report(fixture_sources.make(data, BASIC), "--index", index, "--allow-empty")
+    assert found["totals"]["scanned_files"] == 0 and not (index / "tfrecordfs-index-1").exists()
+
+
+def test_cache_lists_and_removes_an_index_of_format_1(data, cache, tmp_path):
+    write(cache / "old", {"tfrecordfs-index-1": bytes(data), "data.mdb": b""})
+    cache.chmod(0o700)
+    assert str(data) in cli("cache").stdout
+    cli("cache", "remove", data)
+    assert not (cache / "old").exists()
+
+
+def test_publishing_over_format_1_gives_format_2_with_no_batches(data, stored):
+    index = stored(1, "published-with-batches")
+    cli("publish", fixture_sources.make(data, BASIC), index, "--allow-empty")
+    assert sorted(files_in(index)) == ["data.mdb", "tfrecordfs-published-2"]
+    with lmdb.open(str(index), readonly=True, lock=False) as env, env.begin() as txn:
+        assert {key[:1] for key, _ in txn.cursor()} == {b"r", b"p", b"t"}
+
+
+@needs_root
+def test_a_publish_that_fails_leaves_format_1_for_its_readers(data, stored, small_disk):
+    before = files_in(index := shutil.copytree(stored(1, "published"), small_disk / "index"))
+    write(data, {f"{n}": shard([b"%d" % n]) for n in range(4000)})
+    assert "can't publish" in cli("publish", data, index, code=1).stderr
+    assert files_in(index) == before

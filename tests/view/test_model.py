@@ -1,0 +1,92 @@
+"""The scanner and the view against a naive model, under seeded random damage."""
+
+import random
+import struct
+from contextlib import closing
+from itertools import pairwise
+
+import pytest
+from inprocess import indexed, scanned_alone, view_of
+from kit import compress, flip, frame, header, inflate, shard, write
+
+from tfrecordfs.index.build import spans
+
+
+def model(data):
+    """Try every offset. Plainly right, as long as no payload holds records of its own."""
+    payloads, at = [], 0
+    while at + 16 <= len(data):
+        (length,) = struct.unpack_from("<Q", data, at)
+        payload = data[at + 12 : at + 12 + length] if length < len(data) else None
+        if payload is not None and data[at : at + 16 + length] == frame(payload):
+            payloads.append(payload)
+            at += 16 + length
+        else:
+            at += 1
+    return payloads
+
+
+def damaged(rng):
+    sizes = rng.choice([(0, 0), (0, 20), (48, 48), (10, 300), (500, 3000)])
+    data = shard(rng.randbytes(rng.randint(*sizes)) for _ in range(rng.randint(1, 40)))
+    for _ in range(rng.randint(0, 4)):
+        at = rng.randrange(len(data) or 1)
+        size = rng.choice([1, 4, 12, 64, rng.randint(1, 4096)])
+        head, rest = data[:at], data[at:]
+        data = rng.choice(
+            [
+                flip(data, at, rng.randrange(8)) if data else data,
+                head + bytes(len(rest[:size])) + rest[size:],
+                head + rng.randbytes(size) + rest[size:],
+                head + rng.randbytes(size) + rest,
+                head + rest[size:],
+                rest,
+                head,
+                head + bytes(len(rest)),
+                head + shard(rng.randbytes(rng.randint(*sizes)) for _ in range(5)),
+                head + header(1 << 40) + rest,
+            ]
+        )
+    return data
+
+
+def read_randomly(file, rng):
+    """The whole file, fetched in shuffled pieces."""
+    cuts = sorted({0, file.size, *(rng.randint(0, file.size) for _ in range(6))})
+    buffer = memoryview(bytearray(file.size))
+    for start, stop in rng.sample(list(pairwise(cuts)), len(cuts) - 1):
+        assert file.read_into(buffer[start:stop], start) == stop - start
+    assert file.read_into(memoryview(bytearray(9)), file.size) == 0
+    return bytes(buffer)
+
+
+@pytest.mark.parametrize("stored", ["none", "gzip", "zlib"])
+@pytest.mark.parametrize("served", ["keep", "none", "gzip", "zlib"])
+def test_the_view_serves_what_the_model_finds(data, stored, served):
+    rng = random.Random(stored + served)
+    contents = {f"{number}.tfrecord": damaged(rng) for number in range(150)}
+    write(data, {name: compress(raw, stored) for name, raw in contents.items()})
+    with view_of(data, encoding=served) as view:
+        files = {file.path: file for file in view.reload().files}
+        for name, raw in contents.items():
+            expected = model(raw)
+            with closing(view.open(name)) as file:
+                got = read_randomly(file, rng)
+            plain = got and inflate(got, stored if served == "keep" else served)
+            assert plain == shard(expected), name
+            assert files[name].records == len(expected)
+            if expected:
+                assert len(plain) + sum(skip.length for skip in files[name].skipped) == len(raw)
+
+
+@pytest.mark.parametrize("span", [64, 1000])
+def test_sharing_a_shard_among_workers_changes_nothing(data, monkeypatch, span):
+    monkeypatch.setattr(spans, "SPAN", span)
+    rng = random.Random(span)
+    contents = {f"{number}.tfrecord": damaged(rng) for number in range(30)}
+    contents["nesting.tfrecord"] = shard(shard([b"inner"] * size) for size in range(40))
+    write(data, contents)
+    rows = indexed(data, jobs=3).catalog.rows
+    for name in contents:
+        assert rows[name].same_content(scanned_alone(data / name, name))
+    assert rows["nesting.tfrecord"].records == 40

@@ -1,0 +1,101 @@
+"""The path of a healthy read: plans, the segment cache and prefetch."""
+
+import random
+import sys
+import time
+from contextlib import closing
+
+import pytest
+from inprocess import dataset_of, read, view_of
+from kit import MIB, compress, examples, shard, spoil, start_of, without, write
+
+from tfrecordfs.index.records import inflate
+from tfrecordfs.vfs.read.cache import SegmentCache, SegmentReader
+from tfrecordfs.vfs.read.plan import plan_read
+from tfrecordfs.vfs.read.readers import Loader
+
+PAYLOADS = examples(30)
+
+
+@pytest.mark.parametrize(
+    ("stored", "tail", "served", "inflates", "wrap", "replaceable"),
+    [
+        ("none", b"", "none", False, "none", True),
+        ("none", b"", "gzip", False, "gzip", False),
+        ("gzip", b"", "gzip", False, "none", False),
+        ("gzip", b"junk", "gzip", True, "gzip", False),
+        ("gzip", b"", "none", True, "none", False),
+        ("zlib", b"", "gzip", True, "gzip", False),
+    ],
+)
+def test_what_a_plan_says(data, stored, tail, served, inflates, wrap, replaceable):
+    write(data, {"a": (content := compress(shard(PAYLOADS), stored) + tail)})
+    with dataset_of(data) as dataset:
+        plan = plan_read(dataset.update().catalog.rows["a"], served, True, dataset.map_block)
+    assert (plan.inflation is not None, plan.wrap) == (inflates, wrap)
+    assert (plan.records is not None) == replaceable
+    assert len(plan.extents) == 1 and plan.extents[0].matches(content)
+
+
+def test_a_plan_leaves_out_what_was_skipped(data):
+    write(data, {"a": spoil(PAYLOADS, 10)})
+    with dataset_of(data) as dataset:
+        plan = plan_read(dataset.update().catalog.rows["a"], "none", False, dataset.map_block)
+    assert list(plan.extents.offsets) == [0, start_of(PAYLOADS, 11)]
+    assert list(plan.extents.starts) == [
+        0,
+        start_of(PAYLOADS, 10),
+        len(shard(without(PAYLOADS, 10))),
+    ]
+
+
+def test_a_version_keeps_nothing_after_its_last_reader(data):
+    with view_of(write(data, {"a": shard(PAYLOADS)})) as view:
+        with closing(view.open("a")) as first:
+            assert read(view, "a") == shard(PAYLOADS) and first.version.shared.readers == 1
+        assert first.version.shared is None
+
+
+def test_requests_out_of_order_inflate_nothing_twice(data, monkeypatch):
+    big = shard(examples(3000, (0, 16_000)) + examples(1, 3 * MIB))
+    with view_of(write(data, {"a": compress(big, "gzip", level=1)}), encoding="none") as view:
+        blocks, real = [], inflate._Cursor.next_block
+        monkeypatch.setattr(
+            inflate._Cursor, "next_block", lambda c: blocks.append(c.block) or real(c)
+        )
+        starts = sorted(
+            range(0, len(big), MIB // 4), key=lambda at: at + random.Random(at).randrange(2 * MIB)
+        )
+        got = memoryview(bytearray(len(big)))
+        with closing(view.open("a")) as file:
+            for at in starts:
+                file.read_into(got[at : at + MIB // 4], at)
+    assert bytes(got) == big
+    assert blocks == list(range(len(blocks)))
+
+
+class Recording(Loader):
+    starts = range(0, 4100, 100)
+    sequential = True
+
+    def __init__(self):
+        self.loaded = []
+
+    def load(self, number):
+        self.loaded.append(number)
+        time.sleep(0)
+        return bytes(100)
+
+
+def test_prefetch_never_sends_a_sequential_loader_back():
+    rng, interval = random.Random(0), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)  # the threads must interleave everywhere
+    try:
+        with closing(SegmentCache()) as cache:
+            for _ in range(500):
+                with closing(SegmentReader(cache, loader := Recording())) as reader:
+                    for at in sorted(range(0, 4000, 25), key=lambda at: at + rng.randrange(200)):
+                        reader.read_into(memoryview(bytearray(25)), at)
+                assert loader.loaded == list(range(40))
+    finally:
+        sys.setswitchinterval(interval)

@@ -1,0 +1,56 @@
+"""The options of one command or API call, checked and typed. `options` defines and parses them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tfrecordfs.index.base.errors import UsageError
+from tfrecordfs.index.content.checks import Checks
+from tfrecordfs.index.options import IndexOptions
+from tfrecordfs.vfs.view.options import OnDamage, OtherFiles, ServedEncoding, ViewOptions
+
+
+class Settings(NamedTuple):
+    """Each field is the option of that name, with its default."""
+
+    index: str | None = None  # type: ignore[assignment]  # it hides tuple.index
+    jobs: int | None = None
+    exclude: Sequence[str] = ()
+    rescan: bool = False
+    time_budget: float | None = None
+    scheduler: str | None = None
+    frozen: bool = False
+    max_loss: float | None = None
+    allow_empty: bool = False
+    check_example: bool = False
+    require_feature: Sequence[str] = ()
+    check_image: Sequence[str] = ()
+    encoding: ServedEncoding = "keep"
+    other_files: OtherFiles = "unlisted"
+    replica: Sequence[str] = ()
+    on_damage: OnDamage = "substitute"
+    allow_other: bool = False
+    binding: str | None = None
+    metrics: tuple[str, int] | None = None
+    log: str | None = None
+    read_ahead: int = 1024  # more is no faster, and lets fewer hung readers fill the kernel's queue
+    quiet: bool = False
+    verbose: bool = False
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Settings":
+        """From values that have been parsed. Those that are None keep their defaults."""
+        return cls(**{k: v for k, v in values.items() if k in cls._fields and v is not None})
+
+    def index_options(self) -> IndexOptions:
+        if self.time_budget is not None and not self.rescan:
+            raise UsageError(None, "--time-budget only limits a rescan", "Add --rescan.")
+        if self.frozen and (self.rescan or self.scheduler):
+            raise UsageError(None, "--frozen never scans", "Leave out --rescan and --scheduler.")
+        checks = Checks.of(self.check_example, self.require_feature, self.check_image)
+        same = {name: getattr(self, name) for name in IndexOptions._fields if name in self._fields}
+        return IndexOptions(**same, folder=self.index, checks=checks)
+
+    def view_options(self) -> ViewOptions:
+        return ViewOptions(
+            self.other_files, self.encoding, tuple(self.replica), self.on_damage, self.allow_other
+        )

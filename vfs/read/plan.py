@@ -1,0 +1,42 @@
+"""A read plan says, as data, how the bytes of a shard in the view are made from its source.
+
+    source file --`extents`--> checked bytes --`inflation`--> records --`wrap`--> the view's file
+
+A plan never changes, holds nothing open, and is shared by all the readers of one version.
+"""
+
+from typing import NamedTuple
+
+from tfrecordfs.index.records.inflate import Encoding
+from tfrecordfs.index.records.segments import Extent, u32s
+from tfrecordfs.index.records.window import WINDOW
+from tfrecordfs.index.storage.map_blocks import BlockReader
+from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.storage.segment_map import Extents, SegmentMap
+
+
+class ReadPlan(NamedTuple):
+    row: Row
+    # The ranges to read from the source file, each with the CRC that it must have.
+    extents: Extents
+    # For a compressed source that can't be served as it is: the records, after inflating those.
+    inflation: SegmentMap | None = None
+    # The encoding to wrap the records in.
+    wrap: Encoding = "none"
+    # Set only if single records may be mended or replaced: `extents` again, with its records.
+    records: SegmentMap | None = None
+
+
+def plan_read(row: Row, encoding: Encoding, stand_ins: bool, read_block: BlockReader) -> ReadPlan:
+    """The plan for serving a shard in an encoding."""
+    if row.encoding == "none":
+        segments = SegmentMap(row, read_block)
+        # A wrapped stream ends in a checksum of all its records, so none of them may ever change.
+        replaceable = stand_ins and encoding == "none"
+        return ReadPlan(row, segments, wrap=encoding, records=segments if replaceable else None)
+    whole_file = Extents()
+    for number, crc in enumerate(u32s(read_block(row, row.file_crcs))):
+        whole_file.append(Extent(number * WINDOW, min(WINDOW, row.size - number * WINDOW), crc))
+    if row.intact and encoding == row.encoding:
+        return ReadPlan(row, whole_file)
+    return ReadPlan(row, whole_file, SegmentMap(row, read_block), encoding)
