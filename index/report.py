@@ -8,7 +8,7 @@ from .base.errors import LossError
 from .base.paths import split
 from .base.text import count, some_names
 from .catalog import Catalog, Failure
-from .classify.diagnoses import DIAGNOSES
+from .classify.diagnoses import DIAGNOSES, Diagnosis
 from .classify.names import is_partial_download
 from .classify.sets import missing_from_series
 from .limits import CONTENT_REASONS, Loss, is_uncounted, require_within
@@ -196,7 +196,7 @@ class Report:
     def _report_row(self, row: Row) -> FileReport:
         skipped = self._skips.get(row.path, ())
         if row.kind == "unusable":
-            reason = Reason.OTHER_FORMAT if DIAGNOSES[row.content].container else Reason.NO_RECORDS
+            reason = Reason.OTHER_FORMAT if _diagnosis(row).container else Reason.NO_RECORDS
             skipped = (Skip(0, row.size, reason),)
         known = (
             row.path,
@@ -212,7 +212,7 @@ class Report:
     def _diagnose(self, row: Row) -> tuple[str, str]:
         """What the file is, and the next step."""
         if row.kind != "shard":
-            return DIAGNOSES[row.content][:2]
+            return _diagnosis(row)[:2]
         if row.skips and not row.records and (result := self._catalog.checks.get(row.path)):
             keys = f"their keys are {result.keys_seen}" if result.keys_seen else "none has any key"
             return "every record fails the content checks", f"check the key that you gave: {keys}"
@@ -221,6 +221,11 @@ class Report:
         if row.members > 1:
             return f"{row.members:,} compressed members", "they are served as one"
         return "", ""
+
+
+def _diagnosis(row: Row) -> Diagnosis:
+    """A later release may have stored a key that this one does not know."""
+    return DIAGNOSES.get(row.content, DIAGNOSES["unknown"])
 
 
 def _report_failure(failure: Failure) -> FileReport:

@@ -40,7 +40,7 @@ class MapBlock(NamedTuple):
 
 # A job calls this with each map block that it finishes, and with counts of bytes done.
 Emit = Callable[[MapBlock | int], None]
-# Fetches one of a item's map blocks by name.
+# Fetches one of a row's map blocks by name.
 BlockReader = Callable[[Row, str], bytes]
 
 
