@@ -1,4 +1,4 @@
-/* The inner loops of indexing. loops_py.py is the same in Python, and documents each function.
+/* The inner loops of indexing. loops_py.py has those over records in Python, and documents them.
  *
  * Nothing here keeps state after import, and the GIL is released around any long loop.
  */
@@ -223,6 +223,8 @@ static PyObject *py_find_header(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromSsize_t(at);
 }
 
+/* Given a folder's descriptor and names that are joined by NULs, returns the fields of a `Stat`
+ * for each name, as u64s. See `_lstat_many` in sources/listing.py. */
 static PyObject *py_lstat_all(PyObject *Py_UNUSED(module), PyObject *args) {
     int folder;
     PyObject *names;

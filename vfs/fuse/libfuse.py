@@ -36,6 +36,7 @@ Why that is safe
 import ctypes
 import errno
 import os
+import signal
 import struct
 import threading
 from collections.abc import Callable
@@ -326,6 +327,8 @@ def serve(
         binding.module.FUSE.__init__(
             mount, wanted, _as_latin1(point), encoding="latin-1", foreground=True, **options
         )
+    # libfuse 2 leaves SIGPIPE fatal, and Python expects an exception for a pipe that is closed.
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     if mount.failure:
         raise mount.failure
 

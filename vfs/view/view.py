@@ -107,6 +107,7 @@ class View:
             marks = self.suspects.copy()
             catalog, corrections, report = self.dataset.reload()
             report.enforce()
+            self.dataset.store.keep_open()
             with self._changing:
                 self._take(self._contents_of(catalog, corrections, self.contents.sidecars), marks)
             return report
@@ -148,7 +149,6 @@ class View:
         A version that they leave as it was stays, and so the kernel keeps its cached pages. `marks`
         are the suspects from before the scan. One that was marked again since is still suspect.
         """
-        self.dataset.store.keep_open()
         old = self.contents
         is_outdated = cache(lambda version: _is_outdated(version, old, new))
 
