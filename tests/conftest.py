@@ -30,7 +30,7 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name in ("unit", "view"):
+        if item.path.parent.name in ("unit", "view") and not item.get_closest_marker("slow"):
             item.add_marker("quick")
 
 

@@ -7,6 +7,7 @@ from fuzz_targets import SEEDS, TARGETS
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.slow
 def test_random_input(name):
     rng = random.Random(name)
     for data in [*SEEDS, *(rng.randbytes(rng.randrange(200)) for _ in range(500))]:

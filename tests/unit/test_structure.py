@@ -89,7 +89,9 @@ def test_every_folder_is_small_installed_and_on_the_map():
 
 
 def test_only_one_module_reaches_into_libfuse():
-    signs = re.compile(r"\bfuse_[a-z]|binding\.(module|library)\b|import (fuse|mfusepy)|\.contents\.fh")
+    signs = re.compile(
+        r"\bfuse_[a-z]|binding\.(module|library)\b|import (fuse|mfusepy)|\.contents\.fh"
+    )
     assert [path.name for path in MODULES if signs.search(path.read_text())] == ["libfuse.py"]
 
 

@@ -11,6 +11,8 @@ from kit import compress, flip, frame, header, inflate, shard, write
 
 from tfrecordfs.index.build import spans
 
+pytestmark = pytest.mark.slow
+
 
 def model(data):
     """Try every offset. Plainly right, as long as no payload holds records of its own."""

@@ -87,6 +87,7 @@ class Recording(Loader):
         return bytes(100)
 
 
+@pytest.mark.slow
 def test_prefetch_never_sends_a_sequential_loader_back():
     rng, interval = random.Random(0), sys.getswitchinterval()
     sys.setswitchinterval(1e-6)  # the threads must interleave everywhere

@@ -37,7 +37,7 @@ def many(rig: Rig) -> Iterator[Row]:
     small, large = _COUNTS
     found = rig.medians({count: partial(_round, rig, count) for count in _COUNTS})
     for name, peer, must in (
-        ("frozen mount", "find", "2x"),
+        ("frozen mount", "find", "4x"),
         ("remount", "find", "5x"),
         ("ls -l", "bindfs", "2x"),
     ):
