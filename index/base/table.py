@@ -107,9 +107,11 @@ class Table(Mapping[str, T]):
 
 
 def compact(values: Sequence[Any]) -> Any:
-    """Whole numbers as an array, if they fit in one."""
-    with suppress(OverflowError):  # a time in the 23rd century, say
-        if values and type(values[0]) is int:
+    """Whole numbers as an array of bytes or else of words, if they fit in one."""
+    if values and type(values[0]) is int:
+        with suppress(ValueError):
+            return array("B", bytes(values))
+        with suppress(OverflowError):  # a time in the 23rd century, say
             return array("q", values)
     return values
 

@@ -22,7 +22,8 @@ class Signature(NamedTuple):
 
     def matches(self, other: "Signature") -> bool:
         """Whether the two agree in every field that both know."""
-        return all(a == b or a is None or b is None for a, b in zip(self, other, strict=True))
+        pairs = zip(self, other, strict=True)
+        return self == other or all(a == b or a is None or b is None for a, b in pairs)
 
 
 class Stat(NamedTuple):

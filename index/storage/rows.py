@@ -10,7 +10,6 @@ import json
 import sys
 import time
 from collections.abc import Iterable
-from itertools import repeat
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from tfrecordfs.index.base.errors import IndexDamaged
@@ -18,6 +17,8 @@ from tfrecordfs.index.base.table import Table, compact
 from tfrecordfs.index.records.inflate import Encoding
 
 NAME_DIGITS = 24  # the length of a map block's name, in hexadecimal
+
+_FEW_VALUES = {"kind", "content", "encoding", "expected"}
 
 
 class Row(NamedTuple):
@@ -63,7 +64,7 @@ class Row(NamedTuple):
 
     def same_content(self, other: "Row") -> bool:
         """Whether the two differ only in when they were made."""
-        return self._replace(verified=other.verified) == other
+        return self == other or self._replace(verified=other.verified) == other
 
 
 class Checkpoint(NamedTuple):
@@ -144,22 +145,23 @@ def decode(kind: type[V], groups: Iterable[list[dict[str, Any]]]) -> Table[V]:
     """A table of parsed JSON objects. They come in groups so that few are in memory at once."""
     columns: dict[str, list[Any]] = {name: [] for name in kind._fields}
     for group in groups:
+        stored = set().union(*group)  # most fields have their defaults in every row
         for name, column in columns.items():
             default = kind._field_defaults.get(name)
-            column.extend(map(dict.get, group, repeat(name), repeat(default)))
+            if name in stored or default is None:
+                column += _checked(kind, name, [each.get(name, default) for each in group])
+            else:
+                column += [default] * len(group)
+    packed = [compact(columns.pop(name)) for name in kind._fields]
     try:
-        checked = [_checked(kind.__annotations__[f], columns.pop(f)) for f in kind._fields]
-        return Table(kind, checked[0], checked)
-    except (TypeError, ValueError) as error:
+        return Table(kind, packed[0], packed)
+    except ValueError as error:
         raise Malformed(str(error)) from None
 
 
-def _checked(annotation: object, column: list[Any]) -> Any:
-    """The column in its smallest form, if its values have the field's type."""
-    distinct = set(column)
-    if set(map(type, distinct)) - {annotation if annotation in (int, bool) else str}:
-        raise TypeError("a field is missing, or has the wrong type")
-    if annotation is int:
-        return compact(column)
-    repeats = annotation is not bool and len(distinct) < len(column) // 2
-    return list(map(sys.intern, column)) if repeats else column
+def _checked(kind: type[Value], name: str, values: list[Any]) -> Iterable[Any]:
+    """The values, if they have the field's type. Those that repeat become one shared object."""
+    annotation = kind.__annotations__[name]
+    if set(map(type, values)) - {annotation if annotation in (int, bool) else str}:
+        raise Malformed(f"the field {name} is missing, or has the wrong type")
+    return map(sys.intern, values) if name in _FEW_VALUES else values
