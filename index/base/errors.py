@@ -44,6 +44,15 @@ class IndexDamaged(Error):
     """The index fails its own checks, or lacks something that it should hold."""
 
 
+class Malformed(IndexDamaged):
+    """A value in the index passed its checksum, and still makes no sense."""
+
+    def __init__(self, detail: str) -> None:
+        advice = "Run the command with --rescan, or `tfrecordfs publish --rescan` for --frozen."
+        super().__init__(None, f"the index is damaged ({detail})", advice)
+        self.args = (detail,)  # so that it can be pickled
+
+
 def cause_of(error: BaseException) -> str:
     """An exception in a few words, without the path that OSError would repeat."""
     if isinstance(error, MemoryError):

@@ -133,6 +133,9 @@ class Database:
     def get(self, key: bytes) -> bytes | None:
         return self.transact(lambda txn: txn.get(key))
 
+    def write(self, changes: dict[bytes, bytes | None]) -> None:
+        self.transact(lambda txn: txn.write(sorted(changes.items())), write=True)
+
     def check_blocks(self) -> None:
         """Check the map blocks now, unless there are so many that this would delay every start."""
         if self._opened.st_size < _CHECK_ALL_BELOW and not self._has_good_checksum():

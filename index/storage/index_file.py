@@ -12,11 +12,10 @@ from contextlib import closing, suppress
 from functools import cache
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from tfrecordfs.index.base.errors import Error, IndexDamaged, cause_of
+from tfrecordfs.index.base.errors import Error, IndexDamaged, Malformed, cause_of
 from tfrecordfs.index.base.helper import Helper, HelperDied
 
 from .database import DATA, Damaged, Database, find_flaw
-from .rows import Malformed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -87,6 +86,10 @@ class IndexFile:
                 helper.kill()  # it may be busy, and LMDB is safe against a kill at any point
             helper.close()
 
+    def damaged(self, cause: str) -> IndexDamaged:
+        advice = "Run the command again." if self._marker else "Run `tfrecordfs publish` again."
+        return IndexDamaged(self._folder, f"the index is damaged ({cause})", advice)
+
     def _receive(self, request: tuple[Any, ...]) -> Any:
         if self._helper:
             with suppress(HelperDied):  # someone may simply have killed it
@@ -97,16 +100,14 @@ class IndexFile:
         return self._helper.receive()
 
     def _judge(self, error: Exception) -> Error:
-        if isinstance(error, Malformed):
-            return self._damaged(error.args[0])
-        if isinstance(error, Damaged):
-            return self._damaged(str(error))
+        if isinstance(error, Damaged | Malformed):
+            return self.damaged(error.args[0])
         advice = "Check its space and permissions, or choose another folder with --index."
         if not isinstance(error, OSError):
             with suppress(Exception), closing(Helper()) as checker:
                 checker.send(find_flaw, self._folder)
                 if flaw := checker.receive():
-                    return self._damaged(flaw)
+                    return self.damaged(flaw)
             if self._disk_is_full():  # writing to a mapped file then gives SIGBUS
                 error = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             else:
@@ -115,10 +116,6 @@ class IndexFile:
                     "tfrecordfs is installed whole."
                 )
         return Error(self._folder, f"can't use the index: {cause_of(error)}", advice)
-
-    def _damaged(self, cause: str) -> IndexDamaged:
-        advice = "Run the command again." if self._marker else "Run `tfrecordfs publish` again."
-        return IndexDamaged(self._folder, f"the index is damaged ({cause})", advice)
 
     def _disk_is_full(self) -> bool:
         with suppress(OSError):

@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from isal import isal_zlib
 
+from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.records.framing import OVERHEAD
 from tfrecordfs.index.records.segments import SEGMENT, Extent, Reason, Segment, Skip, u32s
 
-from .rows import NAME_DIGITS, Malformed, Row
+from .rows import NAME_DIGITS, Row
 
 _MOST_ITEMS = 10_000
 _MOST_RECORDS = 1 << 20

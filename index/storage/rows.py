@@ -10,9 +10,10 @@ import json
 import sys
 import time
 from collections.abc import Iterable
+from itertools import repeat
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from tfrecordfs.index.base.errors import IndexDamaged
+from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.base.table import Table, compact
 from tfrecordfs.index.records.inflate import Encoding
 
@@ -112,15 +113,6 @@ Value = Row | Checkpoint | CheckResult | SuspectMark
 V = TypeVar("V", Row, Checkpoint, CheckResult, SuspectMark)
 
 
-class Malformed(IndexDamaged):
-    """A value passed its checksum, and still makes no sense."""
-
-    def __init__(self, detail: str) -> None:
-        advice = "Run the command with --rescan, or `tfrecordfs publish --rescan` for --frozen."
-        super().__init__(None, f"the index is damaged ({detail})", advice)
-        self.args = (detail,)  # so that it can be pickled
-
-
 def now() -> int:
     """The time, as stored values have it."""
     return time.time_ns() // 1_000_000
@@ -149,9 +141,10 @@ def decode(kind: type[V], groups: Iterable[list[dict[str, Any]]]) -> Table[V]:
         for name, column in columns.items():
             default = kind._field_defaults.get(name)
             if name in stored or default is None:
-                column += _checked(kind, name, [each.get(name, default) for each in group])
+                values = list(map(dict.get, group, repeat(name), repeat(default)))
+                column.extend(_checked(kind, name, values))
             else:
-                column += [default] * len(group)
+                column.extend([default] * len(group))
     packed = [compact(columns.pop(name)) for name in kind._fields]
     try:
         return Table(kind, packed[0], packed)

@@ -13,11 +13,12 @@ from hashlib import blake2b
 from itertools import chain
 from typing import Any, NamedTuple
 
+from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.base.table import Table
 
 from . import migration, rows
 from .database import BLOCKS, FILES, Database, Transaction
-from .rows import Checkpoint, CheckResult, Malformed, Row, SuspectMark, Value
+from .rows import Checkpoint, CheckResult, Row, SuspectMark, Value
 
 Changes = dict[bytes, bytes | None]  # None deletes a key
 
@@ -38,6 +39,16 @@ class Stored(NamedTuple):
     has_garbage: bool = False  # whether there may be map blocks that nothing names
 
 
+class Unparsed(NamedTuple):
+    """What the helper has read, as `join` gives it. Text is the quickest form to send back."""
+
+    scans: list[bytes]
+    checks: list[bytes]
+    marks: list[bytes]
+    format_1_marks: list[bytes]  # these are plain paths
+    blocks: int  # how many map blocks there are
+
+
 def block_key(name: str) -> bytes:
     return BLOCKS + bytes.fromhex(name)
 
@@ -54,45 +65,44 @@ def marks_among(changes: Changes) -> list[bytes]:
     return [value for key, value in changes.items() if value and key[_SUFFIX] == _MARK]
 
 
-def load(
-    database: Database, checks: bytes, only: Collection[str] | None, unsaved_marks: list[bytes]
-) -> Stored:
-    """Check the file, and read all its values, or `only` those of some paths."""
+def read(database: Database, checks: bytes, only: Collection[str] | None) -> Unparsed:
+    """Read the values of all files, or `only` those of some paths."""
 
-    def read(txn: Transaction) -> tuple[dict[bytes, list[bytes]], int]:
+    def read_values(txn: Transaction) -> Unparsed:
         keys = [key for path in only or () for key in txn.keys(_file_key(path))]
-        by_suffix = defaultdict(list)
+        found = defaultdict(list)
         for key, payload in txn.scan(FILES) if only is None else ((k, txn.get(k)) for k in keys):
             if payload:
-                by_suffix[key[_SUFFIX]].append(payload)
-        return by_suffix, txn.count(BLOCKS)
+                found[key[_SUFFIX]].append(payload)
+        scans, marks = join(found[_SCAN]), join(found[_MARK])
+        results = join(found[checks]) if checks else []
+        return Unparsed(scans, results, marks, found[_FORMAT_1_MARK], txn.count(BLOCKS))
 
-    found, blocks = database.transact(read)
-    if only is None:
-        database.check_blocks()
+    return database.transact(read_values)
+
+
+def interpret(found: Unparsed, unsaved_marks: list[bytes]) -> Stored:
+    """The second half of loading, which runs in the caller's process. It may raise Malformed."""
     unfinished: list[dict[str, Any]] = []
 
     def finished(group: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        unfinished.extend(fields for fields in group if "kind" not in fields)
-        return [fields for fields in group if "kind" in fields]
+        """Sets the checkpoints aside. They have no kind."""
+        unfinished.extend(some := [fields for fields in group if "kind" not in fields])
+        return [fields for fields in group if "kind" in fields] if some else group
 
-    scanned = rows.decode(Row, map(finished, parse(found[_SCAN])))
+    scanned = rows.decode(Row, map(finished, parse(found.scans)))
     checkpoints = rows.decode(Checkpoint, [unfinished])
-    results = rows.decode(CheckResult, parse(found[checks] if checks else []))
-    suspects = set(map(os.fsdecode, found[_FORMAT_1_MARK]))
-    for marks in (found[_MARK], unsaved_marks):
+    results = rows.decode(CheckResult, parse(found.checks))
+    suspects = set(map(os.fsdecode, found.format_1_marks))
+    for marks in (found.marks, join(unsaved_marks)):
         for path, time in rows.decode(SuspectMark, parse(marks)).every():
             if (scan := scanned.get(path)) and scan.verified < time:
                 suspects.add(path)
     names = [table.column("map_blocks") for table in (scanned, checkpoints, results)]
     digits = sum(sum(map(len, column)) for column in (*names, scanned.column("file_crcs")))
     return Stored(
-        scanned, checkpoints, results, frozenset(suspects), blocks * rows.NAME_DIGITS > digits
+        scanned, checkpoints, results, frozenset(suspects), found.blocks * rows.NAME_DIGITS > digits
     )
-
-
-def write(database: Database, changes: Changes) -> None:
-    database.transact(lambda txn: txn.write(sorted(changes.items())), write=True)
 
 
 def forget(database: Database, paths: Collection[str]) -> None:
@@ -107,7 +117,8 @@ def sweep(database: Database) -> None:
 
     def delete(txn: Transaction) -> None:
         values = [value for key, value in txn.scan(FILES) if key[_SUFFIX] != _FORMAT_1_MARK]
-        named = {key for group in parse(values) for each in group for key in _block_keys(each)}
+        parsed = chain.from_iterable(parse(join(values)))
+        named = {key for fields in parsed for key in _block_keys(fields)}
         txn.write((key, None) for key in txn.keys(BLOCKS) if key not in named)
 
     with suppress(BlockingIOError), database.sole_user():
@@ -121,7 +132,7 @@ def copy(database: Database, target: str, values: dict[bytes, bytes]) -> set[str
     """
     here = database.transact(lambda txn: set(txn.keys(BLOCKS)))
     needed, lacking = set(), set()
-    for fields in chain.from_iterable(parse(values.values())):
+    for fields in chain.from_iterable(parse(join(values.values()))):
         needed.update(keys := _block_keys(fields))
         if not here.issuperset(keys):
             lacking.add(fields["path"])
@@ -138,16 +149,20 @@ def _block_keys(fields: dict[str, Any]) -> list[bytes]:
     return list(map(block_key, rows.blocks_named_by(fields)))
 
 
-def parse(values: Iterable[bytes]) -> Iterator[list[dict[str, Any]]]:
-    """Values of either format, as groups of format 2 objects.
-
-    Every value starts with its path, so sorting them here spares the table a slower sort.
-    """
+def join(values: Iterable[bytes]) -> list[bytes]:
+    """Values as JSON arrays. Each starts with its path, so this sort spares `Table` a slow one."""
     ordered = sorted(values)
-    for at in range(0, len(ordered), _PARSE_AT_ONCE):
+    starts = range(0, len(ordered), _PARSE_AT_ONCE)
+    return [b"[%b]" % b",".join(ordered[at : at + _PARSE_AT_ONCE]) for at in starts]
+
+
+def parse(arrays: Iterable[bytes]) -> Iterator[list[dict[str, Any]]]:
+    """Values of either format, as groups of format 2 objects."""
+    for array in arrays:
         try:
-            group = json.loads(b"[%b]" % b",".join(ordered[at : at + _PARSE_AT_ONCE]))
-            group = [each if type(each) is dict else migration.upgrade_row(each) for each in group]
+            group = json.loads(array)
+            if set(map(type, group)) != {dict}:
+                group = [one if type(one) is dict else migration.upgrade_row(one) for one in group]
         except (ValueError, TypeError, RecursionError):
             raise Malformed("a value is not a row") from None
         yield group

@@ -3,11 +3,12 @@
 from array import array
 from bisect import bisect_right
 
+from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.records.segments import Extent, Segment
 
 from . import map_blocks
 from .map_blocks import BlockReader
-from .rows import Malformed, Row, block_names
+from .rows import Row, block_names
 
 
 class Extents:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Concatenate, ParamSpec, TypeVar
 
-from tfrecordfs.index.base.errors import Error, IndexDamaged
+from tfrecordfs.index.base.errors import Error, IndexDamaged, Malformed
 from tfrecordfs.index.base.text import quote
 
 from . import location, migration, schema
@@ -112,14 +112,11 @@ class _FolderStore(Store):
         self, meanwhile: Callable[[], T], only: Collection[str] | None = None
     ) -> tuple[Stored, T]:
         file = self._open()
-        with self._lock:
-            marks = schema.marks_among(self._unsaved)
         try:
-            stored: Callable[[], Stored] = Stored  # an empty one, with no wait for the helper
             if file.exists():
-                stored = file.start(schema.load, self._checks, only, marks)
-            other = meanwhile()
-            found = self._guarded(file, stored)
+                found, other = self._guarded(file, lambda: self._read(file, meanwhile, only))
+            else:
+                found, other = Stored(), meanwhile()
         except BaseException:
             file.close()
             raise
@@ -159,6 +156,23 @@ class _FolderStore(Store):
             self._switch_to(None)
             while self._kept:
                 self._kept.pop().close()
+
+    def _read(
+        self, file: IndexFile, meanwhile: Callable[[], T], only: Collection[str] | None
+    ) -> tuple[Stored, T]:
+        """The helper reads during `meanwhile`, and then checks the map blocks while we parse."""
+        with self._lock:
+            marks = schema.marks_among(self._unsaved)
+        reading = file.start(schema.read, self._checks, only)
+        other = meanwhile()
+        unparsed = reading()
+        checking = file.start(Database.check_blocks) if only is None else lambda: None
+        try:
+            found = schema.interpret(unparsed, marks)
+        except Malformed as error:
+            raise file.damaged(error.args[0]) from None
+        checking()
+        return found, other
 
     def _switch_to(self, file: IndexFile | None) -> None:
         if self._file and self._file not in self._kept:
@@ -206,7 +220,7 @@ class WorkingStore(_FolderStore):
     def commit(self) -> None:
         with self._lock:
             if self._unsaved:
-                self._call(schema.write, self._unsaved)
+                self._call(Database.write, self._unsaved)
                 self._unsaved = {}
 
     def prune(self, gone: Collection[str], sweep: bool) -> None:

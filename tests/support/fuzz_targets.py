@@ -11,6 +11,7 @@ import zlib
 from inprocess import scanned_alone
 from kit import compress, flip, frame, header, parse
 
+from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES
 from tfrecordfs.index.records import _native, loops_py
 from tfrecordfs.index.records.inflate import Inflated
@@ -103,13 +104,14 @@ def decoder(data):
     built = sizes + b"".join(sections) + data.rpartition(b"|")[2]
     for candidate in (data, built):
         for decode in (map_blocks.extents, map_blocks.segments, map_blocks.skips):
-            with contextlib.suppress(rows.Malformed):
+            with contextlib.suppress(Malformed):
                 decode(candidate)
     try:
-        table = rows.decode(rows.Row, schema.parse([data]))
-    except rows.Malformed:
+        table = rows.decode(rows.Row, schema.parse(schema.join([data])))
+    except Malformed:
         return False
-    assert rows.decode(rows.Row, schema.parse(map(rows.encode, table.values()))) == table
+    again = schema.join(map(rows.encode, table.values()))
+    assert rows.decode(rows.Row, schema.parse(again)) == table
     return bool(table)
 
 

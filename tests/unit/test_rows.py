@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.storage import rows, schema
 from tfrecordfs.index.storage.rows import Checkpoint, CheckResult, Row, SuspectMark
 
@@ -20,7 +21,7 @@ class LaterRow(NamedTuple):
 
 
 def decoded(kind, *values):
-    return list(rows.decode(kind, schema.parse(values)).values())
+    return list(rows.decode(kind, schema.parse(schema.join(values))).values())
 
 
 @pytest.mark.parametrize(
@@ -62,5 +63,5 @@ def test_many_rows_of_both_formats_come_sorted():
     ids=range(8),
 )
 def test_nonsense_is_malformed(values):
-    with pytest.raises(rows.Malformed):
+    with pytest.raises(Malformed):
         decoded(Row, *values)

@@ -146,11 +146,11 @@ def test_a_failure_that_proves_nothing_leaves_the_index(
     """The helper has the file open when it fails, and the structure checker still works."""
     before = (folder / "data.mdb").read_bytes()
     (folder.parent / "saboteur.py").write_text(
-        f"def fail(txn):\n    {sabotage}\ndef load(database, *_): database.transact(fail)"
+        f"def fail(txn):\n    {sabotage}\ndef read(database, *_): database.transact(fail)"
     )
     with monkeypatch.context() as patch:
         patch.syspath_prepend(folder.parent)
-        patch.setattr(schema, "load", __import__("saboteur").load)
+        patch.setattr(schema, "read", __import__("saboteur").read)
         with pytest.raises(Error, match=f"{cause}. It was left as it is") as failure:
             load(store)
     del sys.modules["saboteur"]
