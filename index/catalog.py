@@ -4,10 +4,10 @@ A catalog never changes, so any thread may ask it. Its rows are kept as columns 
 its named queries go over those without making an object for each file.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain, compress
-from typing import Literal, NamedTuple
+from itertools import compress
+from typing import Any, Literal, NamedTuple
 
 from .base.table import Table
 from .classify.names import is_shard_name
@@ -101,10 +101,17 @@ class Catalog:
         columns = [paths, *map(self.rows.column, ("records", "encoding", "expected"))]
         for (folder, name), runs in sorted(group_into_sets(paths, others).items()):
             # The failures come last, where the rows' columns have already ended.
-            members, records, *both = ([*chain(*(each[run] for run in runs))] for each in columns)
+            members, records, *both = (_gather(each, runs) for each in columns)
             used = set(compress(zip(*both, strict=True), records))
             encodings = {expected if own == "none" else own for own, expected in used}
             yield ShardSet(folder, name, members, sum(records), encodings)
 
     def _rows_of(self, paths: set[str]) -> list[Row]:
         return [self.rows[path] for path in sorted(paths)]
+
+
+def _gather(column: Sequence[Any], runs: list[slice]) -> list[Any]:
+    values: list[Any] = []
+    for run in runs:
+        values += column[run]
+    return values

@@ -13,7 +13,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import reduce
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from operator import itemgetter, xor
 from typing import Any, TypeVar
 from zlib import crc32
@@ -62,6 +62,9 @@ class Transaction:
 
     def scan(self, section: bytes) -> Iterator[tuple[bytes, bytes]]:
         """Every key and payload of a section, checked against their checksums and the tally."""
+        return chain.from_iterable(self._scan_some(section))
+
+    def _scan_some(self, section: bytes) -> Iterator[Iterable[tuple[bytes, bytes]]]:
         left, mixed = self.count(section), self._tally[_place_in_tally(section) + 1]
         cursor = self._txn.cursor()
         items = iter(cursor if cursor.set_range(section) else ())
@@ -73,7 +76,7 @@ class Transaction:
             if struct.pack(f"<{len(some)}I", *checksums) != b"".join(map(_CHECKSUM, values)):
                 raise Damaged("a value fails its checksum")
             left, mixed = left - len(some), reduce(xor, checksums, mixed)
-            yield from zip(keys, payloads, strict=True)
+            yield zip(keys, payloads, strict=True)
         if left or mixed or next(items, (b"",))[0].startswith(section):
             raise Damaged("values are missing")
 

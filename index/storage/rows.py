@@ -135,17 +135,20 @@ def encode(value: Value) -> bytes:
 
 def decode(kind: type[V], groups: Iterable[list[dict[str, Any]]]) -> Table[V]:
     """A table of parsed JSON objects. They come in groups so that few are in memory at once."""
-    columns: dict[str, list[Any]] = {name: [] for name in kind._fields}
+    defaults = kind._field_defaults
+    # Most fields have their defaults in every row, so a column is begun only when one is met.
+    columns: dict[str, list[Any]] = {name: [] for name in kind._fields if name not in defaults}
     for group in groups:
-        stored = set().union(*group)  # most fields have their defaults in every row
+        for name in set().union(*group).intersection(defaults).difference(columns):
+            columns[name] = [defaults[name]] * len(columns["path"])
         for name, column in columns.items():
-            default = kind._field_defaults.get(name)
-            if name in stored or default is None:
-                values = list(map(dict.get, group, repeat(name), repeat(default)))
-                column.extend(_checked(kind, name, values))
-            else:
-                column.extend([default] * len(group))
-    packed = [compact(columns.pop(name)) for name in kind._fields]
+            values = list(map(dict.get, group, repeat(name), repeat(defaults.get(name))))
+            column.extend(_checked(kind, name, values))
+    count = len(columns["path"])
+    packed = [
+        compact(columns.pop(name)) if name in columns else compact([defaults[name]]) * count
+        for name in kind._fields
+    ]
     try:
         return Table(kind, packed[0], packed)
     except ValueError as error:
