@@ -29,8 +29,8 @@ class Span(NamedTuple):
     start: int
     end: int
     totals: MapTotals
-    healed: bool
-    holes: bool
+    healed: bool  # something read badly once, and then well
+    holes: bool  # it has sectors that could not be read
 
     @classmethod
     def nothing(cls) -> "Span":
@@ -79,12 +79,13 @@ class Stitcher:
 
 def extended(checkpoint: Checkpoint, span: Span) -> Checkpoint | Row:
     """The checkpoint with one more span, or the file's row if that was the last."""
-    so_far = MapTotals(checkpoint.map_blocks, checkpoint.records, checkpoint.kept, checkpoint.skips)
+    so_far = MapTotals(*(getattr(checkpoint, name) for name in MapTotals._fields))
     totals, retry = so_far.plus(span.totals), checkpoint.retry or span.holes
     if span.end < checkpoint.size:
         return checkpoint._replace(**totals._asdict(), scanned=span.end, retry=retry)
     if totals.records:
-        # The header and trailer of a compressed stream would have made two skips.
+        # It may have been taken for a ruined compressed stream with plain records inside. But the
+        # header and the trailer of such a stream make two skips, so with fewer it is just plain.
         expected = checkpoint.expected if totals.skips > 1 else "none"
         lost = checkpoint.size - totals.kept
         row = Row(*checkpoint[:3], "shard", expected=expected, lost=lost, **totals._asdict())

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Callable, Iterable
 from hashlib import blake2b
 from itertools import accumulate, islice
+from operator import add
 from typing import NamedTuple
 
 from isal import isal_zlib
@@ -54,12 +55,7 @@ class MapTotals(NamedTuple):
     skips: int = 0
 
     def plus(self, other: "MapTotals") -> "MapTotals":
-        return MapTotals(
-            self.map_blocks + other.map_blocks,
-            self.records + other.records,
-            self.kept + other.kept,
-            self.skips + other.skips,
-        )
+        return MapTotals(*map(add, self, other))
 
 
 def pack_all(found: Iterable[Segment | Skip], emit: Callable[[MapBlock], None]) -> MapTotals:

@@ -1,9 +1,9 @@
 """The values that the index stores about a file, and their encoding.
 
 Each is stored as a JSON object without the fields that have their defaults. A reader fills in the
-defaults and ignores the keys that it does not know. So **to add a stored field, add it here with a
-default**: indexes that lack it still open, and so do newer ones in this release. A field's type is
-str, int or bool, and its name is its key, so it must never be renamed.
+defaults and ignores the keys that it does not know. So a new field, added last and with a default,
+needs no new format; docs/architecture.md has the steps. A field's type is str, int or bool, and its
+name is its key, so it must never be renamed.
 """
 
 import json

@@ -31,16 +31,20 @@ PAYLOADS = examples(30)
 def test_what_a_plan_says(data, stored, tail, served, inflates, wrap, replaceable):
     write(data, {"a": (content := compress(shard(PAYLOADS), stored) + tail)})
     with dataset_of(data) as dataset:
-        plan = plan_read(dataset.update().catalog.rows["a"], served, True, dataset.map_block)
+        plan = plan_read(
+            dataset.update().catalog.rows["a"], served, dataset.map_block, stand_ins=True
+        )
     assert (plan.inflation is not None, plan.wrap) == (inflates, wrap)
-    assert (plan.records is not None) == replaceable
+    assert (plan.record_map is not None) == replaceable
     assert len(plan.extents) == 1 and plan.extents[0].matches(content)
 
 
 def test_a_plan_leaves_out_what_was_skipped(data):
     write(data, {"a": spoil(PAYLOADS, 10)})
     with dataset_of(data) as dataset:
-        plan = plan_read(dataset.update().catalog.rows["a"], "none", False, dataset.map_block)
+        plan = plan_read(
+            dataset.update().catalog.rows["a"], "none", dataset.map_block, stand_ins=False
+        )
     assert list(plan.extents.offsets) == [0, start_of(PAYLOADS, 11)]
     assert list(plan.extents.starts) == [
         0,

@@ -30,7 +30,9 @@ class Requester(NamedTuple):
 
 class Handle(NamedTuple):
     file: File
-    inode: Version  # the file's own version, unless it changed again during the kernel's one retry
+    # The version that the kernel's inode is bound to. That is the file's own version, unless the
+    # file changed again during the kernel's one retry.
+    inode: Version
 
 
 class Handles:

@@ -24,11 +24,13 @@ Why that is safe
 - Open files do not notice. Their reads name a file handle, which holds its own version. Their
   `fstat` comes under the random name, and `inodes` answers that with the old attributes.
 - libfuse locks a path while it renames it. It waits for the requests on that path that are being
-  answered, and holds back new ones. So none is answered from a mix of the two versions.
+  answered, and holds back new ones. So none is answered from a mix of the two versions. A lookup
+  takes no such lock, so the rename also waits a moment for the last one; see `Inodes.renaming`.
 - The kernel never made the rename request, so it discards libfuse's reply. The mount is read-only,
   so no real rename can reach us, and nothing in the source is touched.
 - Right bytes never depend on it. If retiring fails or is slow, a new version is opened under the
-  old inode with `direct_io`, which bypasses that inode's size and cache. Only `stat` is then stale.
+  old inode with `direct_io`, which bypasses that inode's size and cache. `stat` is then stale, and
+  reading through `mmap`, which needs the cache, fails.
 
 `inodes` decides when to retire, and `handles` covers an `open` that is first to find a change.
 """
@@ -136,7 +138,10 @@ class _Buffer(ctypes.Structure):
 
 
 class Session:
-    """The `inodes.Kernel` of a real mount. Its calls wait for callbacks, so none may make them."""
+    """The `inodes.Kernel` of a real mount.
+
+    Never call it from a FUSE callback. Its calls wait for callbacks to end, and would deadlock.
+    """
 
     def __init__(self, binding: Binding, fuse: c_void_p, mount: Mounted) -> None:
         self._library = library = binding.library

@@ -24,16 +24,18 @@ class ReadPlan(NamedTuple):
     # The encoding to wrap the records in.
     wrap: Encoding = "none"
     # Set only if single records may be mended or replaced: `extents` again, with its records.
-    records: SegmentMap | None = None
+    record_map: SegmentMap | None = None
 
 
-def plan_read(row: Row, encoding: Encoding, stand_ins: bool, read_block: BlockReader) -> ReadPlan:
+def plan_read(
+    row: Row, encoding: Encoding, read_block: BlockReader, *, stand_ins: bool
+) -> ReadPlan:
     """The plan for serving a shard in an encoding."""
     if row.encoding == "none":
         segments = SegmentMap(row, read_block)
         # A wrapped stream ends in a checksum of all its records, so none of them may ever change.
         replaceable = stand_ins and encoding == "none"
-        return ReadPlan(row, segments, wrap=encoding, records=segments if replaceable else None)
+        return ReadPlan(row, segments, wrap=encoding, record_map=segments if replaceable else None)
     whole_file = Extents()
     for number, crc in enumerate(u32s(read_block(row, row.file_crcs))):
         whole_file.append(Extent(number * WINDOW, min(WINDOW, row.size - number * WINDOW), crc))

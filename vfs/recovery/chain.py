@@ -34,7 +34,8 @@ class BadRead:
         self.damage = damage
         self.number = number
         self.extent = plan.extents[number]
-        # The records that no step could bring back, by number, and the segment without them.
+        # `JoinCopies` fills these in for `StandIns`: the records that are bad in every copy, by
+        # number, and the segment without them. For a large record, the loader sets `missing`.
         self.missing: dict[int, Place] = {}
         self.rest: Bytes = b""
 
@@ -70,7 +71,7 @@ class CheckedLoader(Loader):
         self._promised: set[int] = set()  # large records that this reader may have a part of
 
     def load(self, number: int) -> Bytes:
-        records = self._plan.records
+        records = self._plan.record_map
         if records is not None and len(whole := records.segments_with(number)) > 1:
             return self._part_of_large_record(number, whole, records.firsts[whole.start])
         return self._damage.with_stand_ins(self._fetch(number), number)
@@ -101,7 +102,11 @@ class CheckedLoader(Loader):
         return damage.with_stand_ins(b"", first, number - first)
 
     def _fetch(self, number: int, replaceable: dict[int, Place] | None = None) -> Bytes:
-        """`replaceable` is the large record that the segment is in, if that may be replaced."""
+        """Read and check one segment.
+
+        For a part of a large record, `replaceable` holds that record if it may still get a
+        stand-in, which is so until this reader has been given any of it.
+        """
         extent = self._plan.extents[number]
         cause = "the source file is gone, or is not the one that was indexed"
         if self._file:

@@ -20,7 +20,10 @@ MayLend = Callable[[SourceFile, SourceFile | None], bool]
 
 
 class ReadAgain:
-    """Read past the page cache, several times. A segment that this once failed for gets one try."""
+    """Read the segment again past the page cache, several times, with pauses.
+
+    If that has already failed for this segment, the damage is known to last, and it gets one try.
+    """
 
     def recover(self, bad: BadRead) -> Recovered | None:
         if not (file := bad.file):
@@ -76,7 +79,7 @@ class JoinCopies:
         self._advice = to_get_new_version
 
     def recover(self, bad: BadRead) -> Recovered | None:
-        segments, (offset, size, _) = bad.plan.records, bad.extent
+        segments, (offset, size, _) = bad.plan.record_map, bad.extent
         if segments is None or len(segments.segments_with(bad.number)) > 1:
             return None
         replaced = bad.damage.stand_ins.get(bad.number, {})

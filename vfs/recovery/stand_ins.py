@@ -41,7 +41,7 @@ class StandIns:
 
     def recover(self, bad: BadRead) -> Recovered | None:
         """Give every missing record a stand-in, or none. The loader lays them over the rest."""
-        segments, damage, row = bad.plan.records, bad.damage, bad.plan.row
+        segments, damage, row = bad.plan.record_map, bad.damage, bad.plan.row
         if segments is None or not bad.file or not bad.missing:
             return None
         first = segments.segments_with(bad.number).start

@@ -147,7 +147,7 @@ class Opener:
         encoding, stand_ins = served_encoding(row, self._options), self._options.on_damage != "fail"
         known = version.shared
         plan = (known and known.plan) or plan_read(
-            row, encoding, stand_ins, self._dataset.map_block
+            row, encoding, self._dataset.map_block, stand_ins=stand_ins
         )
         file = file and file.duplicate()
         with self._lock:

@@ -39,8 +39,8 @@ if unknown := set(args.parts) - set(PARTS):
 with tempfile.TemporaryDirectory(prefix="tfrecordfs-bench-") as scratch:
     folder = (args.data or Path(scratch) / "data").resolve()
     with closing(Rig(folder, Path(scratch), args.rounds)) as rig:
-        print("| what | result | as root, tuned | must | aim | behind the result |")
-        print("|---|---|---|---|---|---|", flush=True)
+        print("| what | result | behind the result | as root, tuned |")
+        print("|---|---|---|---|", flush=True)
         for name in args.parts or PARTS:
             for row in PARTS[name](rig):
                 print(f"| {' | '.join(row)} |", flush=True)

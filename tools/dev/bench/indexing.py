@@ -17,12 +17,7 @@ from tfrecordfs.index.records.scanner import Scanner
 from tfrecordfs.index.records.segments import Segment
 from tfrecordfs.index.sources.file import SourceFile
 
-_TARGETS = {
-    "110 kB": ("1.5x", "3x"),
-    "1 kB": ("3x", "8x"),
-    "100 B": ("8x", "25x"),
-    "gzip": ("1.5x", "3x"),
-}
+_AGAINST_TF_DATA = ("110 kB", "1 kB", "100 B", "gzip")
 
 
 def index(rig: Rig) -> Iterator[Row]:
@@ -32,24 +27,16 @@ def index(rig: Rig) -> Iterator[Row]:
         peers = {
             jobs: partial(rig.index, data.folder, data.records, "--jobs", jobs) for jobs in (1, 2)
         }
-        if name in _TARGETS:
+        if name in _AGAINST_TF_DATA:
             peers[0] = partial(rig.epoch, data, compression="GZIP" if name == "gzip" else "")
         took = rig.medians(peers)
-        if name in _TARGETS:
+        if name in _AGAINST_TF_DATA:
             detail = f"{rate(data.size, took[1])} and {rate(data.size, took[0])} MB/s"
             what = f"`index --jobs 1` against a tf.data pass, {name}"
-            yield Row(what, times(took[0] / took[1]), "", *_TARGETS[name], detail)
+            yield Row(what, times(took[0] / took[1]), detail)
         detail = f"{took[2]:.2f} and {took[1]:.2f} s"
-        later.append(
-            Row(
-                f"`--jobs 2` against `--jobs 1`, {name}",
-                times(took[1] / took[2]),
-                "",
-                "1.6x",
-                "1.9x",
-                detail,
-            )
-        )
+        what = f"`--jobs 2` against `--jobs 1`, {name}"
+        later.append(Row(what, times(took[1] / took[2]), detail))
     yield from later
     yield _ceiling(rig)
 
@@ -93,14 +80,7 @@ def search(rig: Rig) -> Iterator[Row]:
         ratio = 1e9 / took["junk"] / (clean.size / took["clean"])
         detail = f"{rate(1e9, took['junk'])} and {rate(clean.size, took['clean'])} MB/s; "
         detail += f"the whole command, which reads it again from disk, {rate(1e9, took['whole'])}"
-        yield Row(
-            f"searching {name} against scanning 1 kB records",
-            times(ratio),
-            "",
-            "0.5x",
-            "1x",
-            detail,
-        )
+        yield Row(f"searching {name} against scanning 1 kB records", times(ratio), detail)
 
 
 def _scan(folder: Path, expected: int) -> float:
@@ -124,4 +104,4 @@ def size(rig: Rig) -> Iterator[Row]:
         shards = count(RECIPES[name].shards, "shard")
         detail = f"{used / 1000:,.0f} kB for {data.records:,} records in {shards}"
         what = f"index size against 4 B a record plus 1 kB a shard, {name}"
-        yield Row(what, times(used / allowed), "", "at most 1x", "0.5x", detail)
+        yield Row(what, times(used / allowed), detail)

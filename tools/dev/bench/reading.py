@@ -41,19 +41,17 @@ def _peers(rig: Rig, source: Path, epoch: Epoch, bindfs: bool) -> dict[Any, Any]
     return peers
 
 
-def _row(
-    what: str, size: float, took: dict[Any, float], targets: tuple[str, str], ours: str = "ours"
-) -> Row:
-    """Against bindfs, in its faster mode and tuned alike, if the first target says so."""
+def _row(what: str, size: float, took: dict[Any, float], ours: str = "ours") -> Row:
+    """Against raw, and against bindfs where that was run, in its faster mode and tuned alike."""
     cells = []
     for tuning in TUNINGS:
         cell = f"{times(took['raw'] / took[ours, tuning])} raw"
-        if "bindfs" in targets[0]:
+        if ours == "ours" and (_BINDFS_MODES[0], tuning) in took:
             peer = min(took[mode, tuning] for mode in _BINDFS_MODES)
             cell = f"{times(peer / took[ours, tuning])} bindfs, {cell}"
         cells.append(cell)
     detail = f"{rate(size, took[ours, 0])} MB/s; raw {rate(size, took['raw'])}"
-    return Row(what, cells[0], "".join(cells[1:]), *targets, detail)
+    return Row(what, cells[0], detail, "".join(cells[1:]))
 
 
 def passes(rig: Rig) -> Iterator[Row]:
@@ -67,10 +65,8 @@ def passes(rig: Rig) -> Iterator[Row]:
         took = rig.medians(
             peers | {("ours", tuning): partial(twice, data, tuning) for tuning in TUNINGS}
         )
-        yield _row(f"tf.data, first pass, {name}", data.size, took, ("1.0x bindfs", "0.9x raw"))
-        yield _row(
-            f"tf.data, second pass, {name}", data.size, took, ("0.9x raw", "1.0x raw"), "second"
-        )
+        yield _row(f"tf.data, first pass, {name}", data.size, took)
+        yield _row(f"tf.data, second pass, {name}", data.size, took, "second")
 
 
 def queue(rig: Rig) -> Iterator[Row]:
@@ -79,17 +75,13 @@ def queue(rig: Rig) -> Iterator[Row]:
         epoch = partial(rig.epoch, data, legacy=True, most=most)
         took = rig.medians(_peers(rig, data.folder, epoch, bindfs=False))
         size = data.size * most / len(data.files())
-        yield _row(
-            f"TF 1.15's queue reader, first pass, {name}", size, took, ("0.9x raw", "1.0x raw")
-        )
+        yield _row(f"TF 1.15's queue reader, first pass, {name}", size, took)
 
 
 def parallel(rig: Rig) -> Iterator[Row]:
     data = rig.corpus("110 kB")
     took = rig.medians(_peers(rig, data.folder, partial(rig.epoch, data, parallel=16), bindfs=True))
-    yield _row(
-        "tf.data on 16 shards at once, 110 kB", data.size, took, ("1.0x bindfs", "1.5x bindfs")
-    )
+    yield _row("tf.data on 16 shards at once, 110 kB", data.size, took)
 
 
 def direct(rig: Rig) -> Iterator[Row]:
@@ -129,12 +121,7 @@ def slow(rig: Rig) -> Iterator[Row]:
     data = rig.corpus("110 kB")
     with _slowed(rig, data.folder) as source:
         took = rig.medians(_peers(rig, source, partial(rig.epoch, data, most=4), bindfs=False))
-    yield _row(
-        "tf.data, a source with 5 ms added to every read",
-        data.size / 16,
-        took,
-        ("2x raw", "4x raw"),
-    )
+    yield _row("tf.data, a source with 5 ms added to every read", data.size / 16, took)
 
 
 def inflating(rig: Rig) -> Iterator[Row]:
@@ -146,7 +133,7 @@ def inflating(rig: Rig) -> Iterator[Row]:
             _through, rig, data.folder, tuning, epoch, "--encoding", "none"
         )
     what = "`--encoding none` against tf.data inflating gzip itself"
-    yield _row(what, data.size, rig.medians(peers), ("1.0x raw", "2x raw"))
+    yield _row(what, data.size, rig.medians(peers))
 
 
 def drain(path: str) -> int:
@@ -165,6 +152,4 @@ def memory(rig: Rig) -> Iterator[Row]:
         data = rig.corpus(name)
         peaks = rig.medians({tuning: partial(peak, data, tuning) for tuning in TUNINGS})
         first, *tuned = (f"{peaks[tuning]:.0f} MB" for tuning in TUNINGS)
-        yield Row(
-            f"daemon's peak memory, 64 readers, {name}", first, "".join(tuned), "256 MB", "128 MB"
-        )
+        yield Row(f"daemon's peak memory, 64 readers, {name}", first, tuned="".join(tuned))

@@ -27,10 +27,8 @@ TUNINGS = (0, Settings().read_ahead) if os.geteuid() == 0 else (0,)
 class Row(NamedTuple):
     what: str
     result: str
-    tuned: str = ""
-    must: str = ""
-    aim: str = ""
     detail: str = ""
+    tuned: str = ""
 
 
 def times(ratio: float) -> str:

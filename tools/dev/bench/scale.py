@@ -36,23 +36,20 @@ def _index_megabytes(folder: Path, records: int) -> float:
 def many(rig: Rig) -> Iterator[Row]:
     small, large = _COUNTS
     found = rig.medians({count: partial(_round, rig, count) for count in _COUNTS})
-    for name, peer, must in (
-        ("frozen mount", "find", "4x"),
-        ("remount", "find", "5x"),
-        ("ls -l", "bindfs", "2x"),
-    ):
+    for name, peer in (("frozen mount", "find"), ("remount", "find"), ("ls -l", "bindfs")):
         what = f"{large:,} shards: time of {name} against {peer}"
         ours, theirs = found[name, large], found[peer, large]
         detail = f"{ours:.2f} and {theirs:.2f} s"
-        yield Row(what, times(ours / theirs), "", f"at most {must}", "", detail)
+        yield Row(what, times(ours / theirs), detail)
     yield from _long_life(rig, large)
-    targets = ("first index", "frozen mount", "remount", "ls -l", "memory")
-    for name in (*targets, "ls -l of the source", "bindfs"):
+    measured = ("first index", "frozen mount", "remount", "ls -l", "memory")
+    for name in (*measured, "ls -l of the source", "bindfs"):
         before, after = found[name, small], found[name, large]
-        what = f"growth from {small:,} to {large:,} shards" if name in targets else "for comparison"
+        what = (
+            f"growth from {small:,} to {large:,} shards" if name in measured else "for comparison"
+        )
         detail = f"{before:.2f} to {after:.2f} {'MB' if name == 'memory' else 's'}"
-        must = "at most 10x" if name in targets else ""
-        yield Row(f"{what}: {name}", times(after / before), "", must, "", detail)
+        yield Row(f"{what}: {name}", times(after / before), detail)
 
 
 def _long_life(rig: Rig, count: int) -> Iterator[Row]:
@@ -63,12 +60,10 @@ def _long_life(rig: Rig, count: int) -> Iterator[Row]:
         descriptors = os.listdir(f"/proc/{rig.status()['pid']}/fd")
         held = f"{len(descriptors)} descriptors"
         peak = f"{rig.daemon_megabytes():.0f} MB"
-        yield Row(f"{what}, after listing and reading them all", peak, "", "256 MB", "", held)
+        yield Row(f"{what}, after listing and reading them all", peak, held)
         for _ in range(3):
             timed(COMMAND, "reload", rig.point)
-        yield Row(
-            f"{what}, after three reloads too", f"{rig.daemon_megabytes():.0f} MB", "", "256 MB"
-        )
+        yield Row(f"{what}, after three reloads too", f"{rig.daemon_megabytes():.0f} MB")
 
 
 def _make_shards(folder: Path, count: int) -> None:
@@ -132,9 +127,7 @@ def large(rig: Rig) -> Iterator[Row]:
             daemon = rig.daemon_megabytes()
         path.unlink()
         result = f"index {indexer:.0f} MB, daemon {daemon:.0f} MB"
-        yield Row(
-            f"peak memory: {name}", result, "", "150 and 256 MB", "", f"{size:,} bytes compared"
-        )
+        yield Row(f"peak memory: {name}", result, f"{size:,} bytes compared")
 
 
 def _one_record(piece: bytes, count: int) -> Iterator[bytes]:
