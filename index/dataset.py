@@ -199,7 +199,7 @@ class LiveDataset(Dataset):
         return self._update(Run(self._commit_or_warn), None, rescan=False, sweep=False)
 
     def refresh(self, old: Row, found: Stat) -> Row | Failure:
-        return self._index_again(old.path, found.size)
+        return self._index_again(old, found.size)
 
     def mark_suspect(self, row: Row) -> bool:
         self.store.put(SuspectMark(row.path, max(now(), row.verified + 1)))  # clocks can go back
@@ -212,7 +212,7 @@ class LiveDataset(Dataset):
         rows, source = catalog.unchecked, self.tree.source
         values: list[Value] = [*rows.every(), *catalog.checks.values()]
         return publish(
-            folder, source, self.store, values, lambda p: self._index_again(p, rows[p].size)
+            folder, source, self.store, values, lambda p: self._index_again(rows[p], rows[p].size)
         )
 
     def map_block(self, row: Row, name: str) -> bytes:
@@ -220,7 +220,7 @@ class LiveDataset(Dataset):
         with suppress(Error):
             return super().map_block(row, name)
         log.warning("The index lacks the records of %s; scanning it again.", quote(row.path))
-        self._index_again(row.path, row.size)
+        self._index_again(row, row.size)
         try:
             return super().map_block(row, name)
         except Error as error:  # to the caller it is all the same why the store lacks it
@@ -270,11 +270,12 @@ class LiveDataset(Dataset):
             found, resume = files[path], stored.checkpoints.get(path)
             if resume and not found.signature.matches(Signature(resume.size, resume.mtime)):
                 resume = None
-            jobs.append(ScanJob(path, found.size, resume, fresh=path not in compared.changed))
+            fresh = path not in compared.changed
+            jobs.append(ScanJob(path, found.size, stored.rows.get(path), resume, fresh))
         if rescan:
             rest = set(files) - needed - compared.unscanned.keys()
             for row in sorted(map(stored.rows.__getitem__, rest), key=_age):
-                jobs.append(ScanJob(row.path, row.size, fresh=True, optional=True))
+                jobs.append(ScanJob(row.path, row.size, row, fresh=True, optional=True))
         return jobs
 
     def _check(
@@ -286,16 +287,16 @@ class LiveDataset(Dataset):
         shard whose check fails is scanned again, and then checked once more.
         """
         results = self._run("checking", [CheckJob(r.path, r.size, r) for r in shards], run)
-        failed = [each for each in results.values() if isinstance(each, Failure)]
-        again = self._run("scanning", [ScanJob(f.path, f.size, fresh=True) for f in failed], run)
+        failed = [row for row in shards if isinstance(results[row.path], Failure)]
+        again = self._run("scanning", [ScanJob(r.path, r.size, r, fresh=True) for r in failed], run)
         shards = [row for row in again.values() if isinstance(row, Row) and row.kind == "shard"]
         results |= self._run("checking", [CheckJob(r.path, r.size, r) for r in shards], run)
         again |= {r.path: results[r.path] for r in shards if isinstance(results[r.path], Failure)}
         return {p: each for p, each in results.items() if isinstance(each, CheckResult)}, again
 
-    def _index_again(self, path: str, size: int) -> Row | Failure:
-        run = Run(self._commit_or_warn)
-        found = self._run("scanning", [ScanJob(path, size)], run)[path]
+    def _index_again(self, old: Row, size: int) -> Row | Failure:
+        run, path = Run(self._commit_or_warn), old.path
+        found = self._run("scanning", [ScanJob(path, size, old)], run)[path]
         checks: dict[str, CheckResult] = {}
         if isinstance(found, Row) and found.kind == "shard" and self.options.checks.example:
             checks, rescanned = self._check([found], run)
@@ -313,13 +314,14 @@ class LiveDataset(Dataset):
     def _is_gone(self, path: str, listing: Listing) -> bool:
         """Whether a file that was not listed is really gone, and not merely out of sight.
 
-        It may be excluded only from this run. The nearest folder above it may be unreadable, or may
-        be empty, which is how a mount point looks before its filesystem is mounted.
+        It may be excluded only from this run. It or the nearest folder above it may be unreadable.
+        That folder may be empty, which is how a mount point looks before its filesystem is mounted.
         """
         folder = os.path.dirname(path)
         while folder not in listing.children and folder not in listing.failures:
             folder = os.path.dirname(folder)
-        return bool(listing.children.get(folder)) and not self.tree.excludes(path)
+        hidden = path in listing.failures or self.tree.excludes(path)
+        return bool(listing.children.get(folder)) and not hidden
 
     def _commit_or_warn(self) -> None:
         """Readers must not fail because the index can't be written."""

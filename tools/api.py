@@ -133,7 +133,8 @@ def open_shard(
 ) -> Shard:
     """Open the shard `source`, or the shard at `path` in the folder `source`. Needs no FUSE.
 
-    Only that one file is looked at and indexed, however many the folder has.
+    Only that one file is looked at and indexed, however many the folder has, unless a stand-in
+    has to come from another shard.
     """
     settings = _settings(locals() | {"encoding": "none", "on_damage": on_damage or "fail"})
     name = os.path.normpath(os.path.basename(source) if path is None else path)

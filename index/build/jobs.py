@@ -12,6 +12,7 @@ class ScanJob(NamedTuple):
 
     path: str
     size: int
+    before: Row | None = None  # what the index knew of this path
     resume: Checkpoint | None = None
     fresh: bool = False  # read past the page cache
     optional: bool = False  # not to be started once the time budget is spent

@@ -25,7 +25,7 @@ from tfrecordfs.index.storage.rows import Checkpoint, CheckResult, Row, block_na
 from tfrecordfs.index.storage.stores import Store
 
 from .identify import scan_file
-from .jobs import CheckJob, Job, is_small
+from .jobs import CheckJob, Job, ScanJob, is_small
 from .runners import Done, Runner, bundle
 from .spans import Changed, Span, Stitcher, scan_span
 
@@ -53,7 +53,10 @@ class _File:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.started = now()
+        # A scan must come after the last one even if the clock has gone back, or a suspect mark
+        # would outlast it.
+        before = job.before if isinstance(job, ScanJob) else None
+        self.started = max(now(), before.verified + 1 if before else 0)
         self.counted = 0  # the bytes that the progress bar has been told of
         self.stitcher: Stitcher | None = None  # while it is being scanned in spans
         self.healed = False

@@ -51,7 +51,8 @@ def list_source(tree: Tree, only: Collection[str] | None = None) -> Listing:
 def _list_files(tree: Tree, paths: Collection[str]) -> Listing:
     files, failures = {}, {}
     for path in paths:
-        if path.partition("/")[0] in ("", "..") or (not tree.only and tree.excludes(path)):
+        is_possible = path.partition("/")[0] not in ("", "..") and "\0" not in path
+        if not is_possible or (not tree.only and tree.excludes(path)):
             continue
         try:
             if not stat.S_ISDIR((found := os.stat(tree.locate(path))).st_mode):
@@ -59,7 +60,8 @@ def _list_files(tree: Tree, paths: Collection[str]) -> Listing:
         except OSError as error:
             if tree.only:
                 raise
-            if not isinstance(error, FileNotFoundError):
+            is_link = os.path.islink(tree.reach(f"{tree.root}/{path}"))
+            if is_link or not isinstance(error, FileNotFoundError):
                 failures[path] = cause_of(error)
     top = Stat.of(os.stat(tree.reach(tree.root)))
     return Listing(Table(Stat).changed(files), {"": top}, {"": sorted(files)}, failures)

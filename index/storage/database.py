@@ -31,6 +31,10 @@ _TALLY_KEY = b"t"
 _TALLY = struct.Struct("<QIQI")  # for each section: how many values, and the XOR of their checksums
 _CHECK_ALL_BELOW = 256 << 20  # in a larger file, map blocks are checked as they are used
 _WRITE_AT_ONCE, _CHECK_AT_ONCE = 1000, 32
+# From LMDB's header page: the page size, the flags of the free list, and those of the main tree.
+_WORD = struct.calcsize("P")
+_META = struct.Struct(f"={3 * _WORD + 16}xIH{5 * _WORD + 6}xH")
+_TREE_FLAGS, _INTEGER_KEYS = 0x7E, 0x08
 _CHECKSUM, _PAYLOAD = itemgetter(slice(4)), itemgetter(slice(4, None))
 
 
@@ -196,8 +200,21 @@ def find_flaw(folder: str) -> str | None:
         flaws = verify(path, subdir=False)  # type: ignore[no-untyped-call]
     except VerifyError as error:
         flaws = [str(error)]
+    flaws = flaws or _wrong_flags(path)
     # The checker takes no lock, so another process's writes could have looked like a flaw.
     return str(flaws[0]) if flaws and os.stat(path).st_mtime_ns == before else None
+
+
+def _wrong_flags(path: str) -> list[str]:
+    """The checker passes over the flags of the two trees, and LMDB aborts if they are wrong."""
+    with open(path, "rb") as file:
+        page_size = _META.unpack(file.read(_META.size))[0]
+        for offset in (0, page_size):
+            _, free, main = _META.unpack(os.pread(file.fileno(), _META.size, offset))
+            # The free list's field also holds the flags that the file was first opened with.
+            if free & _TREE_FLAGS != _INTEGER_KEYS or main & _TREE_FLAGS:
+                return ["its header has the wrong flags"]
+    return []
 
 
 def _open(path: str, **options: Any) -> Any:

@@ -113,7 +113,7 @@ class IndexFile:
             else:
                 advice = (
                     "It was left as it is. Check the limits on memory and processes, and that "
-                    "tfrecordfs is installed whole."
+                    "tfrecordfs is installed whole. If nothing else helps, delete this folder."
                 )
         return Error(self._folder, f"can't use the index: {cause_of(error)}", advice)
 

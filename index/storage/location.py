@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from tfrecordfs.index.base.cachedir import cache_folder, name_for
@@ -28,6 +29,7 @@ WORKING, PUBLISHED = "index", "published"  # the roles, as a marker's name has t
 DRAFT = ".draft-"  # the start of the name of a file that is still being written
 
 _MARKER = re.compile(r"tfrecordfs-(index|published)-(\d+)")
+_PREVIOUS = f"{DATA}.previous", "source.previous"  # an index of another source, and its path
 
 
 class Marker(NamedTuple):
@@ -99,18 +101,44 @@ def prepare_working(folder: str, source: str) -> str:
 
 
 def _claim(folder: str, marker: Marker, source: str) -> None:
-    """Files of two sources can agree in name, size and mtime, so rows never pass between them."""
-    if (owner := marker.source()) in ("", source):
+    """Files of two sources can agree in name, size and mtime, so rows never pass between them.
+
+    The first source may only be unmounted. So its file is kept aside, and is put back when that
+    source is given again.
+    """
+    if marker.source() == source:
         return
-    if os.path.lexists(owner):
+    with locked(folder):
+        if (owner := marker.source()) not in ("", source):  # a full disk leaves a marker empty
+            _change_source(folder, owner, source)
+        _write_marker(marker.path, source)
+
+
+def _change_source(folder: str, owner: str, source: str) -> None:
+    data, previous, note = (Path(folder, name) for name in (DATA, *_PREVIOUS))
+    if previous.exists() and note.exists() and note.read_bytes() == os.fsencode(source):
+        returning = previous.rename(Path(folder, f"{DRAFT}previous"))
+        set_aside(folder, "previous")
+        returning.rename(data)
+    elif not _is_gone(owner):
         cause = f"this is the index of another source, {quote(owner)}"
         raise Error(folder, cause, "It was left alone. Give each source its own --index.")
-    log.warning(
-        "The index in %s was made for a path that is gone; rebuilding it. It is kept as %s.",
-        quote(folder),
-        quote(set_aside(folder, "previous")),
-    )
-    _write_marker(marker.path, source)
+    else:
+        log.warning(
+            "The index in %s was made for a path that is gone; rebuilding it. It is kept as %s.",
+            quote(folder),
+            quote(set_aside(folder, "previous")),
+        )
+    _write_marker(str(note), owner)
+
+
+def _is_gone(path: str) -> bool:
+    """A path that only can't be looked at may well be there."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
 
 
 def _write_marker(path: str, source: str) -> None:

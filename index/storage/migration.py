@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from hashlib import blake2b
 from typing import Any
 
-from tfrecordfs.index.base.errors import IndexDamaged
+from tfrecordfs.index.base.errors import Error, IndexDamaged
 from tfrecordfs.index.base.paths import open_private
 
 from .database import DATA, LOCK, Database
@@ -79,8 +79,12 @@ def upgrade_folder(folder: str) -> None:
         try:
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            with suppress(IndexDamaged):  # then it is about to be set aside anyway
-                _replace_with_copy(folder, old)
+            try:
+                with suppress(IndexDamaged):  # then it is about to be set aside anyway
+                    _replace_with_copy(folder, old)
+            except Error:
+                os.unlink(new)  # nothing has changed, so the older release may go on
+                raise
         os.replace(old, new)
 
 

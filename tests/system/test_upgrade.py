@@ -110,6 +110,14 @@ def test_a_mount_of_the_older_release_is_left_with_the_file_that_it_has(data, st
         assert theirs.seek(0) == 0 and theirs.read() == before != (index / "data.mdb").read_bytes()
 
 
+def test_an_upgrade_that_fails_leaves_the_index_to_the_older_release(data, stored):
+    folder = stored(1, "index")
+    with open(folder / "tfrecordfs-index-1") as marker:
+        fcntl.flock(marker, fcntl.LOCK_SH)
+        cli("index", data, "--index", folder, prefix=["prlimit", "--fsize=9000"], code=1)
+    assert [path.name for path in folder.glob("tfrecordfs-*")] == ["tfrecordfs-index-1"]
+
+
 def test_an_interrupted_upgrade_is_finished(data, stored):
     index = write(stored(1, "index"), {"tfrecordfs-index-2": b"", ".draft-copy": b"half"})
     found = report(fixture_sources.make(data, BASIC), "--index", index, "--allow-empty")

@@ -134,9 +134,10 @@ def test_a_file_that_changes_during_its_scan(data, monkeypatch, split, change):
     assert row.map_blocks == scanned_alone(reference).map_blocks
 
 
-def test_the_scan_of_a_large_shard_resumes(data, monkeypatch):
+def test_the_scan_of_a_large_shard_resumes(data, tmp_path, monkeypatch):
     monkeypatch.setattr(spans, "SPAN", 10_000)
-    write(data, {"a.tfrecord": shard(examples(2000))})
+    target = write(tmp_path, {"elsewhere": shard(examples(2000))}) / "elsewhere"
+    (write(data, FILES) / "a.tfrecord").symlink_to(target)
     starts = []
 
     def recording(emit, location, row, start, guess):
@@ -149,7 +150,25 @@ def test_the_scan_of_a_large_shard_resumes(data, monkeypatch):
 
     with dataset_of(data) as dataset, pytest.raises(KeyboardInterrupt):
         dataset.update(interrupt)
+    target.rename(tmp_path / "unreachable")
+    indexed(data, allow_empty=True)
+    (tmp_path / "unreachable").rename(target)
     monkeypatch.setattr(schedule, "scan_span", recording)
     with dataset_of(data) as dataset:
         row = dataset.update().catalog.rows["a.tfrecord"]
     assert row.records == 2000 and min(starts) > row.size / 2
+
+
+def test_a_suspect_is_scanned_once_although_the_clock_has_gone_back(data, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(schedule, "now", lambda: 1 << 50)
+        row = indexed(write(data, FILES)).catalog.rows["val/b"]
+    with dataset_of(data) as dataset:
+        dataset.mark_suspect(row)
+    assert [indexed(data).catalog.scanned for _ in range(2)] == [1, 0]
+
+
+def test_a_run_over_odd_paths_says_what_it_found(data):
+    (data / "link").symlink_to("nowhere")
+    with dataset_of(data) as dataset:
+        assert list(dataset.update(only=["link", "nul\0", "absent"]).catalog.failures) == ["link"]

@@ -12,6 +12,7 @@ from kit import flip, replace
 
 from tfrecordfs.index.base.errors import Error, IndexDamaged
 from tfrecordfs.index.storage import publish, schema
+from tfrecordfs.index.storage.database import find_flaw
 from tfrecordfs.index.storage.map_blocks import MapBlock
 from tfrecordfs.index.storage.rows import Checkpoint, CheckResult, Row, SuspectMark
 from tfrecordfs.index.storage.stores import MemoryStore, PublishedStore, WorkingStore
@@ -181,3 +182,22 @@ def test_the_index_of_a_source_that_is_gone_is_kept_aside(folder, tmp_path):
     with opened(folder) as store:
         assert not load(store).rows
     assert (folder / "data.mdb.previous").read_bytes() == before
+    with closing(WorkingStore(str(folder), b"", str(tmp_path / "unmounted"))) as returned:
+        assert load(returned).rows["a"] == ROW
+
+
+def test_an_empty_marker_goes_to_the_next_source(folder, tmp_path):
+    folder.mkdir()
+    (folder / "tfrecordfs-index-2").touch()
+    with opened(folder) as store:
+        save(store, BLOCK, ROW)
+    with pytest.raises(Error, match="another source"):
+        load(WorkingStore(str(folder), b"", str(tmp_path)))
+
+
+@pytest.mark.parametrize("offset", [44, 92, 4096 + 44, 4096 + 92])
+def test_wrong_flags_in_the_header_are_proof_of_damage(store, folder, offset):
+    store.close()
+    assert find_flaw(str(folder)) is None
+    replace(folder / "data.mdb", flip((folder / "data.mdb").read_bytes(), offset, 2))
+    assert find_flaw(str(folder))
