@@ -4,14 +4,19 @@ A catalog never changes, so any thread may ask it. Its rows are kept as columns 
 its named queries go over those without making an object for each file.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
+from operator import add
 from typing import Any, Literal, NamedTuple
 
 from .base.table import Table
+from .classify.leftovers import temporary_folders
 from .classify.names import is_shard_name
-from .classify.sets import group_into_sets
+from .classify.sets import group_into_sets, kin_of, set_of
+from .records.inflate import Encoding
 from .sources.attributes import Stat
 from .sources.listing import Listing
 from .storage.rows import CheckResult, Row
@@ -46,24 +51,35 @@ class ShardSet(NamedTuple):
     paths: list[str]
     records: int
     encodings: set[str]  # those that readers meet in the shards that have records
+    filled: int  # how many shards have records
+    size: int  # the bytes that those take in their files
+
+
+class History(NamedTuple):
+    """How a run found the source, compared with the index."""
+
+    scanned: int = 0  # files that were read
+    former: Mapping[str, Row] = {}  # the stored rows of files that are absent or have failed
+    gone: Collection[str] = ()  # the absent files that are not merely out of sight
 
 
 class Catalog:
     def __init__(
-        self, listing: Listing, rows: Table[Row], failures: Mapping[str, Failure], scanned: int = 0
+        self,
+        listing: Listing,
+        rows: Table[Row],
+        failures: Mapping[str, Failure],
+        history: History = History(),  # noqa: B008
+        checks: Mapping[str, CheckResult] | None = None,
     ) -> None:
-        """Each listed file has either a row or a failure. `scanned` counts those just read."""
+        """Each listed file has either a row or a failure."""
         self.listing = listing
-        self.rows = self.unchecked = rows  # after content checks, and before them
         self.failures = failures
-        self.scanned = scanned
-        self.checks: Mapping[str, CheckResult] = {}
-
-    def with_checks(self, checks: Mapping[str, CheckResult]) -> "Catalog":
-        rows = self.rows.changed({p: each.applied_to(self.rows[p]) for p, each in checks.items()})
-        checked = Catalog(self.listing, rows, self.failures, self.scanned)
-        checked.unchecked, checked.checks = self.rows, checks
-        return checked
+        self.scanned, self.former, self.gone = history
+        self.checks = checks or {}
+        self.unchecked = rows  # as they are stored
+        self.rows = rows.changed({p: each.applied_to(rows[p]) for p, each in self.checks.items()})
+        self.rows = self.rows.changed(self._in_the_encodings_of_their_sets())
 
     def replacing(self, row: Row, found: Stat) -> "Catalog":
         """A catalog with another version of one file. `row` has had its content checks."""
@@ -80,6 +96,21 @@ class Catalog:
         """The shards that lost something, by path."""
         return self._rows_of(self.rows.where("skips"))
 
+    @property
+    def shrunk(self) -> set[str]:
+        """The shards that were larger when they were indexed before."""
+        return self.rows.where("known_size")
+
+    @cached_property
+    def temporary_folders(self) -> set[str]:
+        return set(temporary_folders(self.listing.folders))
+
+    @cached_property
+    def leftovers(self) -> set[str]:
+        """The files that were never scanned, because a download or a writer left them behind."""
+        kinds = ("partial_download", "leftover")
+        return {row.path for row in self.non_shards if row.content in kinds and not row.verified}
+
     def total(self, field: Literal["size", "records", "lost"]) -> int:
         """The sum over all rows."""
         return sum(self.rows.column(field))
@@ -92,19 +123,48 @@ class Catalog:
         fields = ("path", "kind", "map_blocks", "file_crcs", "size")
         return zip(*map(self.rows.column, fields), strict=True)
 
+    def shard_maps(self) -> list[str]:
+        """For each shard, its path and the names of its map blocks as one text. Sorted."""
+        maps = self.rows.column("map_blocks")
+        return sorted(compress(map(add, self.rows, maps), maps))
+
     def sets(self) -> Iterator[ShardSet]:
         """By folder and name. A shard that is left out is still a member, if it is there."""
         files, folders = self.listing.files, self.listing.folders
         failed = [path for path, each in self.failures.items() if each.is_shard]
         paths = [*self.rows, *(path for path in sorted(failed) if path in files or path in folders)]
         others = {row.path for row in self.non_shards if not row.is_shard}
-        columns = [paths, *map(self.rows.column, ("records", "encoding", "expected"))]
+        fields = ("records", "size", "lost", "encoding", "expected")
+        columns = [paths, *map(self.rows.column, fields)]
         for (folder, name), runs in sorted(group_into_sets(paths, others).items()):
             # The failures come last, where the rows' columns have already ended.
-            members, records, *both = (_gather(each, runs) for each in columns)
+            members, records, sizes, lost, *both = (_gather(each, runs) for each in columns)
             used = set(compress(zip(*both, strict=True), records))
             encodings = {expected if own == "none" else own for own, expected in used}
-            yield ShardSet(folder, name, members, sum(records), encodings)
+            filled, size = len(records) - records.count(0), sum(sizes) - sum(lost)
+            yield ShardSet(folder, name, members, sum(records), encodings, filled, size)
+
+    def _in_the_encodings_of_their_sets(self) -> dict[str, Row]:
+        """Plain records after a destroyed start may be the stored blocks of a compressed stream.
+
+        Such a shard's readers expect the encoding of its fellows, if those all have the same.
+        """
+        if not (headless := self.rows.where("headless")):
+            return {}
+        folders = {os.path.dirname(path) for path in headless}
+        encodings = defaultdict[object, set[Encoding]](set)
+        columns = zip(self.rows, *map(self.rows.column, ("records", "encoding")), strict=True)
+        # Names are slow to parse, and where everything is plain there is nothing to change.
+        if self.rows.where("encoding", "none".__ne__) or self.rows.where("expected", "none".__ne__):
+            for path, records, encoding in columns:
+                if records and path not in headless and os.path.dirname(path) in folders:
+                    encodings[set_of(path)].add(encoding)
+                    encodings[kin_of(path)].add(encoding)
+        changes = {}
+        for path in headless:
+            if len(theirs := encodings[set_of(path)] or encodings[kin_of(path)]) == 1:
+                changes[path] = self.rows[path]._replace(expected=min(theirs))
+        return changes
 
     def _rows_of(self, paths: set[str]) -> list[Row]:
         return [self.rows[path] for path in sorted(paths)]

@@ -15,11 +15,12 @@ from typing import NamedTuple
 
 from .base.errors import Error, IndexDamaged, LossError, UsageError
 from .base.text import quote
+from .build.comparison import Comparison, compare, examine_jobs, scan_jobs
 from .build.jobs import CheckJob, Job, ScanJob
 from .build.runners import runner_for
 from .build.schedule import Progress, Result, Run, Schedule
-from .catalog import Catalog, Failure
-from .classify.names import download_copies
+from .catalog import Catalog, Failure, History
+from .classify.names import is_saved_shard
 from .options import IndexOptions
 from .report import Report
 from .sidecars.corrections import Corrections, Corrector
@@ -30,7 +31,6 @@ from .storage import location
 from .storage.migration import basis_of
 from .storage.publish import publish
 from .storage.rows import CheckResult, Row, SuspectMark, Value, block_names, now
-from .storage.schema import Stored
 from .storage.stores import PublishedStore, Store, WorkingStore
 
 log = logging.getLogger(__name__)
@@ -42,16 +42,6 @@ class Snapshot(NamedTuple):
     catalog: Catalog
     corrections: Corrections
     report: Report
-
-
-class Comparison(NamedTuple):
-    """How a listing differs from an index."""
-
-    listing: Listing
-    stored: Stored
-    unscanned: dict[str, Row]  # files that their name or type is enough to tell apart from shards
-    changed: set[str]  # the other files that have no row, or one for another version
-    absent: set[str]  # paths that have a row and are not in the listing
 
 
 class Dataset:
@@ -109,37 +99,37 @@ class Dataset:
 
     def _compare(self, only: Collection[str] | None) -> Comparison:
         stored, listing = self.store.load(lambda: list_source(self.tree, only), only)
-        files = listing.files
-        unscanned = {  # a download's records must not be read twice, once it has finished
-            path: Row(path, files[path].size, files[path].mtime, "other", "partial_download")
-            for path in download_copies(files)
-        }
-        unscanned |= {path: Row(path, 0, 0, "other", "special") for path in listing.special_files()}
-        changed = set[str]().union(*(files.unlike(stored.rows, each) for each in self._COMPARED))
-        absent = stored.rows.not_in(files) - listing.failures.keys()
-        return Comparison(listing, stored, unscanned, changed - unscanned.keys(), absent)
+        return compare(listing, stored, self._COMPARED)
 
     def _catalog(
-        self, compared: Comparison, results: Mapping[str, Result], scanned: int
+        self,
+        compared: Comparison,
+        results: Mapping[str, Result],
+        checks: Mapping[str, CheckResult] | None = None,
+        scanned: int = 0,
+        gone: Collection[str] = (),
     ) -> Catalog:
-        """The stored rows that still hold, with `results` in place of the rest. No checks yet."""
-        unlisted = compared.listing.failures
+        """The stored rows that still hold, with `results` in place of the rest."""
+        unlisted, stored = compared.listing.failures, compared.stored.rows
         failures = {path: Failure(path, 0, "unreadable", cause) for path, cause in unlisted.items()}
         failures |= {path: each for path, each in results.items() if isinstance(each, Failure)}
         new = {path: each for path, each in results.items() if isinstance(each, Row)}
-        rows = compared.stored.rows.changed(compared.unscanned | new, {*compared.absent, *failures})
-        return Catalog(compared.listing, rows, failures, scanned)
+        rows = stored.changed(compared.unscanned | new, lacking := {*compared.absent, *failures})
+        former = {path: stored[path] for path in lacking if path in stored}
+        return Catalog(compared.listing, rows, failures, History(scanned, former, gone), checks)
 
     def _stored_checks(
-        self, catalog: Catalog, stored: Mapping[str, CheckResult]
+        self, compared: Comparison, results: Mapping[str, Result]
     ) -> tuple[dict[str, CheckResult], list[Row]]:
         """The results of content checks that still hold, and the shards that have none."""
         valid, unchecked = {}, []
-        for row in catalog.rows.every() if self.options.checks.example else ():
-            if (result := stored.get(row.path)) and result.basis == basis_of(row):
-                valid[row.path] = result
-            elif row.kind == "shard":
-                unchecked.append(row)
+        if self.options.checks.example:
+            for row in self._catalog(compared, results).unchecked.every():
+                result = compared.stored.checks.get(row.path)
+                if _is_checked(row) and result and result.basis == basis_of(row):
+                    valid[row.path] = result
+                elif _is_checked(row):
+                    unchecked.append(row)
         return valid, unchecked
 
     def _snapshot(self, catalog: Catalog) -> Snapshot:
@@ -165,12 +155,11 @@ class FrozenDataset(Dataset):
             if row.is_shard and not self.tree.excludes(row.path):
                 cause = "it is in the index, but not in the source"
                 failures[row.path] = Failure(row.path, row.size, "absent", cause, True)
-        catalog = self._catalog(compared, failures, 0)
-        checks, unchecked = self._stored_checks(catalog, compared.stored.checks)
+        checks, unchecked = self._stored_checks(compared, failures)
         if unchecked:
             cause = "this index was not published with these content checks"
             raise Error(self.options.folder, cause, "Give `tfrecordfs publish` the same checks.")
-        return self._snapshot(catalog.with_checks(checks))
+        return self._snapshot(self._catalog(compared, failures, checks))
 
     def reload(self) -> Snapshot:
         return self.update()
@@ -192,11 +181,12 @@ class LiveDataset(Dataset):
         budget = self.options.time_budget
         deadline = None if budget is None else time.monotonic() + budget
         run = Run(self.store.commit, progress, deadline, self.options.scheduler)
-        return self._update(run, only, self.options.rescan, sweep=only is None)
+        return self._update(run, only, self.options, sweep=only is None)
 
     def reload(self) -> Snapshot:
         # Open files may still need the map blocks of their old versions, so there is no sweep.
-        return self._update(Run(self._commit_or_warn), None, rescan=False, sweep=False)
+        options = self.options._replace(rescan=False, accept_changes=False)
+        return self._update(Run(self._commit_or_warn), None, options, sweep=False)
 
     def refresh(self, old: Row, found: Stat) -> Row | Failure:
         return self._index_again(old, found.size)
@@ -227,56 +217,43 @@ class LiveDataset(Dataset):
             raise IndexDamaged(error.path, error.cause, error.advice) from None
 
     def _update(
-        self, run: Run, only: Collection[str] | None, rescan: bool, sweep: bool
+        self, run: Run, only: Collection[str] | None, options: IndexOptions, sweep: bool
     ) -> Snapshot:
         """One pass, and a second if the index was damaged or deleted during the first."""
         with suppress(IndexDamaged):
-            snapshot = self._pass(run, only, rescan, sweep)
+            snapshot = self._pass(run, only, options, sweep)
             if self.store.is_as_loaded():
                 return snapshot
-        return self._pass(run, only, rescan, sweep)
+        return self._pass(run, only, options, sweep)
 
-    def _pass(self, run: Run, only: Collection[str] | None, rescan: bool, sweep: bool) -> Snapshot:
+    def _pass(
+        self, run: Run, only: Collection[str] | None, options: IndexOptions, sweep: bool
+    ) -> Snapshot:
         compared = self._compare(only)
-        stored = compared.stored
-        results = self._run("scanning", self._scan_jobs(compared, rescan), run)
-        catalog = self._catalog(compared, results, len(results))
-        checks, unchecked = self._stored_checks(catalog, stored.checks)
+        stored, listing = compared.stored, compared.listing
+        results = self._run("scanning", scan_jobs(compared, options), run)
+        scanned = len(results)
+        results |= self._run("examining", examine_jobs(compared, results.keys()), run)
+        checks, unchecked = self._stored_checks(compared, results)
         if unchecked:
             checked, rescanned = self._check(unchecked, run)
-            catalog = self._catalog(compared, results | rescanned, len(results))
+            results |= rescanned
             checks |= checked
-        snapshot = self._snapshot(catalog.with_checks(checks))
+        gone = [path for path in compared.absent if self._is_gone(path, listing)]
+        snapshot = self._snapshot(self._catalog(compared, results, checks, scanned, gone))
         try:
             snapshot.report.enforce()
         except LossError:  # the storage may simply not be mounted, so nothing is forgotten
             return snapshot
-        absent = compared.absent | stored.checkpoints.not_in(compared.listing.files)
-        gone = [path for path in absent if self._is_gone(path, compared.listing)]
+        # The row of a shard that is missing from its series stays, as the evidence of what it held.
+        unfinished = stored.checkpoints.not_in(listing.files)
+        gone = snapshot.report.gone + [path for path in unfinished if self._is_gone(path, listing)]
         replaced = any(path in stored.rows for path in results)
         try:
             self.store.prune(gone, sweep and bool(stored.has_garbage or gone or replaced))
         except Error as error:
             log.warning("%s Its old rows are kept.", error)
         return snapshot
-
-    def _scan_jobs(self, compared: Comparison, rescan: bool) -> list[ScanJob]:
-        """New, changed and suspect files by path. A rescan adds the rest, oldest scan first."""
-        files, stored = compared.listing.files, compared.stored
-        doubted = {path for path in stored.rows.where("retry") | stored.suspects if path in files}
-        needed = compared.changed | (doubted - compared.unscanned.keys())
-        jobs = []
-        for path in sorted(needed):
-            found, resume = files[path], stored.checkpoints.get(path)
-            if resume and not found.signature.matches(Signature(resume.size, resume.mtime)):
-                resume = None
-            fresh = path not in compared.changed
-            jobs.append(ScanJob(path, found.size, stored.rows.get(path), resume, fresh))
-        if rescan:
-            rest = set(files) - needed - compared.unscanned.keys()
-            for row in sorted(map(stored.rows.__getitem__, rest), key=_age):
-                jobs.append(ScanJob(row.path, row.size, row, fresh=True, optional=True))
-        return jobs
 
     def _check(
         self, shards: list[Row], run: Run
@@ -289,7 +266,7 @@ class LiveDataset(Dataset):
         results = self._run("checking", [CheckJob(r.path, r.size, r) for r in shards], run)
         failed = [row for row in shards if isinstance(results[row.path], Failure)]
         again = self._run("scanning", [ScanJob(r.path, r.size, r, fresh=True) for r in failed], run)
-        shards = [row for row in again.values() if isinstance(row, Row) and row.kind == "shard"]
+        shards = [row for row in again.values() if isinstance(row, Row) and _is_checked(row)]
         results |= self._run("checking", [CheckJob(r.path, r.size, r) for r in shards], run)
         again |= {r.path: results[r.path] for r in shards if isinstance(results[r.path], Failure)}
         return {p: each for p, each in results.items() if isinstance(each, CheckResult)}, again
@@ -298,7 +275,7 @@ class LiveDataset(Dataset):
         run, path = Run(self._commit_or_warn), old.path
         found = self._run("scanning", [ScanJob(path, size, old)], run)[path]
         checks: dict[str, CheckResult] = {}
-        if isinstance(found, Row) and found.kind == "shard" and self.options.checks.example:
+        if isinstance(found, Row) and _is_checked(found) and self.options.checks.example:
             checks, rescanned = self._check([found], run)
             found = rescanned.get(path, found)
         assert not isinstance(found, CheckResult)
@@ -333,8 +310,9 @@ class LiveDataset(Dataset):
             log.warning("%s The change is kept in memory.", error)
 
 
-def _age(row: Row) -> tuple[int, str]:
-    return row.verified, row.path
+def _is_checked(row: Row) -> bool:
+    """Whether content checks apply. A saved dataset holds tensors, and not Examples."""
+    return row.kind == "shard" and not is_saved_shard(row.path)
 
 
 def open_dataset(source: str, options: IndexOptions, cover: Cover | None = None) -> Dataset:

@@ -1,42 +1,56 @@
-"""When a loss is too much: the rule behind --max-loss, for a folder and for a stream alike."""
+"""When a source is refused: the rules behind --max-loss and --allow-empty."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 from .base.errors import LossError
-from .base.text import some_names
-from .records.segments import Reason, Skip
+from .base.text import count, some_names
+from .classify.sets import kin_of
+from .losses import Loss, percent_lost
 
-CONTENT_REASONS = {Reason.BAD_EXAMPLE, Reason.MISSING_FEATURE, Reason.BAD_IMAGE}
-_HARMLESS = {Reason.BAD_STREAM_HEADER, Reason.BAD_TRAILER}
-
-
-class Loss(NamedTuple):
-    path: str
-    size: int
-    uncounted: bool
+_IF_IT_WAS_MEANT = {
+    "index": "If a shard was meant to shrink, {accept}.",
+    "series": "If shards are meant to be missing, name them with --exclude.",
+    "metadata": "If a shard was meant to shrink, correct the dataset's metadata.",
+}
 
 
-def is_uncounted(skips: Iterable[Skip]) -> bool:
-    """Whether records may have been lost, with no telling how many."""
-    return any(skip.reason not in CONTENT_REASONS | _HARMLESS for skip in skips)
+def how_many(records: int, exact: bool) -> str:
+    """A number of lost records, in words."""
+    if exact or records:
+        return ("" if exact else "about ") + count(records, "record")
+    return "an unknown number of records"
 
 
 def require_within(
-    limit: float | None, source: str | None, size: int, losses: Sequence[Loss]
+    limit: float | None, source: str | None, size: int, losses: Sequence[Loss], accept: str = ""
 ) -> None:
-    """Raise LossError if the losses are more than `limit` percent of `size`, the shards' bytes.
+    """Raise LossError if the losses are more than `limit` percent. `size` is the shards' bytes.
 
-    Nobody knows how much is missing from a shard that was cut short. So that adds nothing to the
-    percentage, but it does fail a limit of 0.
+    Nobody may know how much is missing from a shard that was cut short. What is not known adds
+    nothing to the percentage, but it does fail a limit of 0. `accept` says how to accept a change.
     """
-    advice = "Replace the damaged files, or raise --max-loss."
-    worst = sorted((loss for loss in losses if loss.size), key=lambda loss: -loss.size)
-    percent = 100 * sum(loss.size for loss in worst) / max(size, 1)
-    if limit is not None and percent > limit:
+    if limit is None:
+        return
+    witnesses = {loss.witness for loss in losses}
+    hints = [text.format(accept=accept) for by, text in _IF_IT_WAS_MEANT.items() if by in witnesses]
+    advice = " ".join(["Replace the damaged files, or raise --max-loss.", *hints])
+    if (percent := percent_lost(losses, size)) > limit:
+        worst = sorted((loss for loss in losses if loss.size), key=lambda loss: -loss.size)
+        records = how_many(sum(loss.records for loss in worst), all(loss.exact for loss in worst))
         where = some_names([loss.path for loss in worst])
-        cause = f"{percent:.3g}% of the shard bytes are lost, in {where}"
+        cause = f"{records} and {percent:.3g}% of the shard bytes are lost, in {where}"
         raise LossError(source, f"{cause}, and --max-loss is {limit:g}%", advice)
-    if limit == 0 and (cut := [loss.path for loss in losses if loss.uncounted]):
+    if limit == 0 and (cut := [loss.path for loss in losses if loss.records or not loss.exact]):
         cause = f"records may be missing from the end of {some_names(cut)}"
         raise LossError(source, f"{cause}, and --max-loss is 0%", advice)
+
+
+def starved(bad: Mapping[str, str], good: Sequence[str]) -> list[str]:
+    """The sets for which a job would get no data, by their names in `bad`.
+
+    `bad` has a member of each set that has no records and is not merely empty files. `good` has
+    one of each other set. Shards whose names differ by letters are sets of one, but a job reads
+    them together.
+    """
+    fed = set(map(kin_of, good)) if bad else set()
+    return [name for name, path in bad.items() if kin_of(path) not in fed]

@@ -17,3 +17,11 @@ class IndexOptions(NamedTuple):
     scheduler: str | None = None
     max_loss: float | None = None
     allow_empty: bool = False
+    accept_changes: bool = False
+
+    @property
+    def how_to_accept(self) -> str:
+        """What to do about a shard that was meant to shrink."""
+        if self.frozen:
+            return "run `tfrecordfs publish --accept-changes`"
+        return "pass --accept-changes once"

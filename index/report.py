@@ -1,63 +1,30 @@
 """What was kept and lost, as plain values. Text and JSON are both made from these."""
 
 from collections import Counter
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from .base.errors import LossError
-from .base.paths import split
-from .base.text import count, some_names
+from .base.paths import join, split
+from .base.text import count, quote, shorten, some_names
 from .catalog import Catalog, Failure
-from .classify.diagnoses import DIAGNOSES, Diagnosis
-from .classify.names import is_partial_download
-from .classify.sets import missing_from_series
-from .limits import CONTENT_REASONS, Loss, is_uncounted, require_within
+from .classify.diagnoses import DIAGNOSES
+from .classify.leftovers import is_inside
+from .classify.parts import parts_from
+from .classify.sets import set_of
+from .evidence import Evidence
+from .file_report import FileReport, is_harmless, report_failure, report_row
+from .limits import require_within, starved
+from .losses import Loss, percent_lost
 from .options import IndexOptions
-from .records.segments import Reason, Skip
+from .records.segments import Skip
 from .sidecars.corrections import Corrections
 from .sources.tree import Tree
 from .storage import map_blocks
 from .storage.map_blocks import BlockReader
 from .storage.rows import Row, block_names
 
-_REPUBLISH = "restore the file, or run `tfrecordfs publish` again"
-# For each kind of failure: the report's kind and reason, how the diagnosis starts, and the advice.
-_FAILURES = {
-    "unreadable": (
-        "unreadable",
-        Reason.UNREADABLE,
-        "unreadable",
-        "check its permissions and its storage; it is left out",
-    ),
-    "absent": ("unreadable", Reason.UNREADABLE, "unreadable", _REPUBLISH),
-    "unindexed": ("unindexed", Reason.NOT_INDEXED, "not served", _REPUBLISH),
-}
-
-
-class FileReport(NamedTuple):
-    path: str
-    kind: str
-    encoding: str
-    size: int
-    records: int
-    kept_bytes: int  # of the records with their framing, after inflating
-    lost_bytes: int
-    skipped: tuple[Skip, ...]
-    uncounted_loss: bool  # records may have been lost, and there is no telling how many
-    content: str
-    diagnosis: str
-    advice: str
-
-    @property
-    def damaged(self) -> bool:
-        """Whether a better copy of the file would give more."""
-        return any(skip.reason not in CONTENT_REASONS for skip in self.skipped)
-
-    @property
-    def cut_short(self) -> bool:
-        """Whether its end is gone, and with it an unknown number of bytes."""
-        ends = (Reason.TRUNCATED, Reason.UNCLOSED_STREAM)
-        return any(skip.reason in ends for skip in self.skipped)
+_LONGEST_TEXT = 500
 
 
 class SetReport(NamedTuple):
@@ -66,6 +33,7 @@ class SetReport(NamedTuple):
     records: int
     encodings: tuple[str, ...]
     changed: bool  # it has fewer records than was intended, or may have
+    lost_records: int = 0
 
 
 class ReportTotals(NamedTuple):
@@ -83,6 +51,10 @@ class ReportTotals(NamedTuple):
     skipped_ranges: int
     loss_percent: float
     scanned_files: int
+    lost_records: int = 0
+    lost_records_exact: bool = True
+    absent_bytes: int = 0
+    repeated_bytes: int = 0
 
 
 class Report:
@@ -97,47 +69,59 @@ class Report:
         read_block: BlockReader,
     ) -> None:
         self.source = tree.source
+        self.corrected_tfds = list(corrections.tfds)
+        self.corrected_indexes = [index.path for index, _, _ in corrections.indexes]
+        self.unfit_indexes = corrections.unfit_indexes
         self._catalog = catalog
         self._options = options
+        self._sets = list(catalog.sets())
         self._skips = {row.path: _skips_of(row, read_block) for row in catalog.salvaged}
-        self.corrected_tfds = list(corrections.tfds)
-        self.corrected_indexes = [index.path for index, _ in corrections.indexes]
-        self.sets: list[SetReport] = []
-        self._shard_folders: set[str] = set()
-        missing, troubled = set(corrections.missing), {file.path for file in self.problems}
-        for folder, name, paths, records, encodings in catalog.sets():
-            missing.update(gaps := list(missing_from_series(sorted(paths))))
-            changed = bool(gaps or (troubled and troubled.intersection(paths)))
-            shown = name if paths[1:] else paths[0]
-            self.sets.append(
-                SetReport(shown, len(paths), records, tuple(sorted(encodings)), changed)
-            )
-            self._shard_folders.add(folder)
-        missing -= catalog.failures.keys()
-        self.missing = sorted(p for p in missing if p not in catalog.rows and not tree.excludes(p))
-        self.totals = self._add_up()
+        evidence = Evidence(tree, catalog, self._sets, corrections, self._skips)
+        self._losses, self.missing = evidence.losses, evidence.missing
+        incomplete = set(map(set_of, self.missing))
+        self.gone = sorted(path for path in catalog.gone if set_of(path) not in incomplete)
+        self.sets = self._report_sets()
+        self.totals = self._add_up(len(self.missing) + evidence.unnamed)
 
     @cached_property
     def files(self) -> list[FileReport]:
         """Every file, by path."""
-        failed = map(_report_failure, self._catalog.failures.values())
+        failed = map(self._report_failure, self._catalog.failures.values())
         return sorted([*map(self._report_row, self._catalog.rows.every()), *failed])
 
     @cached_property
     def problems(self) -> list[FileReport]:
         """The files that lost something or are left out, worst first."""
-        rows = [*self._catalog.salvaged, *(r for r in self._catalog.non_shards if r.is_shard)]
-        found = [
-            *map(self._report_row, rows),
-            *map(_report_failure, self._catalog.failures.values()),
-        ]
-        return sorted(found, key=lambda file: (-file.lost_bytes / max(file.size, 1), file.path))
+        catalog = self._catalog
+        rows = (row for row in map(catalog.rows.get, self._losses) if row and _counts(row))
+        failed = map(self._report_failure, catalog.failures.values())
+
+        def share(file: FileReport) -> float:
+            lost = file.lost_bytes + file.absent_bytes - file.repeated_bytes
+            return lost / max(file.size + file.absent_bytes, 1)
+
+        return sorted(
+            [*map(self._report_row, rows), *failed], key=lambda file: (-share(file), file.path)
+        )
 
     @cached_property
     def strays(self) -> list[FileReport]:
-        """Files beside shards that a glob could mistake for one."""
-        others = (row for row in self._catalog.non_shards if not row.is_shard)
-        return [self._report_row(r) for r in others if split(r.path)[0] in self._shard_folders]
+        """Files beside shards that a glob could mistake for one. With no shards, all files."""
+        catalog, folders = self._catalog, {each.folder for each in self._sets}
+        return [
+            self._report_row(row)
+            for row in catalog.non_shards
+            if not (_counts(row) or row.path in catalog.leftovers or is_harmless(row))
+            and (split(row.path)[0] in folders or not self.totals.records)
+            and row.path not in self.unfit_indexes
+        ]
+
+    @cached_property
+    def leftovers(self) -> list[str]:
+        """Temporary folders, and the unfinished downloads outside them."""
+        folders = self._catalog.temporary_folders
+        files = (path for path in self._catalog.leftovers if not is_inside(path, folders))
+        return sorted([*folders, *files])
 
     def to_json(self) -> dict[str, Any]:
         files = [
@@ -150,32 +134,69 @@ class Report:
             "files": files,
             "sets": [{**each._asdict(), "encodings": list(each.encodings)} for each in self.sets],
             "missing": self.missing,
+            "gone": self.gone,
+            "leftovers": self.leftovers,
             "corrected_tfds": self.corrected_tfds,
             "corrected_indexes": self.corrected_indexes,
+            "unfit_indexes": self.unfit_indexes,
             "totals": self.totals._asdict(),
         }
 
     def enforce(self) -> None:
         """Raise LossError if more is lost than the options allow."""
-        losses = [Loss(file.path, file.lost_bytes, file.uncounted_loss) for file in self.problems]
-        require_within(self._options.max_loss, self.source, self.totals.shard_bytes, losses)
-        if self._options.allow_empty:
+        options, losses = self._options, list(self._losses.values())
+        require_within(
+            options.max_loss, self.source, self.totals.shard_bytes, losses, options.how_to_accept
+        )
+        if options.allow_empty:
             return
-        if empty := [each.name for each in self.sets if not each.records]:
+        bad = {
+            shown.name: each.paths[0]
+            for shown, each in zip(self.sets, self._sets, strict=True)
+            if not each.records and not all(map(self._is_empty, each.paths))
+        }
+        if empty := starved(bad, [each.paths[0] for each in self._sets if each.records]):
             cause = f"{count(len(empty), 'set')} with no records: {some_names(empty)}"
             advice = "`tfrecordfs report` says why. Mend it, or pass --exclude or --allow-empty."
             raise LossError(self.source, cause, advice)
         if not self.totals.records:
-            advice = "Check the path and --exclude, or pass --allow-empty."
-            raise LossError(self.source, "there are no TFRecord records here", advice)
+            raise self._no_records()
 
-    def _add_up(self) -> ReportTotals:
-        catalog = self._catalog
+    def _no_records(self) -> LossError:
+        cause = "there are no TFRecord records here"
+        advice = "Check the path and --exclude, or pass --allow-empty."
+        if files := self.problems + self.strays or self.files:
+            cause += f" ({quote(files[0].path)}: {files[0].diagnosis or 'an empty shard'})"
+            advice = f"`tfrecordfs report` says what each file is. {advice}"
+        return LossError(self.source, cause, advice)
+
+    def _is_empty(self, path: str) -> bool:
+        """Pipelines write empty side outputs."""
+        row = self._catalog.rows.get(path)
+        return bool(row and (row.intact or not row.size))
+
+    def _report_sets(self) -> list[SetReport]:
+        lost: Counter[str] = Counter()
+        for path, loss in self._losses.items():
+            lost[set_of(path)] += loss.records
+        return [
+            SetReport(
+                each.name if each.paths[1:] else each.paths[0],
+                len(each.paths),
+                each.records,
+                tuple(sorted(each.encodings)),
+                each.name in lost,
+                lost[each.name],
+            )
+            for each in self._sets
+        ]
+
+    def _add_up(self, missing: int) -> ReportTotals:
+        catalog, losses = self._catalog, list(self._losses.values())
         kinds = Counter(file.kind for file in self.problems)
-        others = [row.size for row in catalog.non_shards if not row.is_shard]
+        others = [row.size - row.lost for row in catalog.non_shards if not row.is_shard]
         left_out = sum(each.size for each in catalog.failures.values() if each.is_shard)
         size = catalog.total("size") - sum(others) + left_out
-        lost = sum(file.lost_bytes for file in self.problems)
         return ReportTotals(
             files=len(catalog.rows) + len(catalog.failures),
             shards=len(catalog.rows) - len(catalog.non_shards),
@@ -184,62 +205,68 @@ class Report:
             unreadable_files=kinds["unreadable"],
             unindexed_files=kinds["unindexed"],
             other_files=len(others),
-            missing_shards=len(self.missing),
+            missing_shards=missing,
             records=catalog.total("records"),
             shard_bytes=size,
-            lost_bytes=lost,
+            lost_bytes=sum(loss.skipped for loss in losses),
             skipped_ranges=sum(len(file.skipped) for file in self.problems),
-            loss_percent=100 * lost / size if size else 0.0,
+            loss_percent=percent_lost(losses, size),
             scanned_files=catalog.scanned,
+            lost_records=sum(loss.records for loss in losses),
+            lost_records_exact=all(loss.exact for loss in losses),
+            absent_bytes=sum(loss.absent for loss in losses),
+            repeated_bytes=sum(loss.repeated for loss in losses),
         )
 
     def _report_row(self, row: Row) -> FileReport:
-        skipped = self._skips.get(row.path, ())
-        if row.kind == "unusable":
-            reason = Reason.OTHER_FORMAT if _diagnosis(row).container else Reason.NO_RECORDS
-            skipped = (Skip(0, row.size, reason),)
-        known = (
-            row.path,
-            row.kind,
-            row.outward_encoding,
-            row.size,
-            row.records,
-            row.kept,
-            row.lost,
-        )
-        return FileReport(*known, skipped, is_uncounted(skipped), row.content, *self._diagnose(row))
+        path, checked = row.path, self._catalog.checks.get(row.path)
+        loss = (_counts(row) and self._losses.get(path)) or Loss(path)
+        keys = checked.keys_seen if checked else None
+        file = report_row(row, self._skips.get(path, ()), loss, keys, self._options.how_to_accept)
+        if path in self._parts:
+            name, advice = DIAGNOSES["split_part"][:2]
+            return file._replace(content="split_part", diagnosis=name, advice=advice)
+        return file
 
-    def _diagnose(self, row: Row) -> tuple[str, str]:
-        """What the file is, and the next step."""
-        if row.kind != "shard":
-            return _diagnosis(row)[:2]
-        if row.skips and not row.records and (result := self._catalog.checks.get(row.path)):
-            keys = f"their keys are {result.keys_seen}" if result.keys_seen else "none has any key"
-            return "every record fails the content checks", f"check the key that you gave: {keys}"
-        if is_partial_download(row.path):
-            return DIAGNOSES["partial_download"][:2]
-        if row.members > 1:
-            return f"{row.members:,} compressed members", "they are served as one"
-        return "", ""
+    def _report_failure(self, failure: Failure) -> FileReport:
+        return report_failure(failure, self._losses.get(failure.path) or Loss(failure.path))
 
+    @cached_property
+    def _parts(self) -> set[str]:
+        """The files that look like the parts of one that was split."""
+        catalog, found = self._catalog, set[str]()
 
-def _diagnosis(row: Row) -> Diagnosis:
-    """A later release may have stored a key that this one does not know."""
-    return DIAGNOSES.get(row.content, DIAGNOSES["unknown"])
+        def size_of(first: Row, name: str) -> int | None:
+            row = catalog.rows.get(join(split(first.path)[0], name))
+            is_later_part = row and (row.headless or row.content == "unknown")
+            return row.size if row and (is_later_part or row.path == first.path) else None
+
+        for row in catalog.salvaged:
+            if not (row.headless or row.exact):
+                folder, name = split(row.path)
+                names = catalog.listing.children.get(folder, ())
+                parts = parts_from(name, names, partial(size_of, row))
+                found.update(join(folder, part) for part in parts)
+        return found
 
 
-def _report_failure(failure: Failure) -> FileReport:
-    kind, reason, state, advice = _FAILURES[failure.kind]
-    lost = failure.size if failure.is_shard else 0
-    skipped = (Skip(0, lost, reason),) if failure.is_shard else ()
-    known = (failure.path, kind, "none", failure.size, 0, 0, lost)
-    return FileReport(*known, skipped, failure.is_shard, "", f"{state}: {failure.cause}", advice)
+def _counts(row: Row) -> bool:
+    """Whether a file is a shard, or was plainly meant to be one."""
+    return row.is_shard or row.lost > 0
 
 
 def _skips_of(row: Row, read_block: BlockReader) -> tuple[Skip, ...]:
     blocks = (read_block(row, name) for name in block_names(row.map_blocks))
     skips = (skip for data in blocks for skip in map_blocks.skips(data))
-    return tuple(sorted(skips, key=lambda skip: (skip.decompressed, skip.offset)))
+    return tuple(sorted(map(_bounded, skips), key=lambda skip: (skip.decompressed, skip.offset)))
+
+
+def _bounded(skip: Skip) -> Skip:
+    """A record's text is untrusted, and the index of an older release may hold all of it."""
+    if not (skip.detail or skip.filename):
+        return skip
+    detail, filename = (shorten(text, _LONGEST_TEXT) for text in (skip.detail, skip.filename))
+    return skip._replace(detail=detail, filename=filename)
 
 
 def _skip_json(skip: Skip) -> dict[str, Any]:

@@ -14,10 +14,11 @@ from typing import Any, Literal, overload
 from tfrecordfs.index.base.errors import Error, UsageError
 from tfrecordfs.index.base.helper import Helper
 from tfrecordfs.index.catalog import Catalog
-from tfrecordfs.index.classify.names import finished_name, is_partial_download
+from tfrecordfs.index.classify.leftovers import finished_names
 from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.storage.segment_map import SegmentMap
+from tfrecordfs.vfs.view.failures import ReadFailed
 from tfrecordfs.vfs.view.opener import File
 from tfrecordfs.vfs.view.options import OnDamage, OtherFiles, ServedEncoding
 from tfrecordfs.vfs.view.view import View
@@ -39,6 +40,7 @@ def build_index(
     exclude: Strings | None = None,
     rescan: bool | None = None,
     time_budget: float | str | None = None,
+    accept_changes: bool | None = None,
     scheduler: str | None = None,
     frozen: bool | None = None,
     max_loss: float | str | None = None,
@@ -123,6 +125,7 @@ def open_shard(
     exclude: Strings | None = None,
     rescan: bool | None = None,
     time_budget: float | str | None = None,
+    accept_changes: bool | None = None,
     scheduler: str | None = None,
     frozen: bool | None = None,
     check_example: bool | None = None,
@@ -144,15 +147,17 @@ def open_shard(
             advice = "Pass the path of a shard in it as well."
             raise UsageError(os.fspath(source), "this is a folder", advice)
         # A partial download is no shard once the finished file is beside it.
-        wanted = [name, finished_name(name)] if is_partial_download(name) else [name]
-        found = dataset.update(only=wanted)
+        found = dataset.update(only=[name, *finished_names(name)])
         if not ((row := found.catalog.rows.get(name)) and row.is_shard):
             why = next((f.diagnosis for f in found.report.files if f.path == name), "no such file")
             advice = "Give a shard, or a folder and a shard's path in it."
             raise Error(os.path.join(dataset.tree.root, name), f"not a shard: {why}", advice)
         view = _ViewOfOneShard(dataset, found, settings.view_options(), prefetch=False)
         resources.callback(view.close)
-        file = resources.enter_context(closing(view.open(name)))
+        try:
+            file = resources.enter_context(closing(view.open(name)))
+        except ReadFailed as error:
+            raise error.as_error(dataset.tree.root, "Open it again.") from None
         row = view.contents.catalog.rows[name]  # opening may have found a newer version
         dataset.keep_only(row)
         return Shard(file, SegmentMap(row, dataset.map_block), resources.pop_all())
@@ -168,6 +173,7 @@ def mount(
     exclude: Strings | None = None,
     rescan: bool | None = None,
     time_budget: float | str | None = None,
+    accept_changes: bool | None = None,
     scheduler: str | None = None,
     frozen: bool | None = None,
     max_loss: float | str | None = None,
@@ -217,7 +223,7 @@ def _start(source: str, point: str, settings: Settings, cwd: str) -> tuple[int, 
     from .serving import prepared
 
     os.chdir(cwd)
-    with prepared(source, point, settings, sys.stderr) as (view, mount_options):
+    with prepared(source, point, settings, sys.stderr) as (view, mount_options, _):
         return background.detach(view, mount_options, ends_with_parent=True)
 
 

@@ -6,6 +6,7 @@ Start-up time counts, so a command's module is imported only when it is the one 
 import io
 import logging
 import os
+import re
 import signal
 import sys
 from argparse import SUPPRESS, ArgumentParser, HelpFormatter, RawDescriptionHelpFormatter
@@ -290,8 +291,25 @@ def dispatch(argv: list[str]) -> int:
     module = import_module(f"{__package__}.commands.{args.module}")
     from .settings import Settings
 
-    code: int | None = getattr(module, args.command)(args, Settings.of(vars(args)))
+    try:
+        code: int | None = getattr(module, args.command)(args, Settings.of(vars(args)))
+    except Error as error:
+        error.advice += _where_its_flags_belong(error.advice, args.command)
+        raise
     return code or 0
+
+
+def _where_its_flags_belong(advice: str, name: str) -> str:
+    """Code that many commands share may suggest a flag that this command does not take."""
+    commands = [command for group in COMMANDS.values() for command in group]
+    takers: dict[str, list[str]] = {}
+    for command in commands:
+        for option in (option for group in command.groups for option in group.options):
+            takers.setdefault(option.flag, []).append(command.name)
+    flags = dict.fromkeys(re.findall(r"--[a-z-]+", re.sub("`.*?`", "", advice)))
+    if not (foreign := [flag for flag in flags if name not in takers.get(flag, [name])]):
+        return ""
+    return f" Give {' and '.join(foreign)} to `tfrecordfs {takers[foreign[0]][0]}`."
 
 
 class _Output(io.FileIO):

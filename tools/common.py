@@ -12,7 +12,7 @@ from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.sources.tree import Cover
 
 from .options import CHECKS, as_flags
-from .output import render
+from .output import notes, render
 from .output.progress import Meter
 from .settings import Settings
 
@@ -41,13 +41,17 @@ def update(opened: Dataset, settings: Settings) -> Snapshot:
         return opened.update(None if settings.quiet else meter)
 
 
+def say_age(found: Snapshot, settings: Settings, out: render.Terminal) -> None:
+    if line := notes.age(found, settings.frozen, always=settings.time_budget is not None):
+        out.say(line)
+
+
 def summarise(found: Snapshot, settings: Settings, stream: IO[str]) -> None:
     """Print the short report, then raise LossError if the limits say so."""
     if not settings.quiet:
         out = render.Terminal(stream)
         render.summary(found.report, out, settings.encoding, settings.verbose)
-        if settings.time_budget is not None:
-            render.scrub(found.catalog, out)
+        say_age(found, settings, out)
         if found.report.problems:
             flags = as_flags({name: getattr(settings, name) for name in _SHAPE_THE_REPORT})
             command = ["tfrecordfs report", quote(found.report.source), *flags]

@@ -114,6 +114,7 @@ INDEXING = Group(
         Option("--exclude", "GLOB", "leave out matching paths or names; repeatable", repeats=True),
         Option("--rescan", None, "read every file again, least recently verified first"),
         Option("--time-budget", "TIME", "start no rescan after this long, such as 30m", _duration),
+        Option("--accept-changes", None, "shards that have shrunk were meant to, and are no loss"),
         Option("--scheduler", "ADDRESS", "scan on this Dask cluster"),
         Option("--frozen", None, "use a published --index as it is: never scan or write"),
     ),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
+from tfrecordfs.index.report import ReportTotals
 from tfrecordfs.vfs.daemon import logs, mountpoint
 from tfrecordfs.vfs.daemon.control import Reply
 from tfrecordfs.vfs.daemon.daemon import MountOptions
@@ -11,13 +12,14 @@ from tfrecordfs.vfs.fuse import libfuse, requirements
 from tfrecordfs.vfs.view.view import View
 
 from .common import open_dataset, summarise, update
+from .layout import note_layout
 from .settings import Settings
 
 
 @contextmanager
 def prepared(
     source: str, path: str, settings: Settings, stream: IO[str]
-) -> Iterator[tuple[View, MountOptions]]:
+) -> Iterator[tuple[View, MountOptions, ReportTotals]]:
     """What can fail at once is tried first, so that nobody waits for a scan to learn of it."""
     binding = libfuse.load(settings.binding)
     requirements.check(settings.allow_other)
@@ -32,10 +34,13 @@ def prepared(
         found = update(dataset, settings)
         view = View(dataset, found, settings.view_options())
         summarise(found, settings, stream)
+        note_layout(view, point)
+        totals = found.report.totals
         del found  # else the daemon would hold its first catalog for ever
         yield (
             view,
             MountOptions(point, binding, settings.metrics, settings.read_ahead, settings.log),
+            totals,
         )
 
 

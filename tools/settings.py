@@ -16,6 +16,7 @@ class Settings(NamedTuple):
     jobs: int | None = None
     exclude: Sequence[str] = ()
     rescan: bool = False
+    accept_changes: bool = False
     time_budget: float | None = None
     scheduler: str | None = None
     frozen: bool = False
@@ -46,6 +47,9 @@ class Settings(NamedTuple):
             raise UsageError(None, "--time-budget only limits a rescan", "Add --rescan.")
         if self.frozen and (self.rescan or self.scheduler):
             raise UsageError(None, "--frozen never scans", "Leave out --rescan and --scheduler.")
+        if self.frozen and self.accept_changes:
+            advice = "Give --accept-changes to `tfrecordfs publish` instead."
+            raise UsageError(None, "--frozen never changes the index", advice)
         checks = Checks.of(self.check_example, self.require_feature, self.check_image)
         same = {name: getattr(self, name) for name in IndexOptions._fields if name in self._fields}
         return IndexOptions(**same, folder=self.index, checks=checks)

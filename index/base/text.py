@@ -26,6 +26,10 @@ def printable(message: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)
 
 
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
 def amount(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.95:

@@ -29,7 +29,7 @@ from tfrecordfs.index.storage.rows import Checkpoint, Row
 
 from . import spans
 from .jobs import ScanJob
-from .spans import without_records
+from .no_records import looked_into, without_records
 
 _ATTEMPTS = 3
 
@@ -56,6 +56,10 @@ def scan_file(
     raise OSError(errno.EBUSY, "it was rewritten during each of three scans")
 
 
+def scan_as_gzip(emit: Emit, file: SourceFile, path: str) -> Row:
+    return _Scan(emit, file, path).compressed("gzip")
+
+
 class _Scan:
     def __init__(self, emit: Emit, file: SourceFile, path: str) -> None:
         self.healed = False
@@ -76,6 +80,8 @@ class _Scan:
             span = spans.scan_open_span(self._emit_plain, self._file, found.scanned, guess=False)
             self.healed |= span.healed
             found = spans.extended(found, span)
+        if isinstance(found, Row) and found.kind != "shard":
+            return looked_into(found, RetryingReader(self._file))
         return found
 
     def still_holds(self, found: Row | Checkpoint) -> bool:
@@ -104,9 +110,8 @@ class _Scan:
 
         # An archive may hold shards, but their records are not its own. An image is not searched.
         content = diagnose(head, self._start.path)
-        if DIAGNOSES[content].container or (
-            DIAGNOSES[content].foreign and not self._named_as_shard
-        ):
+        known = DIAGNOSES[content]
+        if known.container or known.dataset or (known.foreign and not self._named_as_shard):
             return without_records(self._start, content)
         if content == "zeros" and not _all_zeros(source):
             content = "unknown"
@@ -114,7 +119,7 @@ class _Scan:
         # It may be a compressed shard, or a compressed archive.
         inflated = None
         if (encoding := self._likely_encoding(head, content)) != "none":
-            inflated = self._compressed(encoding)
+            inflated = self.compressed(encoding)
             if inflated.kind == "shard" or (
                 inflated.content and DIAGNOSES[inflated.content].container
             ):
@@ -130,7 +135,7 @@ class _Scan:
 
         # It may be gzip that has lost its start, with a later member whole.
         if encoding == "none" and content == "unknown" and self._named_as_shard:
-            inflated = self._compressed("gzip")
+            inflated = self.compressed("gzip")
             return inflated if inflated.kind == "shard" else without_records(self._start, content)
 
         # It has no records, so all that is left is to say what it is.
@@ -148,7 +153,7 @@ class _Scan:
             return encoding
         return "gzip" if self._start.path.lower().endswith(".gz") else "none"
 
-    def _compressed(self, encoding: Encoding) -> Row:
+    def compressed(self, encoding: Encoding) -> Row:
         """An undamaged stream's own checksum vouches for the reading. Others are read again."""
         try:
             row = self._scan_stream(encoding, careful=False)

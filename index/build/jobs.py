@@ -16,6 +16,16 @@ class ScanJob(NamedTuple):
     resume: Checkpoint | None = None
     fresh: bool = False  # read past the page cache
     optional: bool = False  # not to be started once the time budget is spent
+    accept: bool = False  # if the shard has shrunk, that was meant
+
+
+class ExamineJob(NamedTuple):
+    """Finish a stored row that lacks its second look. A scan includes this."""
+
+    path: str
+    size: int
+    row: Row
+    optional: bool = False
 
 
 class CheckJob(NamedTuple):
@@ -27,7 +37,7 @@ class CheckJob(NamedTuple):
     optional: bool = False
 
 
-Job = ScanJob | CheckJob
+Job = ScanJob | ExamineJob | CheckJob
 
 
 def is_small(job: Job) -> bool:

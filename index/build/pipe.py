@@ -1,6 +1,5 @@
 """Salvages the records of a stream that can be read only once, in bounded memory."""
 
-import errno
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO
@@ -9,9 +8,10 @@ from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES, HEAD, diagnose
 from tfrecordfs.index.records.framing import claimed_length
 from tfrecordfs.index.records.inflate import LOOK_BACK, Encoding, Inflated, encoding_of
-from tfrecordfs.index.records.loops import crc32c, find_header
+from tfrecordfs.index.records.loops import find_header
 from tfrecordfs.index.records.scanner import LOOK_AHEAD, Scanner
-from tfrecordfs.index.records.segments import Skip
+from tfrecordfs.index.records.segments import Segment, Skip, load
+from tfrecordfs.index.records.sifter import Sifter, Tally
 from tfrecordfs.index.records.window import WINDOW, Memory, gather, read
 
 _IN_MEMORY = LOOK_AHEAD // WINDOW + 8
@@ -93,6 +93,7 @@ class Pipe:
 
     def __init__(self, stream: IO[bytes]) -> None:
         self.records = self.kept = self.seen = 0
+        self.tally = Tally()
         self.content = ""  # a key of DIAGNOSES, if the stream does not start with a record
         self.encoding: Encoding = "none"
         self._raw = _Backlog(lambda _: stream.read(WINDOW))
@@ -103,7 +104,7 @@ class Pipe:
                 head = bytes(read(Inflated(Memory(head), self.encoding, True), 0, HEAD))
             self.content = diagnose(head[:HEAD]) if claimed_length(head) is None else ""
 
-    def chunks(self, on_skip: Callable[[Skip], None]) -> Iterator[bytearray]:
+    def chunks(self, on_skip: Callable[[Skip], None]) -> Iterator[memoryview]:
         if self.content and DIAGNOSES[self.content].container:
             return
         plain, stream = self._raw, None
@@ -115,22 +116,34 @@ class Pipe:
                 return read(inflated, offset, WINDOW)
 
             plain = _Backlog(inflate)
-        try:
-            scanner = Scanner(plain)
-            for item in scanner.scan():
+        has_garbage = False
+
+        def is_ruined() -> bool:
+            """A fault may show only at the end of the stream, so garbage is taken for one."""
+            return bool(stream and (stream.is_ruined or has_garbage))
+
+        def found() -> Iterator[Segment | Skip]:
+            nonlocal has_garbage
+            for item in (scanner := Scanner(plain)).scan():
                 self.seen = scanner.position
+                has_garbage |= isinstance(item, Skip) and bool(read(plain, self.seen, 1))
+                yield item
+
+        try:
+            sifter = Sifter(plain, is_ruined, lambda: inflated.breaks) if stream else Sifter(plain)
+            for item in sifter.sift(found()):
                 if isinstance(item, Skip):
                     on_skip(item._replace(decompressed=stream is not None))
                 else:
-                    data = read(plain, item.offset, item.size)
-                    if crc32c(data) != item.crc:
-                        raise OSError(errno.EIO, "data changed in memory after it was checked")
                     self.records += len(item.tags)
                     self.kept += item.size
-                    yield data
+                    yield load(plain, [item])
                 plain.release(item.offset)
+            self.tally = sifter.total()
             for fault in stream.outcome()[1] if stream else ():
                 self.seen += fault.length
+                if not fault.is_only_wrapping:
+                    self.tally = self.tally._replace(exact=False)
                 on_skip(fault)
         finally:
             plain.close()

@@ -148,7 +148,7 @@ class Cluster(Runner):
 
 
 def runner_for(jobs: Sequence[Job], workers: int | None, scheduler: str | None) -> Runner:
-    """`jobs` are either all scans or all content checks."""
+    """Either all of `jobs` are content checks, or none is."""
     from importlib.util import find_spec
 
     if scheduler:

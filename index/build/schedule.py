@@ -1,7 +1,8 @@
 """Shares jobs among a runner's workers, and stores their results as they come. One thread.
 
 A *task* is what a worker is given: one job, one span of a large plain shard (see `spans`), or a
-*bundle* of small files, because handing one of those over costs more than scanning it.
+*bundle* of small files, because handing one of those over costs more than scanning it. A scan that
+leaves questions open is followed by one more task for its file (see `examine`).
 """
 
 import logging
@@ -24,8 +25,10 @@ from tfrecordfs.index.storage.map_blocks import BlockReader, MapBlock
 from tfrecordfs.index.storage.rows import Checkpoint, CheckResult, Row, block_names, now
 from tfrecordfs.index.storage.stores import Store
 
+from .examine import examine, needs_examining
 from .identify import scan_file
-from .jobs import CheckJob, Job, ScanJob, is_small
+from .jobs import CheckJob, ExamineJob, Job, ScanJob, is_small
+from .memory import known_before, with_memory
 from .runners import Done, Runner, bundle
 from .spans import Changed, Span, Stitcher, scan_span
 
@@ -60,6 +63,7 @@ class _File:
         self.counted = 0  # the bytes that the progress bar has been told of
         self.stitcher: Stitcher | None = None  # while it is being scanned in spans
         self.healed = False
+        self.examinations = 0
 
 
 class _Task(NamedTuple):
@@ -158,15 +162,20 @@ class Schedule:
     def _begin(self, file: _File) -> None:
         job = file.job
         if isinstance(job, CheckJob):
-            blocks = [self._read_block(job.row, name) for name in block_names(job.row.map_blocks)]
-            self._submit(_Task(file), check_shard, job.row, blocks, self._checks)
-        elif job.resume:
+            self._submit(_Task(file), check_shard, job.row, self._blocks(job.row), self._checks)
+        elif isinstance(job, ExamineJob):
+            file.started = job.row.verified
+            self._finish(file, job.row)
+        elif job.resume and job.resume.scanned:
             self._begin_spans(file, job.resume)
         else:
             self._submit(_Task(file), scan_file, job, True)
 
     def _begin_spans(self, file: _File, checkpoint: Checkpoint) -> None:
-        file.stitcher = Stitcher(checkpoint._replace(verified=checkpoint.verified or file.started))
+        assert isinstance(file.job, ScanJob)
+        # The checkpoint takes the place of the old row, so it has to hold what that one knew.
+        known, verified = known_before(file.job)._asdict(), checkpoint.verified or file.started
+        file.stitcher = Stitcher(checkpoint._replace(verified=verified, **known))
         self._in_spans.append(file)
         self._count(file, checkpoint.scanned - file.counted)
         self._go_on(file, file.stitcher)
@@ -179,6 +188,9 @@ class Schedule:
             self._runner.events.put((task, Done(error=error)))
         else:
             self._runner.submit(task, function, location, *args)
+
+    def _blocks(self, row: Row) -> list[bytes]:
+        return [self._read_block(row, name) for name in block_names(row.map_blocks)]
 
     def _locate(self, file: _File) -> str:
         folder, name = split(file.job.path)
@@ -213,7 +225,8 @@ class Schedule:
         elif event.error:
             self._fail(file, event.error)
         else:
-            found, file.healed = event.result
+            found, healed = event.result
+            file.healed |= healed
             if isinstance(found, Checkpoint):
                 self._begin_spans(file, found)
             else:
@@ -236,6 +249,7 @@ class Schedule:
 
     def _go_on(self, file: _File, stitcher: Stitcher) -> None:
         if isinstance(stitcher.result, Row):
+            file.started = stitcher.result.verified  # earlier, if the scan was resumed
             self._finish(file, stitcher.result)
         elif (start := stitcher.next_certain()) is not None:
             self._submit(_Task(file, start), scan_span, stitcher.begun, start, False)
@@ -244,6 +258,11 @@ class Schedule:
         job, stitcher, file.stitcher = file.job, file.stitcher, None
         if isinstance(error, Changed):  # one task then scans all of it, and copes with changes
             self._submit(_Task(file), scan_file, job, False)
+        elif isinstance(error, OSError) and file.examinations == 1:  # it has changed or rotted
+            if isinstance(job, ExamineJob):
+                file.job, file.started = ScanJob(job.path, job.size, job.row, fresh=True), now()
+            file.examinations += 1
+            self._submit(_Task(file), scan_file, file.job, False)
         elif isinstance(error, OSError | HelperDied):
             known = isinstance(job, CheckJob) or bool(stitcher and stitcher.result.records)
             self._finish(file, Failure(job.path, job.size, "unreadable", cause_of(error), known))
@@ -252,6 +271,12 @@ class Schedule:
 
     def _finish(self, file: _File, result: Result) -> None:
         file.stitcher = None
+        if isinstance(result, Row) and needs_examining(result):
+            file.examinations += 1
+            self._submit(_Task(file), examine, result, self._blocks(result))
+            return
+        if isinstance(result, Row) and isinstance(file.job, ScanJob):
+            result = with_memory(result, file.job, self._store)
         self._count(file, file.job.size)
         self._results[result.path] = result
         if not isinstance(result, Failure):

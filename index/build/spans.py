@@ -9,14 +9,14 @@ one scan from the start.
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tfrecordfs.index.classify.names import is_shard_name
-from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.records.scanner import Scanner
 from tfrecordfs.index.records.segments import Reason, Segment, Skip
 from tfrecordfs.index.sources.attributes import Signature
 from tfrecordfs.index.sources.file import SECTOR, RetryingReader, SourceFile
 from tfrecordfs.index.storage.map_blocks import Emit, MapTotals, pack_all
 from tfrecordfs.index.storage.rows import Checkpoint, Row
+
+from .no_records import without_records
 
 SPAN = 64 << 20  # map blocks always break here, so they are the same however work was shared
 
@@ -91,15 +91,8 @@ def extended(checkpoint: Checkpoint, span: Span) -> Checkpoint | Row:
         row = Row(*checkpoint[:3], "shard", expected=expected, lost=lost, **totals._asdict())
     else:
         row = without_records(checkpoint, checkpoint.content)
+    row = row._replace(known_size=checkpoint.known_size, known_records=checkpoint.known_records)
     return row._replace(retry=retry and row.is_shard, verified=checkpoint.verified)
-
-
-def without_records(file: Checkpoint, content: str, encoding: Encoding = "none") -> Row:
-    """The row of a file that has no valid record. Its name says whether it should have had any."""
-    row = Row(file.path, file.size, file.mtime, "other", content, encoding)
-    if is_shard_name(file.path) and content != "apple_double":
-        return row._replace(kind="unusable", lost=file.size)
-    return row
 
 
 def scan_span(emit: Emit, location: str, begun: Checkpoint, start: int, guess: bool) -> Span:

@@ -16,6 +16,8 @@ class Diagnosis(NamedTuple):
     magic: bytes = b""  # a regular expression for the start of the file
     container: bool = False  # records inside it are not its own, whatever it is named
     foreign: bool = False  # not worth searching for records, unless it is named like a shard
+    dataset: bool = False  # another format of training data, whose shards are named like ours
+    failed_copy: bool = False  # what a copy or a download leaves in place of a shard
 
 
 def _packed(name: str, command: str, magic: bytes = b"") -> Diagnosis:
@@ -27,6 +29,14 @@ def _foreign(name: str, magic: bytes, advice: str = "") -> Diagnosis:
     return Diagnosis(name, advice or _STRAY, magic, foreign=True)
 
 
+def _dataset(name: str, magic: bytes) -> Diagnosis:
+    return Diagnosis(name, "it is passed through for its own reader", magic, dataset=True)
+
+
+def _failed(name: str, advice: str, magic: bytes = b"") -> Diagnosis:
+    return Diagnosis(name, advice, magic, failed_copy=True)
+
+
 _STRAY = "it is not training data; keep it out of the reader's glob"
 _AGAIN = "the download failed; check the address and your credentials, and fetch it again"
 _COPY = "copy or write it again"
@@ -34,17 +44,17 @@ _COPY = "copy or write it again"
 # The keys are public: they are the `content` field of the JSON report. `diagnose` tries the magic
 # patterns in this order.
 DIAGNOSES = {
-    "lfs_pointer": Diagnosis(
+    "lfs_pointer": _failed(
         "a Git LFS pointer",
         "run `git lfs install && git lfs pull` in the repository to fetch the data",
         rb"version https://(git-lfs|hawser)\.github\.com/spec/",
     ),
-    "html": Diagnosis(
+    "html": _failed(
         "an HTML page, probably an error or login page",
         _AGAIN,
         rb"(?i)\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*){0,3}<(!doctype\s+html|html|head|body)",
     ),
-    "xml_error": Diagnosis("an XML error page", _AGAIN, rb"\s*(<\?xml[^>]*>\s*)?<Error[\s>]"),
+    "xml_error": _failed("an XML error page", _AGAIN, rb"\s*(<\?xml[^>]*>\s*)?<Error[\s>]"),
     "xml": Diagnosis("an XML document", _STRAY, rb"\s*<\?xml"),
     "zip": _packed("a zip archive", "`unzip`", rb"PK(\x03\x04|\x05\x06)"),
     "tar": _packed("a tar archive", "`tar -xf`", rb"[^\0].{256}ustar(\x0000|  \x00)"),
@@ -65,23 +75,50 @@ DIAGNOSES = {
     "ds_store": _foreign("macOS folder metadata", rb"\0\0\0\x01Bud1", "you can delete it"),
     "apple_double": _foreign("macOS file metadata", rb"\0\x05\x16\x07\0\x02", "you can delete it"),
     "hadoop_crc": _foreign("a Hadoop checksum file", rb"crc\0"),
-    "parquet": _foreign("a Parquet file", rb"PAR1"),
+    "parquet": _dataset("a Parquet file", rb"PAR1"),
+    "riegeli": _dataset("an ArrayRecord or Riegeli file", rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"),
     "hdf5": _foreign("an HDF5 file", rb"\x89HDF\r\n"),
     "image": _foreign("an image", rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a"),
     "json": Diagnosis("JSON", _STRAY, rb'\s*(\{\s*["}]|\[\s*[]["{0-9-])'),
     "offset_index": Diagnosis("an index of record offsets", _STRAY),
     "text": Diagnosis("text", _STRAY),
-    "empty": Diagnosis("an empty file", f"if it should have records, {_COPY}"),
-    "zeros": Diagnosis("nothing but zeros", f"space was set aside but never filled; {_COPY}"),
+    "empty": _failed("an empty file", f"if it should have records, {_COPY}"),
+    "zeros": _failed("nothing but zeros", f"space was set aside but never filled; {_COPY}"),
     "partial_download": Diagnosis("a partial download", "finish the download, or delete it"),
-    "cut_short": Diagnosis("cut short inside its first record", f"it is a partial copy; {_COPY}"),
-    "damaged": Diagnosis("a shard whose every record is damaged", _COPY),
+    "cut_short": _failed("cut short inside its first record", f"it is a partial copy; {_COPY}"),
+    "damaged": _failed("a shard whose every record is damaged", _COPY),
+    "leftover": Diagnosis("unfinished output", "delete it once its writer has stopped"),
+    # The near misses. `near_misses`, `parts` and the report find these.
+    "wrong_crcs": Diagnosis(
+        "records whose CRCs are wrong or absent, by a fault of their writer",
+        "write them again with tf.io.TFRecordWriter, or correct the writer's masked CRC-32C",
+    ),
+    "bare_example": Diagnosis(
+        "one Example with no framing", "write it with tf.io.TFRecordWriter, not with file.write"
+    ),
+    "text_mode": Diagnosis(
+        "a shard that was copied or decoded as text",
+        "fetch it again as binary; in Git, mark it `-text` in .gitattributes",
+    ),
+    "split_part": Diagnosis(
+        "it looks like one of the parts of a file that was split",
+        "join the parts in order with `cat`, and move them out of the source",
+    ),
+    "other_message": Diagnosis(
+        "its records are intact, but are of another message type than Example",
+        "leave out the content checks, which are for Examples",
+    ),
     "compressed": Diagnosis("compressed data with no records in it", "look at it with `zcat`"),
     "special": Diagnosis("a FIFO, socket or device", "pipe it through `tfrecordfs cat -`"),
     "unknown": Diagnosis("data in an unknown format", "look at it with `file`"),
 }
 
 _BYTE_ORDER_MARKS = {b"\xef\xbb\xbf": "utf-8-sig", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+
+
+def diagnosis_of(key: str) -> Diagnosis:
+    """A later release may have stored a key that this one does not know."""
+    return DIAGNOSES.get(key, DIAGNOSES["unknown"])
 
 
 def diagnose(head: bytes, path: str = "") -> str:

@@ -1,32 +1,67 @@
 """What a file's name suggests. Content decides what a file is; names only explain."""
 
 import re
-from collections.abc import Collection
-from itertools import compress, repeat
+from collections.abc import Iterable
 
 _COMPRESSED = r"(?:\.(?:gz|gzip|z|zz|zlib|deflate|snappy|sz|zst|zstd|bz2|xz|lz4))?"
-_SHARD = re.compile(rf"(?:\.(?:tfrecords?|tfrec|record)|-\d+-of-\d+){_COMPRESSED}\Z", re.I)
+_EXTENSION = r"\.(?:tfrecords?|tfrec|record)"
+_SHARD = re.compile(rf"(?:{_EXTENSION}|-\d+-of-\d+){_COMPRESSED}\Z", re.I)
+_SAYS_TFRECORD = re.compile(rf"{_EXTENSION}[^/]*\Z", re.I)
+_SERIES = re.compile(r"-\d+-of-\d+\Z")
 _CHECKPOINT = re.compile(r"\.data-\d{5}-of-\d{5}\Z")
-_DOWNLOAD_SUFFIXES = (".part", ".partial", ".crdownload", ".download", ".gstmp", ".incomplete")
+_OTHER_FORMAT = re.compile(r"\.(?:array_record|parquet|riegeli)-\d+-of-\d+\Z")
+_COMPANION = re.compile(
+    r"(?:\A|/)(?:_SUCCESS|(?:dataset_info|features|metadata)\.json|snapshot\.metadata"
+    r"|dataset_spec\.pb|[^/]*(?:\.pbtxt|label[^/]*\.(?:txt|json)))\Z",
+    re.I,
+)
 
+DOWNLOAD_ENDINGS = "part|partial|filepart|crdownload|download|gstmp|gztmp|incomplete|_COPYING_"
 OFFSET_INDEX_SUFFIXES = (".idx", ".index", ".tfindex")
+# The files of `Dataset.save` and `snapshot`, which have a record for each tensor of an element.
+SAVED_SHARD = re.compile(r"(?:\.snapshot(?<=\d{8}\.snapshot)|chunk_\d+_\d+_\d+)(?=\0|\Z)")
+
+_PARTIAL = re.compile(rf"\.(?:{DOWNLOAD_ENDINGS})\Z")
 
 
 def is_shard_name(path: str) -> bool:
     # The weights in a TensorFlow checkpoint are named like a series, and hold no records.
-    return bool(_SHARD.search(path)) and not _CHECKPOINT.search(path)
+    return bool(_SHARD.search(path)) and not (_CHECKPOINT.search(path) or names_other_format(path))
+
+
+def says_tfrecord(path: str) -> bool:
+    """Whether the name gives the format, and not only a place in a series."""
+    return bool(_SAYS_TFRECORD.search(path))
+
+
+def names_other_format(path: str) -> bool:
+    """Whether it is named as TFDS names the shards of its other formats."""
+    return bool(_OTHER_FORMAT.search(path))
+
+
+def is_in_series(path: str) -> bool:
+    return bool(_SERIES.search(path))
 
 
 def is_partial_download(path: str) -> bool:
-    return path.endswith(_DOWNLOAD_SUFFIXES)
+    return bool(_PARTIAL.search(path))
 
 
-def finished_name(path: str) -> str:
-    """What a partial download will be called."""
-    return path.rpartition(".")[0]
+def is_companion(path: str) -> bool:
+    """Whether it belongs beside shards: a label map, a dataset's metadata or a writer's marker."""
+    return bool(_COMPANION.search(path))
 
 
-def download_copies(paths: Collection[str]) -> set[str]:
-    """The partial downloads whose finished files are there too."""
-    partial = compress(paths, map(str.endswith, paths, repeat(_DOWNLOAD_SUFFIXES)))
-    return {path for path in partial if finished_name(path) in paths}
+def is_saved_shard(path: str) -> bool:
+    """Whether a record's meaning depends on its position in the file."""
+    return bool(SAVED_SHARD.search(path))
+
+
+def containing(pattern: re.Pattern[str], paths: Iterable[str]) -> set[str]:
+    """The paths in which a match starts.
+
+    They are searched as one text with NULs between them, which is many times faster than singly.
+    """
+    text = "\0" + "\0".join(paths) + "\0"
+    places = (match.start() for match in pattern.finditer(text))
+    return {text[text.rfind("\0", 0, at) + 1 : text.find("\0", at)] for at in places}

@@ -13,6 +13,8 @@ from .names import is_partial_download
 _MOST_MISSING = 1000  # of one series
 _SERIES = re.compile(r"(.*-)([0-9]{1,9})(-of-([0-9]{1,9})(?![0-9]).*)", re.I | re.S)
 _DIGITS = re.compile(r"[0-9]+")
+_HEXADECIMAL = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4})*", re.I)
+_PURPOSE = re.compile(r"train|test|eval|val|dev|holdout|tune")
 _ZERO_DIGITS = str.maketrans("123456789", "0" * 9)
 
 
@@ -20,6 +22,16 @@ def set_of(path: str) -> str:
     """The set that a shard belongs to: its path, with # for each number in its name."""
     cut = path.rfind("/") + 1
     return path[:cut] + _DIGITS.sub("#", path[cut:])
+
+
+def kin_of(path: str) -> tuple[str, int, frozenset[str]]:
+    """The same for shards that a job would read together, though they differ by letters or a UUID.
+
+    Such names are equally long. Words like `train` and `test` tell the sets of a folder apart.
+    """
+    folder, name = split(path)
+    shape = _DIGITS.sub("#", _HEXADECIMAL.sub("#", name))
+    return folder, len(shape), frozenset(_PURPOSE.findall(name.lower()))
 
 
 def group_into_sets(paths: Sequence[str], apart: set[str]) -> dict[tuple[str, str], list[slice]]:
@@ -49,18 +61,25 @@ def _runs(paths: Sequence[str]) -> Iterator[list[str]]:
         yield from (list(run) for _, run in groupby(islice(rest, len(list(alike))), folder))
 
 
-def missing_from_series(members: list[str]) -> Iterator[str]:
-    """The paths that names such as `-00003-of-00010` promise, given one set's paths in order."""
+def missing_from_series(members: list[str]) -> tuple[list[str], int]:
+    """The paths that names such as `-00003-of-00010` promise, given one set's paths in order.
+
+    A name may promise any number, so past a limit they are only counted. That count comes second.
+    """
+    missing: list[str] = []
+    more = 0
     first, last = _place_in_series(members[0]), _place_in_series(members[-1])
     if not first or (last and first[::2] == last[::2] and len(members) == int(first[3])):
-        return
+        return missing, more
     series: dict[tuple[str, int, str, int], set[int]] = defaultdict(set)
     for place in filter(None, map(_place_in_series, members)):
         series[place[0], len(place[1]), place[2], int(place[3])].add(int(place[1]))
     for (stem, width, ending, total), present in series.items():
         low = 1 if total in present and 0 not in present else 0
         absent = (number for number in range(low, low + total) if number not in present)
-        yield from (f"{stem}{number:0{width}}{ending}" for number in islice(absent, _MOST_MISSING))
+        missing += (f"{stem}{number:0{width}}{ending}" for number in islice(absent, _MOST_MISSING))
+        more += max(0, total - len(present) - _MOST_MISSING)
+    return missing, more
 
 
 def _place_in_series(path: str) -> tuple[str, ...] | None:

@@ -4,18 +4,22 @@
 the command or the daemon.
 """
 
-import errno
 import json
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
-from itertools import groupby
 from typing import NamedTuple
 
 from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.records.inflate import Inflated
-from tfrecordfs.index.records.loops import crc32c
-from tfrecordfs.index.records.segments import Segment, Skip
-from tfrecordfs.index.records.window import ByteSource, read
+from tfrecordfs.index.records.segments import (
+    Reason,
+    Segment,
+    Skip,
+    drop_records,
+    load,
+    whole_records,
+)
+from tfrecordfs.index.records.window import ByteSource
 from tfrecordfs.index.sources.file import RetryingReader, SourceFile
 from tfrecordfs.index.storage import map_blocks
 from tfrecordfs.index.storage.map_blocks import Emit
@@ -67,47 +71,29 @@ class _Filter:
     def run(self, emit: Emit, blocks: list[bytes]) -> CheckResult:
         row = self._row
         totals = map_blocks.pack_all(self._items(emit, blocks), emit)
-        share = (row.kept - totals.kept) / max(row.kept, 1)
-        lost = row.lost + round((row.size - row.lost) * share)
+        lost = row.lost_if_keeping(totals.kept)
         keys = "" if totals.records else self._checker.keys_seen()
         return CheckResult(row.path, basis_of(row), **totals._asdict(), lost=lost, keys_seen=keys)
 
     def _items(self, emit: Emit, blocks: list[bytes]) -> Iterator[Segment | Skip]:
-        whole: list[Segment] = []  # one segment, or all those of one large record
+        for whole in whole_records(self._found(emit, blocks)):
+            yield from [whole] if isinstance(whole, Skip) else self._filter(whole)
+
+    def _found(self, emit: Emit, blocks: list[bytes]) -> Iterator[Segment | Skip]:
         for data in blocks:
             yield from map_blocks.skips(data)
             for segment in map_blocks.segments(data):
-                if segment.tags and whole:
-                    yield from self._filter(whole)
-                    whole = []
-                whole.append(segment)
+                yield segment
                 emit(segment.size * self._row.size // self._row.kept)
-        if whole:
-            yield from self._filter(whole)
 
     def _filter(self, whole: list[Segment]) -> Iterator[Segment | Skip]:
-        first = whole[0]
-        data = memoryview(read(self._source, first.offset, sum(each.size for each in whole)))
-
-        def cut(start: int, stop: int) -> memoryview:
-            return data[start - first.offset : stop - first.offset]
-
-        if any(crc32c(cut(offset, offset + size)) != crc for offset, size, crc, _, _ in whole):
-            raise OSError(errno.EIO, "it no longer matches the index")
-        records = list(first.records())
-        payloads = [bytes(cut(at + HEADER, at + size - FOOTER)) for at, size, _ in records]
+        data, start, records = load(self._source, whole), whole[0].offset, list(whole[0].records())
+        payloads = [bytes(data[at - start :][HEADER : size - FOOTER]) for at, size, _ in records]
         faults = self._checker.faults(payloads)
         number, self._number = self._number, self._number + len(records)
-        if not faults:
-            yield from whole
-            return
         decompressed = self._row.encoding != "none"
         for at, (reason, detail, filename) in sorted(faults.items()):
             yield Skip(*records[at][:2], reason, decompressed, number + at, detail, filename)
-        for dropped, group in groupby(range(len(records)), faults.__contains__):
-            if not dropped:
-                run = list(group)
-                low, high = run[0], run[-1] + 1
-                start, stop = records[low][0], sum(records[high - 1][:2])
-                lengths, tags = first.lengths[4 * low : 4 * high], first.tags[low:high]
-                yield Segment(start, stop - start, crc32c(cut(start, stop)), lengths, tags)
+        dropped = [at in faults for at in range(len(records))]
+        rest = drop_records(whole, dropped, Reason.BAD_EXAMPLE, lambda _: data)
+        yield from (item for item in rest if isinstance(item, Segment))

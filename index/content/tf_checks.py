@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from tfrecordfs.index.base.text import shorten
 from tfrecordfs.index.records.segments import Reason
 
 os.environ.update(CUDA_VISIBLE_DEVICES="-1", NO_GCE_CHECK="true")
@@ -34,7 +35,7 @@ class Checker:
         self._keys: set[str] = set()
 
     def keys_seen(self) -> str:
-        return ", ".join(sorted(self._keys))
+        return ", ".join(shorten(key, 100) for key in sorted(self._keys))
 
     def faults(self, payloads: list[bytes]) -> dict[int, Fault]:
         """What is wrong with which payloads, by position."""

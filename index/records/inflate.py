@@ -26,6 +26,8 @@ _WBITS = {"gzip": 31, "zlib": 15}
 _GZIP_MEMBER = re.compile(rb"\x1f\x8b\x08[\x00-\x1f]")
 _SPREAD_CHECKPOINTS = 32
 _MOST_SKIPS = 10_000
+_PADDING = 8
+_FIRST_BYTES = 32
 
 
 class StreamDamaged(Exception):
@@ -61,10 +63,16 @@ class _Cursor:
         self._raw = raw
         self._encoding = encoding
         self._careful = careful
+        # zlib has no magic number to search for. But a download that began again has the file's
+        # own first bytes once more.
+        first_bytes = re.escape(bytes(read(raw, 0, _FIRST_BYTES)).ljust(_FIRST_BYTES))
+        self._member_start = _GZIP_MEMBER if encoding == "gzip" else re.compile(first_bytes)
         self.block = 0
         self.members = 0
         self.skips: tuple[Skip, ...] = ()
         self.ended = False
+        self.is_ruined = False
+        self.breaks: tuple[int, ...] = ()
         self._begin(0)
         if encoding_of(read(raw, 0, 4)) != encoding:
             stock = GZIP_HEADER if encoding == "gzip" else ZLIB_HEADER
@@ -80,8 +88,11 @@ class _Cursor:
     def next_block(self) -> bytes:
         parts, room = [], _BLOCK
         while room and not self.ended:
+            faults = len(self.skips)
             parts.append(self._step(room))
             room -= len(parts[-1])
+            if len(self.skips) > faults:
+                self.breaks += ((self.block + 1) * _BLOCK - room,)
         self.block += 1
         return b"".join(parts)
 
@@ -134,7 +145,10 @@ class _Cursor:
             reason = Reason.BAD_TRAILER
         else:
             reason = Reason.BAD_DEFLATE
+        # Zeros where the rest of a file should be are valid deflate data, and so give no failure.
+        is_padded = not any(read(self._raw, max(0, self.offset - _PADDING), _PADDING))
         self._move_on(reason, max(self._member + 1, self.offset - LOOK_BACK))
+        self.is_ruined |= failure is not None or is_padded or not self.ended
 
     def _move_on(self, reason: Reason, search_from: int) -> None:
         if not self._careful:
@@ -154,18 +168,18 @@ class _Cursor:
             self.skips += (Skip(offset, length, reason),)
 
     def _next_member(self, at: int) -> tuple[int, bool]:
-        """Where the next gzip member starts, and True; or the end of the file, and False."""
+        """Where the next member starts, and True; or the end of the file, and False."""
         while True:
-            data = read(self._raw, at, _FEED + 3)
-            for match in _GZIP_MEMBER.finditer(data) if self._encoding == "gzip" else ():
+            data = read(self._raw, at, _FEED + _FIRST_BYTES)
+            for match in self._member_start.finditer(data):
                 if self._starts_member(at + match.start()):
                     return at + match.start(), True
-            if len(data) < _FEED + 3:
+            if len(data) < _FEED + _FIRST_BYTES:
                 return at + len(data), False
             at += _FEED
 
     def _starts_member(self, at: int) -> bool:
-        trial = self._engine.decompressobj(_WBITS["gzip"])
+        trial = self._engine.decompressobj(_WBITS[self._encoding])
         try:
             output = trial.decompress(read(self._raw, at, 4096), 256)
         except self._engine.error:
@@ -199,6 +213,16 @@ class Inflated:
         self._block(1 << 62)
         assert self._last
         return self._last.members, self._last.skips
+
+    @property
+    def is_ruined(self) -> bool:
+        """Whether some of the bytes so far may have been made up from damaged deflate data."""
+        return (self._last or self._cursor).is_ruined
+
+    @property
+    def breaks(self) -> tuple[int, ...]:
+        """The offsets so far, after inflating, at which a member ended in a fault."""
+        return (self._last or self._cursor).breaks
 
     @property
     def raw_offset(self) -> int:

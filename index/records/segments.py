@@ -1,14 +1,16 @@
 """What a scan finds: segments of valid records, and the ranges skipped between them."""
 
+import errno
 import sys
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
+from itertools import groupby
 from typing import NamedTuple
 
 from .framing import OVERHEAD, Bytes
 from .loops import crc32c
-from .window import WINDOW
+from .window import WINDOW, ByteSource, read
 
 SEGMENT = WINDOW
 
@@ -30,9 +32,16 @@ class Reason(str, Enum):
     BAD_TRAILER = "bad_trailer"
     UNCLOSED_STREAM = "unclosed_stream"
     TRAILING_DATA = "trailing_data"
+    COPY = "copy"
+    BROKEN_ELEMENT = "broken_element"
     BAD_EXAMPLE = "bad_example"
     MISSING_FEATURE = "missing_feature"
     BAD_IMAGE = "bad_image"
+
+
+CONTENT_REASONS = {Reason.BAD_EXAMPLE, Reason.MISSING_FEATURE, Reason.BAD_IMAGE}
+CUT_REASONS = {Reason.TRUNCATED, Reason.UNCLOSED_STREAM}
+_LONGEST_WRAPPER = 10  # a stock gzip header
 
 
 class Skip(NamedTuple):
@@ -45,6 +54,12 @@ class Skip(NamedTuple):
     record: int | None = None  # for a failed content check: the number among the valid records
     detail: str = ""
     filename: str = ""  # the record's file-name feature
+
+    @property
+    def is_only_wrapping(self) -> bool:
+        """Whether it is just the header or the trailer of a compressed stream, with no records."""
+        is_wrapper = self.reason in (Reason.BAD_STREAM_HEADER, Reason.BAD_TRAILER)
+        return is_wrapper and self.length <= _LONGEST_WRAPPER
 
 
 class Extent(NamedTuple):
@@ -77,6 +92,68 @@ class Segment(NamedTuple):
         for length, tag in zip(u32s(self.lengths), self.tags, strict=True):
             yield offset, length + OVERHEAD, tag
             offset += length + OVERHEAD
+
+
+def whole_records(items: Iterable[Segment | Skip]) -> Iterator[list[Segment] | Skip]:
+    """Groups the segments of each large record. Any other segment is a group by itself."""
+    whole: list[Segment] = []
+    left = 0  # bytes of the group that are still to come
+    for item in items:
+        if isinstance(item, Skip):
+            yield item
+            continue
+        if not whole:
+            left = u32s(item.lengths)[0] + OVERHEAD if len(item.tags) == 1 else item.size
+        whole.append(item)
+        if (left := left - item.size) <= 0:
+            yield whole
+            whole = []
+
+
+def load(source: ByteSource, whole: list[Segment]) -> memoryview:
+    """The bytes of a group from `whole_records`. Raises OSError unless they are as scanned."""
+    start = whole[0].offset
+    data = memoryview(read(source, start, sum(segment.size for segment in whole)))
+    if any(crc32c(data[at - start :][:size]) != crc for at, size, crc, _, _ in whole):
+        raise OSError(errno.EIO, "it no longer matches the index")
+    return data
+
+
+def drop_records(
+    whole: list[Segment],
+    dropped: Sequence[bool],
+    reason: Reason,
+    fetch: Callable[[list[Segment]], Bytes],
+) -> Iterator[Segment | Skip]:
+    """A group with skips in place of some records. Its bytes are fetched only if it is split."""
+    first = whole[0]
+    if not any(dropped):
+        yield from whole
+        return
+    if all(dropped):
+        yield Skip(first.offset, sum(segment.size for segment in whole), reason)
+        return
+    data, records = fetch(whole), list(first.records())
+    for is_dropped, numbers in groupby(range(len(records)), dropped.__getitem__):
+        run = list(numbers)
+        low, high = run[0], run[-1] + 1
+        start, stop = records[low][0], sum(records[high - 1][:2])
+        if is_dropped:
+            yield Skip(start, stop - start, reason)
+        else:
+            crc = crc32c(data[start - first.offset : stop - first.offset])
+            lengths, tags = first.lengths[4 * low : 4 * high], first.tags[low:high]
+            yield Segment(start, stop - start, crc, lengths, tags)
+
+
+def join_skips(items: Iterable[Segment | Skip], reason: Reason) -> Iterator[Segment | Skip]:
+    """Makes one skip of neighbours that have this reason."""
+    for joins, group in groupby(items, lambda item: getattr(item, "reason", None) == reason):
+        if joins:
+            ranges = [item[:2] for item in group]
+            yield Skip(ranges[0][0], sum(length for _, length in ranges), reason)
+        else:
+            yield from group
 
 
 def u32s(packed: bytes | bytearray) -> "array[int]":

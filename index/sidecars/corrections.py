@@ -1,12 +1,13 @@
 """Finds the sidecars that are wrong about the view. The report and the view share the result."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from tfrecordfs.index.base.paths import split
+from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.catalog import Catalog
+from tfrecordfs.index.records.scanner import END
 from tfrecordfs.index.records.window import read
 from tfrecordfs.index.sources.attributes import Signature
 from tfrecordfs.index.sources.file import SourceFile
@@ -14,16 +15,21 @@ from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage import map_blocks
 from tfrecordfs.index.storage.map_blocks import BlockReader
 from tfrecordfs.index.storage.rows import Row, block_names
+from tfrecordfs.index.storage.segment_map import SegmentMap
 
-from . import pairing, tfds
+from . import pairing, saved, tfds
 
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 50, 16 << 10
 
 
 class Corrections(NamedTuple):
     missing: list[str]  # shards that TFDS lists, and that are not to be had
+    stated: dict[str, int]  # how many records metadata gives the shards that may have lost some
     tfds: dict[str, bytes]  # each dataset_info.json with wrong counts, put right
-    indexes: list[tuple[Row, Row]]  # each offset index that no longer fits, with its shard
+    saved: dict[str, bytes]  # the same for the metadata of saved datasets
+    # Each offset index that is served anew, with its shard, and the offset up to which it lists.
+    indexes: list[tuple[Row, Row, int]]
+    unfit_indexes: list[str]  # those that are not right about their shards even in the source
 
 
 class Corrector:
@@ -34,26 +40,65 @@ class Corrector:
         self._read_block = read_block
         self._heads: dict[str, tuple[Signature, bytes]] = {}  # by path
         self._first_sizes: dict[str, list[int]] = {}  # by the names of a shard's map blocks
+        self._record_starts: dict[tuple[str, int], bool] = {}  # by those, and an offset
 
     def find(self, catalog: Catalog) -> Corrections:
-        found = Corrections([], {}, list(self._outdated_indexes(catalog)))
-        paths = [*(row.path for row in catalog.non_shards), *catalog.failures]
-        for path in sorted(filter(tfds.is_info, paths)):
-            content = self._head(catalog, path, tfds.LARGEST)
-            missing, corrected = tfds.audit(path, content, catalog.rows)
-            found.missing.extend(missing)
-            if corrected and path in catalog.rows:  # else it is not served at all
-                found.tfds[path] = corrected
+        found = Corrections([], {}, {}, {}, [], [])
+        self._add_indexes(catalog, found)
+        paths = sorted([*(row.path for row in catalog.non_shards), *catalog.failures])
+        for path in (path for path in paths if path not in catalog.leftovers):
+            if tfds.is_info(path):
+                content = self._head(catalog, path, tfds.LARGEST)
+                missing, corrected, stated = tfds.audit(path, content, catalog.rows)
+                found.missing.extend(missing)
+                found.stated.update(stated)
+                if corrected and path in catalog.rows:  # else it is not served at all
+                    found.tfds[path] = corrected
+            elif split(path)[1] == saved.METADATA and path in catalog.rows:
+                self._add_saved(catalog, path, found)
         return found
 
-    def _outdated_indexes(self, catalog: Catalog) -> Iterator[tuple[Row, Row]]:
-        """An index that lists only a part of an intact shard still fits it."""
-        indexes = [row for row in catalog.non_shards if row.content == "offset_index"]
+    def _add_saved(self, catalog: Catalog, path: str, found: Corrections) -> None:
+        metadata = saved.parse(content := self._head(catalog, path, saved.LARGEST))
+        children, run = catalog.listing.children, join(split(path)[0], metadata.run)
+        folders = [join(run, name) for name in children.get(run, ())]
+        paths = (join(folder, name) for folder in folders for name in children.get(folder, ()))
+        shards = [row for row in map(catalog.rows.get, paths) if row and row.is_shard]
+        if shards and metadata.width:
+            elements = sum(row.records for row in shards) // metadata.width
+            if elements < metadata.elements:
+                found.saved[path] = saved.with_count(content, elements)
+                found.stated.update(saved.stated_counts(metadata, shards))
+
+    def _add_indexes(self, catalog: Catalog, found: Corrections) -> None:
+        indexes = [row for row in catalog.non_shards if pairing.is_index(row)]
         for index, shard in pairing.pair(indexes, catalog.rows.every()) if indexes else ():
-            if shard.skips or index.listed_bytes > shard.kept:
-                beside = split(index.path)[0] == split(shard.path)[0]
-                if beside or not shard.records or self._describes(catalog, index, shard):
-                    yield index, shard
+            listed = index.listed_records, index.listed_bytes
+            if not shard.skips and listed == (shard.records, shard.kept):
+                continue
+            is_a_part = self._stops_at_a_record(index, shard)
+            if is_a_part and not shard.skips:
+                continue
+            beside = split(index.path)[0] == split(shard.path)[0]
+            can_tell = shard.records and index.size and not beside
+            is_its_own = not can_tell or self._describes(catalog, index, shard)
+            if is_its_own:
+                found.indexes.append((index, shard, index.listed_bytes if is_a_part else END))
+            stops_early = not is_a_part and index.listed_records < shard.records
+            if shard.records and (stops_early or not shard.skips or not is_its_own):
+                found.unfit_indexes.append(index.path)
+
+    def _stops_at_a_record(self, index: Row, shard: Row) -> bool:
+        """Then it was meant to list only a part. A tool that met damage stops at the damage."""
+        end = index.listed_bytes
+        if not 0 < index.listed_records < shard.records:
+            return False
+        if (key := (shard.map_blocks, end)) not in self._record_starts:
+            segments = SegmentMap(shard, self._read_block)
+            number = bisect_right(segments.offsets, end) - 1
+            records = segments.segment(number).records() if number >= 0 else ()
+            self._record_starts[key] = any(at == end for at, _, _ in records)
+        return self._record_starts[key]
 
     def _describes(self, catalog: Catalog, index: Row, shard: Row) -> bool:
         if shard.map_blocks not in self._first_sizes:

@@ -9,7 +9,14 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from tfrecordfs.index.base.paths import split
+from tfrecordfs.index.classify.names import OFFSET_INDEX_SUFFIXES
 from tfrecordfs.index.storage.rows import Row
+
+
+def is_index(row: Row) -> bool:
+    """An empty one is what a tool leaves when it fails at the first record."""
+    is_empty_one = row.content == "empty" and row.path.lower().endswith(OFFSET_INDEX_SUFFIXES)
+    return row.content == "offset_index" or is_empty_one
 
 
 def pair(indexes: list[Row], rows: Iterable[Row]) -> Iterator[tuple[Row, Row]]:

@@ -1,7 +1,7 @@
 """The values that the index stores about a file, and their encoding.
 
 Each is stored as a JSON object without the fields that have their defaults. A reader fills in the
-defaults and ignores the keys that it does not know. So a new field, added last and with a default,
+defaults and ignores the keys that it does not know. So a new field that has a default
 needs no new format; docs/architecture.md has the steps. A field's type is str, int or bool, and its
 name is its key, so it must never be renamed.
 """
@@ -26,14 +26,15 @@ class Row(NamedTuple):
     """What a finished scan found in one version of a file.
 
     A "shard" holds a valid record. An "unusable" file is named like a shard and holds none, so it
-    is served as an empty shard. Any "other" file is passed through.
+    is served as an empty shard. Any "other" file is passed through, and has `lost` bytes only if it
+    starts with a valid header.
     """
 
     path: str
     size: int
     mtime: int
     kind: Literal["shard", "unusable", "other"]
-    content: str = ""  # for a file that is no shard: what it is, as a key of `DIAGNOSES`
+    content: str = ""  # what is wrong with it as a whole, or what it is, as a key of `DIAGNOSES`
     encoding: Encoding = "none"
     expected: Encoding = "none"  # for plain records found in a ruined stream: the stream's encoding
     map_blocks: str = ""  # their names, run together
@@ -47,6 +48,16 @@ class Row(NamedTuple):
     listed_bytes: int = 0  # offset indexes: where the last of those records ends
     retry: bool = False  # parts could not be read, so the next run tries again
     verified: int = 0  # when the scan began, in milliseconds of Unix time
+    # From here on, fields say what is known about a file, and do not change what is served.
+    examined: bool = False  # whether the next six have been worked out; see `build.examine`
+    lost_records: int = 0
+    exact: bool = False  # whether that is a count, and not an estimate
+    absent: int = 0  # bytes that the file itself shows to be missing from it
+    repeated: int = 0  # those of the `lost` bytes that a download fetched twice
+    headless: bool = False  # plain shards: it does not start with a valid record
+    inner: str = ""  # compressed files with no records: what is inside, as a key of `DIAGNOSES`
+    known_size: int = 0  # if the shard has shrunk: the size that it had; see `build.memory`
+    known_records: int = 0  # and its `written_records` then
 
     @property
     def is_shard(self) -> bool:
@@ -63,9 +74,21 @@ class Row(NamedTuple):
         """Whether the file can be served as it is: nothing skipped, and at most one member."""
         return self.kind == "shard" and not self.skips and self.members == (self.encoding != "none")
 
+    @property
+    def written_records(self) -> int:
+        """How many records it would have with no damage, or 0 if there is no telling."""
+        return self.records + self.lost_records if self.exact or not self.skips else 0
+
+    def lost_if_keeping(self, kept: int) -> int:
+        """What `lost` becomes when valid records are dropped, so that only `kept` bytes remain."""
+        return self.lost + round((self.size - self.lost) * (self.kept - kept) / max(self.kept, 1))
+
     def same_content(self, other: "Row") -> bool:
-        """Whether the two differ only in when they were made."""
-        return self == other or self._replace(verified=other.verified) == other
+        """Whether the two are served alike."""
+        return self[:_SERVED] == other[:_SERVED]
+
+
+_SERVED = Row._fields.index("verified")
 
 
 class Checkpoint(NamedTuple):
@@ -83,6 +106,8 @@ class Checkpoint(NamedTuple):
     skips: int = 0
     retry: bool = False
     verified: int = 0
+    known_size: int = 0
+    known_records: int = 0
 
 
 class CheckResult(NamedTuple):

@@ -95,6 +95,21 @@ def examples(count, size=(40, 200), first=0):
     return [example(id=first + n, data=rng.randbytes(rng.randint(low, high))) for n in range(count)]
 
 
+def texts(count):
+    """Short Examples that compress well, so that deflate refers back to earlier ones."""
+    rng, words = random.Random(count), [b"the", b"a", b"cat", b"sat", b"on", b"mat", b"dog"]
+    return [example(id=n, text=b" ".join(rng.choices(words, k=40))) for n in range(count)]
+
+
+def is_subsequence(part, whole):
+    rest = iter(whole)
+    return all(item in rest for item in part)
+
+
+def overwrite(data, at, new):
+    return data[:at] + new[: len(data) - at] + data[at + len(new) :]
+
+
 def without(items, *numbers):
     return [item for number, item in enumerate(items) if number not in numbers]
 

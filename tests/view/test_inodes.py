@@ -41,7 +41,7 @@ class Kernel:
     def forget_name(self, folder, name):
         self.notices.append(("name", os.path.join(folder, name)))
 
-    def forget_content(self, node):
+    def forget_content(self, node, start=0, size=0):
         self.notices.append(("content", node))
 
 

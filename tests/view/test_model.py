@@ -1,15 +1,29 @@
 """The scanner and the view against a naive model, under seeded random damage."""
 
+import io
 import random
 import struct
 from contextlib import closing
 from itertools import pairwise
 
 import pytest
-from inprocess import indexed, scanned_alone, view_of
-from kit import compress, flip, frame, header, inflate, shard, write
+from inprocess import indexed, read, scanned_alone, view_of
+from kit import (
+    compress,
+    flip,
+    frame,
+    header,
+    inflate,
+    is_subsequence,
+    overwrite,
+    parse,
+    shard,
+    texts,
+    write,
+)
 
 from tfrecordfs.index.build import spans
+from tfrecordfs.index.build.pipe import Pipe
 
 pytestmark = pytest.mark.slow
 
@@ -79,6 +93,45 @@ def test_the_view_serves_what_the_model_finds(data, stored, served):
             assert files[name].records == len(expected)
             if expected:
                 assert len(plain) + sum(skip.length for skip in files[name].skipped) == len(raw)
+
+
+def damaged_after_compressing(rng, encoding):
+    """What was written, and a compressed file of it that was damaged afterwards."""
+    pool = rng.choice([texts(rng.randint(20, 600)), [b"%05d" % n for n in range(2000)]])
+    written = pool + rng.sample(pool, rng.choice([0, 5]))
+    cuts = [0, *sorted(rng.sample(range(len(written)), rng.choice([0, 0, 3]))), len(written)]
+    level = rng.choice([0, 1, 6, 9])
+    whole = b"".join(compress(shard(written[a:b]), encoding, level) for a, b in pairwise(cuts))
+    at, size = rng.randrange(len(whole)), rng.choice([8, 64, 512, 4096])
+    return written, rng.choice(
+        [
+            flip(whole, at, rng.randrange(8)),
+            overwrite(whole, at, bytes(size)),
+            overwrite(whole, at, b"\xff" * size),
+            overwrite(whole, at, rng.randbytes(size)),
+            overwrite(whole, at, bytes(len(whole))),
+            whole[:at] + whole[at + size :],
+            whole[:at],
+            whole[:at] + whole,
+        ]
+    )
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "zlib"])
+def test_damaged_compressed_bytes_give_a_subsequence_of_what_was_written(data, encoding):
+    rng = random.Random(encoding)
+    cases = {f"{n}.tfrecord": damaged_after_compressing(rng, encoding) for n in range(200)}
+    write(data, {name: content for name, (_, content) in cases.items()})
+    with view_of(data, encoding="none") as view:
+        files = view.reload().files
+        for name, (written, content) in cases.items():
+            assert is_subsequence(parse(read(view, name)), written), name
+            piped = b"".join(Pipe(io.BytesIO(content)).chunks(lambda _: None))
+            assert is_subsequence(parse(piped), written), name
+    assert sum(any(skip.reason == "copy" for skip in file.skipped) for file in files) > 20
+    for file in files:
+        lost = len(cases[file.path][0]) - file.records
+        assert file.uncounted_loss or file.lost_records == lost or not file.skipped, file
 
 
 @pytest.mark.parametrize("span", [64, 1000])

@@ -7,6 +7,7 @@ import pytest
 from inprocess import read, read_all, view_of
 from kit import MIB, examples, parse, raises_eio, rot, shard, start_of, without, write
 
+from tfrecordfs.index.records.protobuf import is_message
 from tfrecordfs.vfs.recovery import padding
 
 pytestmark = pytest.mark.usefixtures("pauses")
@@ -141,4 +142,4 @@ def test_padding_fills_every_gap_exactly():
     for gap in [*range(2, 300), *range(16_380, 16_400), 1 << 21, (1 << 21) + 8]:
         message = PAYLOADS[0] + padding.field_start(gap).ljust(gap, b"\0")
         assert len(message) == len(PAYLOADS[0]) + gap
-        assert padding.is_message(lambda at, size, m=message: m[at : at + size], 0, len(message))
+        assert is_message(lambda at, size, m=message: m[at : at + size], 0, len(message))

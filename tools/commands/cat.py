@@ -15,7 +15,8 @@ from tfrecordfs.index.build.pipe import Pipe
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES
 from tfrecordfs.index.classify.sets import set_of
 from tfrecordfs.index.dataset import LiveDataset
-from tfrecordfs.index.limits import Loss, is_uncounted, require_within
+from tfrecordfs.index.limits import how_many, require_within, starved
+from tfrecordfs.index.losses import Loss
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.records.segments import Skip
@@ -25,6 +26,7 @@ from tfrecordfs.tools.common import update
 from tfrecordfs.tools.output.render import describe
 from tfrecordfs.tools.settings import Settings
 from tfrecordfs.vfs.read import gzip_wrap
+from tfrecordfs.vfs.view.failures import ReadFailed
 from tfrecordfs.vfs.view.view import View
 
 log = logging.getLogger(__name__)
@@ -43,10 +45,11 @@ class _File:
             raise Error(name, self._file.diagnosis, "Check its permissions and its storage.")
         self.expected = self._file.kind != "other"
         self.encoding = self._found.catalog.rows[self._file.path].outward_encoding
-        self.records, self.lost = self._file.records, self._file.lost_bytes
-        self.uncounted = self._file.uncounted_loss
+        file, self.records = self._file, self._file.records
+        sizes = file.lost_bytes, file.absent_bytes, file.repeated_bytes
+        self.loss = Loss(name, file.lost_records, not file.uncounted_loss, *sizes)
         self.size = self._file.size if self.expected else 0
-        self.diagnosis = f"{self._file.diagnosis}; {self._file.advice}"
+        self.diagnosis = "; ".join(filter(None, (file.diagnosis, file.advice)))
         if self._file.kind != "shard":
             log.warning("%s is left out: %s.", quote(name), self.diagnosis)
         for skip in self._file.skipped if self._file.kind == "shard" else ():
@@ -56,8 +59,11 @@ class _File:
         if self.expected:
             options = self._options if as_mounted else self._options._replace(encoding="none")
             view = View(self._dataset, self._found, options)
-            with closing(view), closing(view.open(self._file.path)) as file:
-                yield from file.chunks()
+            try:
+                with closing(view), closing(view.open(self._file.path)) as file:
+                    yield from file.chunks()
+            except ReadFailed as error:
+                raise error.as_error(self._dataset.tree.root, "Run the command again.") from None
 
 
 class _Stream:
@@ -70,17 +76,19 @@ class _Stream:
         self._pipe = Pipe(stream)
         self.encoding = self._pipe.encoding
         self.diagnosis = "; ".join(DIAGNOSES[self._pipe.content or "damaged"][:2])
-        self.records = self.size = self.lost = 0
-        self.uncounted = False
+        self.records = self.size = 0
+        self.loss = Loss(name)
 
     def _skipped(self, skip: Skip) -> None:
-        self.uncounted |= is_uncounted([skip])
         log.warning("%s: skipped %s.", quote(self.name), describe(skip))
 
     def chunks(self) -> Iterator[Bytes]:
         pipe = self._pipe
         yield from pipe.chunks(self._skipped)
-        self.records, self.size, self.lost = pipe.records, pipe.seen, pipe.seen - pipe.kept
+        self.records, self.size, tally = pipe.records, pipe.seen, pipe.tally
+        lost = tally.estimate(pipe.kept, pipe.records)
+        sizes = pipe.seen - pipe.kept, tally.absent, tally.repeated
+        self.loss = Loss(self.name, lost, tally.exact, *sizes)
 
 
 def cat(args: Namespace, settings: Settings) -> None:
@@ -106,9 +114,11 @@ def cat(args: Namespace, settings: Settings) -> None:
                 output.writelines(chunks)
         except BrokenPipeError:
             return
-    if lost := sum(each.lost for each in inputs):
+    losses = [each.loss for each in inputs]
+    if skipped := sum(loss.skipped for loss in losses):
         records = count(sum(each.records for each in inputs), "record")
-        log.warning("%s written, %s skipped.", records, amount(lost))
+        lost = how_many(sum(loss.records for loss in losses), all(loss.exact for loss in losses))
+        log.warning("%s written, %s lost, %s skipped.", records, lost, amount(skipped))
     _enforce(inputs, settings)
 
 
@@ -126,10 +136,13 @@ def _input(name: str, settings: Settings, opened: ExitStack) -> _File | _Stream:
 
 
 def _enforce(inputs: list[_File | _Stream], settings: Settings) -> None:
-    losses = [Loss(each.name, each.lost, each.uncounted) for each in inputs]
+    losses = [each.loss for each in inputs]
     require_within(settings.max_loss, None, sum(each.size for each in inputs), losses)
-    filled = {set_of(each.name) for each in inputs if each.records}
+    good = [each.name for each in inputs if each.records]
+    filled = set(map(set_of, good))
+    bad = {each.name: each.name for each in inputs if each.size and set_of(each.name) not in filled}
+    refused = starved(bad, good)
     for each in () if settings.allow_empty else inputs:
-        if not filled or (each.expected and set_of(each.name) not in filled):
+        if not good or each.name in refused:
             advice = "Pass --allow-empty to accept that."
             raise LossError(each.name, f"it has no records: {each.diagnosis}", advice)

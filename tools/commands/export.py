@@ -14,13 +14,14 @@ from typing import NamedTuple
 from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.paths import join, within
 from tfrecordfs.index.base.text import amount, count, quote
-from tfrecordfs.index.sidecars import tfds
+from tfrecordfs.index.sidecars import pairing, tfds
 from tfrecordfs.index.storage.location import refuse_inside
 from tfrecordfs.tools.common import open_dataset, summarise, update
 from tfrecordfs.tools.output.progress import Meter
 from tfrecordfs.tools.output.render import Terminal
 from tfrecordfs.tools.settings import Settings
 from tfrecordfs.vfs.view.contents import Item
+from tfrecordfs.vfs.view.failures import ReadFailed
 from tfrecordfs.vfs.view.options import is_served_as_it_is
 from tfrecordfs.vfs.view.view import View
 
@@ -47,6 +48,11 @@ def export(args: Namespace, settings: Settings) -> None:
         try:
             with closing(view), closing(_Export(view, dest, args.copy)) as job:
                 job.run(args.quiet)
+        except ReadFailed as error:
+            advice = "Run it again, which scans that file afresh; finished files are kept."
+            if settings.frozen:
+                advice = "Run `tfrecordfs publish --rescan`, and then export again."
+            raise error.as_error(dataset.tree.root, advice) from None
         except OSError as error:
             path = os.fsdecode(error.filename or dest)
             advice = "Put that right and run it again; finished files are kept."
@@ -139,7 +145,11 @@ class _Export:
             for name in view.contents.names(folder, listed=False)
         }
         stems = {_first_word(name) for name in listed if items[name].row}
+        catalog = view.contents.catalog
         for name, item in items.items():
+            is_leftover = item.path in catalog.leftovers or item.path in catalog.temporary_folders
+            if is_leftover and name not in listed:
+                continue  # the summary has named it
             if item.row is None:
                 yield from self._walk(item.path)
             elif name in listed or _is_sidecar(item, items) or not _looks_like(name, stems):
@@ -224,7 +234,7 @@ def _looks_like(name: str, stems: set[str]) -> bool:
 def _is_sidecar(item: Item, beside: dict[str, Item]) -> bool:
     if tfds.INFO in beside or item.path.endswith(".pbtxt"):  # a label map
         return True
-    return item.row is not None and item.row.content == "offset_index"
+    return item.row is not None and pairing.is_index(item.row)
 
 
 def _in_the_way(target: str) -> Error:

@@ -10,7 +10,7 @@ from tfrecordfs.index.base.text import amount, quote
 from tfrecordfs.index.dataset import LiveDataset
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.storage.publish import check_destination
-from tfrecordfs.tools.common import open_dataset, summarise, update
+from tfrecordfs.tools.common import open_dataset, say_age, summarise, update
 from tfrecordfs.tools.output import render
 from tfrecordfs.tools.settings import Settings
 
@@ -29,13 +29,15 @@ def report(args: Namespace, settings: Settings) -> None:
     if args.json and (args.damaged or args.null):
         raise UsageError(None, "--json and --damaged are different outputs", "Choose one.")
     with open_dataset(args.source, settings) as dataset:
-        found = update(dataset, settings).report
+        snapshot = update(dataset, settings)
+    found = snapshot.report
     if args.json:
         print(json.dumps(found.to_json()))
     elif args.damaged or args.null:
         _print_damaged(found, args.null)
     else:
-        render.full(found, render.Terminal(sys.stdout), args.all or settings.verbose)
+        render.full(found, out := render.Terminal(sys.stdout), args.all or settings.verbose)
+        say_age(snapshot, settings, out)
     found.enforce()
 
 
@@ -47,7 +49,8 @@ def publish(args: Namespace, settings: Settings) -> None:
         summarise(found, settings, sys.stdout)
         size = dataset.publish(found.catalog, args.dest)
     if not settings.quiet:
-        print(f"Published {amount(size)}. Mount with: --index {quote(args.dest)} --frozen")
+        flags = f"--index {quote(args.dest)} --frozen"
+        print(f"Published {amount(size)}. Give `tfrecordfs mount` these: {flags}")
 
 
 def _print_damaged(found: Report, null: bool) -> None:

@@ -5,7 +5,8 @@ import os
 import sys
 from argparse import Namespace
 
-from tfrecordfs.index.base.text import amount, count, quote
+from tfrecordfs.index.base.text import amount, count, quote, some_names
+from tfrecordfs.index.limits import how_many
 from tfrecordfs.tools.cli import finish
 from tfrecordfs.tools.options import as_flags
 from tfrecordfs.tools.output.render import Terminal
@@ -17,7 +18,7 @@ def mount(args: Namespace, settings: Settings) -> None:
     from tfrecordfs.tools.serving import prepared
     from tfrecordfs.vfs.daemon import background, daemon, logs
 
-    with prepared(args.source, args.mountpoint, settings, sys.stdout) as (view, options):
+    with prepared(args.source, args.mountpoint, settings, sys.stdout) as (view, options, _):
 
         def announce(ending: str) -> None:
             if not args.quiet:
@@ -45,11 +46,16 @@ def unmount(args: Namespace, settings: Settings) -> None:
 
 def reload(args: Namespace, settings: Settings) -> None:
     mounted = mountpoint.require(args.mountpoint)
-    totals = control.ask(mounted, "reload", timeout=None)["totals"]
+    reply = control.ask(mounted, "reload", timeout=None)
+    totals = reply["totals"]
     if not args.quiet:
         kept = f"{count(totals['records'], 'record')} in {count(totals['shards'], 'shard')}"
         scanned = count(totals["scanned_files"], "file")
+        if "lost_records" in totals:  # the daemon may be of an older release
+            kept += f", {how_many(totals['lost_records'], totals['lost_records_exact'])} lost"
         print(f"Reloaded, scanning {scanned}: {kept}, {amount(totals['lost_bytes'])} skipped.")
+        if gone := reply.get("gone"):
+            print(f"Gone since the last run, which is no loss: {some_names(gone)}")
 
 
 def status(args: Namespace, settings: Settings) -> None:

@@ -24,9 +24,8 @@ def run(args: Namespace, settings: Settings) -> int:
     point = tempfile.mkdtemp(prefix="tfrecordfs-run-")
     pid = log = None
     try:
-        with prepared(args.source, point, settings, sys.stderr) as (view, options):
-            catalog = view.contents.catalog
-            lost = catalog.total("lost") + sum(each.lost for each in catalog.failures.values())
+        with prepared(args.source, point, settings, sys.stderr) as (view, options, totals):
+            lost = totals.lost_bytes - totals.repeated_bytes + totals.absent_bytes
             pid, log = background.detach(view, options, ends_with_parent=True)
         signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
         code = _supervise(args.child, options.point)

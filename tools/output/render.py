@@ -2,14 +2,16 @@
 
 import os
 import textwrap
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, TypeVar
 
 from tfrecordfs.index.base.text import amount, count, printable, quote, some_names
-from tfrecordfs.index.catalog import Catalog
+from tfrecordfs.index.file_report import FileReport
+from tfrecordfs.index.limits import how_many
 from tfrecordfs.index.records.segments import Reason, Skip
-from tfrecordfs.index.report import FileReport, Report
+from tfrecordfs.index.report import Report
+
+from .notes import Note, notes
 
 T = TypeVar("T")
 
@@ -28,6 +30,8 @@ REASONS = {
     Reason.BAD_TRAILER: "the compression checksum is wrong",
     Reason.UNCLOSED_STREAM: "the compressed stream was never closed",
     Reason.TRAILING_DATA: "junk or padding after the compressed stream",
+    Reason.COPY: "copies of earlier records, which their writer did not put here",
+    Reason.BROKEN_ELEMENT: "valid records that can't be put together into whole elements",
     Reason.BAD_EXAMPLE: "TensorFlow can't parse it",
     Reason.MISSING_FEATURE: "it lacks a feature",
     Reason.BAD_IMAGE: "its image won't decode",
@@ -75,18 +79,12 @@ def summary(report: Report, out: Terminal, encoding: str, everything: bool) -> N
     _headline(report, out)
     for file in out.some(report.problems, most, 2, "file"):
         out.say(f"{quote(file.path)}: {_state(file)}", 2)
-    if report.strays:
+    if report.totals.records and report.strays:
         names = some_names([file.path for file in report.strays])
         out.say(f"Not shards, though beside them: {names}")
-    _notes(report, out, encoding, most)
-
-
-def scrub(catalog: Catalog, out: Terminal) -> None:
-    """A rescan with a time budget vouches only for what it has read."""
-    if times := catalog.scan_times():
-        since = time.strftime("%Y-%m-%d %H:%M", time.localtime(min(times) // 1000))
-        read = f"{min(catalog.scanned, len(times)):,} of {count(len(times), 'file')}"
-        out.say(f"This run read {read}. The least recently verified was read on {since}.")
+    for file in out.some([] if report.totals.records else report.strays, most, 2, "file"):
+        out.say(f"{quote(file.path)}: {_state(file)}", 2)
+    _say_notes(notes(report, encoding, new_counts=True), out, most)
 
 
 def full(report: Report, out: Terminal, everything: bool) -> None:
@@ -97,25 +95,29 @@ def full(report: Report, out: Terminal, everything: bool) -> None:
         out.say("Losses, worst first", style="bold")
     for file in out.some(report.problems, most, 2, "file (--all lists them)"):
         out.say(f"{quote(file.path)}: {_state(file)}", 2)
-        if file.kind == "shard":
+        if file.kind == "shard" and file.skipped:
             if out.interactive:
                 out.write(f"    {_map(file, out)}")
             for skip in out.some(file.skipped, None if everything else 5, 4, "range"):
                 out.say(describe(skip), 4)
     whole = []
     if everything or report.totals.shards <= 20:
-        whole = [file for file in report.files if file.kind == "shard" and not file.skipped]
+        troubled = {file.path for file in report.problems}
+        whole = [
+            file for file in report.files if file.kind == "shard" and file.path not in troubled
+        ]
     _section(out, "Whole shards", [f"{quote(f.path)}: {_state(f)}" for f in whole], None)
     strays = [f"{quote(file.path)}: {_state(file)}" for file in report.strays]
-    _section(out, "Not shards, though beside them", strays, None if everything else 10)
+    title = "Not shards, though beside them" if report.sets else "Files with no records"
+    _section(out, title, strays, None if everything else 10)
     sets = [
         f"{quote(each.name)}: {count(each.records, 'record')} in {count(each.shards, 'shard')}"
         for each in sorted(report.sets, key=lambda each: not each.changed)
     ]
     _section(out, "Sets", sets, None if everything else 10)
-    if _has_notes(report):
+    if found := notes(report, "keep", new_counts=False):
         out.write()
-    _notes(report, out, "keep", most, sets=False)
+    _say_notes(found, out, most)
 
 
 def describe(skip: Skip) -> str:
@@ -144,34 +146,46 @@ def _headline(report: Report, out: Terminal) -> None:
         for number, what in (
             (totals.damaged_shards, "with losses"),
             (totals.unusable_files, "unusable"),
+            (sum(file.kind == "other" for file in report.problems), "with no valid record"),
             (totals.unreadable_files, "unreadable"),
             (totals.unindexed_files, "not in the index"),
             (totals.missing_shards, "missing"),
         )
         if number
     ]
-    outcome = "Nothing is lost."
+    outcome = "Nothing is lost." if totals.records else "There are no records."
     if troubles:
-        share = f"{totals.loss_percent:.2f}" if totals.loss_percent >= 0.01 else "under 0.01"
-        skipped = f"{amount(totals.lost_bytes)} skipped ({share}%)" if totals.lost_bytes else ""
-        outcome = f"Files: {', '.join(troubles)}. {skipped}".rstrip(" .") + "."
+        outcome = f"{_verdict(report)} Files: {', '.join(troubles)}."
+        if totals.lost_bytes:
+            outcome += f" {amount(totals.lost_bytes)} skipped."
     if cut := sum(file.cut_short for file in report.problems):
         outcome += f" More may be missing from {count(cut, 'shard')} cut short."
     line = f"{quote(report.source)}: {kept} ({amount(totals.shard_bytes)}). {outcome}"
-    out.say(line, style="yellow" if troubles else "green")
+    out.say(line, style="yellow" if troubles or not totals.records else "green")
+
+
+def _verdict(report: Report) -> str:
+    totals = report.totals
+    if not (totals.lost_records or totals.loss_percent) and totals.records:
+        return "No record is lost." if totals.lost_records_exact else "No loss can be counted."
+    share = f"{totals.loss_percent:.2f}" if totals.loss_percent >= 0.01 else "under 0.01"
+    lost = how_many(totals.lost_records, totals.lost_records_exact)
+    return f"Lost: {lost} ({share}%)." if totals.loss_percent else f"Lost: {lost}."
 
 
 def _state(file: FileReport) -> str:
-    diagnosis = f"{file.diagnosis}; {file.advice}" if file.diagnosis else ""
+    diagnosis = "; ".join(filter(None, (file.diagnosis, file.advice)))
+    lost = how_many(file.lost_records, not file.uncounted_loss)
     if file.kind != "shard":
-        return diagnosis
-    state = f"{count(file.records, 'record')}" + (" kept" if file.skipped else "")
+        return f"{diagnosis} ({lost} lost)" if file.lost_records else diagnosis
+    has_lost = file.lost_records or file.uncounted_loss
+    state = f"{count(file.records, 'record')}" + (" kept" if file.skipped or has_lost else "")
     if file.encoding != "none":
         state += f" ({file.encoding})"
+    if has_lost:
+        state += f", {lost} lost"
     if file.skipped:
         state += f", {amount(file.lost_bytes)} skipped in {count(len(file.skipped), 'range')}"
-    if file.uncounted_loss and file.encoding != "none":
-        state += "; the loss can't be counted in records"
     return f"{state}; {diagnosis}" if diagnosis else state
 
 
@@ -189,47 +203,7 @@ def _map(file: FileReport, out: Terminal) -> str:
     return f"[{''.join(marks)}]"
 
 
-def _encodings(report: Report) -> set[str]:
-    return {encoding for each in report.sets for encoding in each.encodings}
-
-
-def _has_notes(report: Report) -> bool:
-    return bool(
-        report.missing
-        or report.corrected_tfds
-        or report.corrected_indexes
-        or _encodings(report) - {"none"}
-    )
-
-
-def _notes(
-    report: Report, out: Terminal, encoding: str, most: int | None, sets: bool = True
-) -> None:
-    for path in out.some(report.missing, most, 0, "missing shard"):
-        out.say(f"Missing from its series: {quote(path)}")
-    changed: Iterable[str] = (
-        f"New record count of {quote(each.name)}: {each.records:,}"
-        for each in report.sets
-        if sets and each.changed
-    )
-    for line in out.some(list(changed), most, 0, "set"):
-        out.say(line)
-    for path in out.some(report.corrected_tfds, most, 0, "TFDS dataset"):
-        out.say(
-            f"{quote(path)} is served with corrected counts. "
-            "The boundaries of slices such as train[:80%] move."
-        )
-    for path in out.some(report.corrected_indexes, most, 0, "offset index"):
-        out.say(f"{quote(path)} is served with the offsets of the view.")
-    if encoding != "keep":
-        return
-    for each in out.some([each for each in report.sets if each.encodings[1:]], most, 0, "set"):
-        out.say(
-            f"{quote(each.name)} mixes encodings ({', '.join(each.encodings)}), and a reader "
-            "takes only one. Choose it with --encoding none|gzip|zlib."
-        )
-    if compressed := sorted(_encodings(report) - {"none"}):
-        out.say(
-            f"There are {' and '.join(compressed)} shards. If your script reads them with no "
-            "compression_type, add --encoding none."
-        )
+def _say_notes(found: list[Note], out: Terminal, most: int | None) -> None:
+    for lines, noun in found:
+        for line in out.some(lines, most, 0, noun):
+            out.say(line)

@@ -169,18 +169,20 @@ class Daemon:
 
     def _reload(self) -> Reply:
         try:
-            totals = self._view.reload().totals
+            report = self._view.reload()
         except LossError as error:
-            advice = "Nothing has changed. Mend those files, or mount again with other limits."
+            advice = f"Nothing has changed. {error.advice} Other limits need a new mount."
             raise LossError(error.path, error.cause, advice) from None
         if failure := self._filesystem.inodes.settle():
             cause = f"reloaded, but the kernel keeps some old sizes ({failure})"
             raise Error(
                 self._options.point, cause, "Mount it again when its readers have finished."
             )
+        totals, gone = report.totals, report.gone[:10]
+        del report
         allocator.trim()
         log.info("Reloaded: %d shards, %d records.", totals.shards, totals.records)
-        return {"totals": totals._asdict()}
+        return {"totals": totals._asdict(), "gone": gone}
 
 
 def _tune_process() -> None:

@@ -1,25 +1,18 @@
 """The view as filesystem operations, in plain Python. `libfuse` calls these from any thread."""
 
 import errno
-import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.base.paths import join
+from tfrecordfs.vfs.read.readers import Unservable
 from tfrecordfs.vfs.view.access import Caller
 from tfrecordfs.vfs.view.version import Version
-from tfrecordfs.vfs.view.view import View
+from tfrecordfs.vfs.view.view import ANSWERS, View
 
 from .handles import Handles, Requester
 from .inodes import RETRY_PATIENCE, Inodes
-
-log = logging.getLogger(__name__)
-
-# Only these reach a reader. It may take others, such as ERANGE, for the end of the file, or retry
-# them for ever.
-_PASSED_ON = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.EROFS, errno.ESTALE, errno.EIO}
 
 Groups = Callable[[], tuple[int, ...]]  # a requester's groups, which are slow to look up
 
@@ -33,12 +26,10 @@ class Filesystem:
 
     def errno_for(self, operation: str, error: BaseException) -> int:
         """Whatever escapes an operation, the caller gets an error and the daemon lives."""
-        if isinstance(error, OSError) and error.errno in _PASSED_ON:
+        if isinstance(error, OSError) and error.errno in ANSWERS:
             return error.errno
         with suppress(BaseException):
-            self._view.stats.failed()
-            trace = None if isinstance(error, OSError | Error) else error
-            log.error("%s failed (EIO): %s", operation, error, exc_info=trace)
+            self._view.failures.report(operation, "", error)
         return errno.EIO
 
     def stat(self, path: str, requester: Callable[[], Requester]) -> Version:
@@ -64,12 +55,14 @@ class Filesystem:
 
     def read(self, handle: int, buffer: memoryview, offset: int, is_direct: object) -> int:
         file, inode = self.handles.open[handle]
+        wanted = max(0, min(len(buffer), file.size - offset))
         if file.version is not inode and not is_direct:  # it would fill another version's cache
-            raise RuntimeError("a file that kept changing was mapped; open it again")
-        done = file.read_into(buffer, offset)
-        if done != max(0, min(len(buffer), file.size - offset)):
-            raise RuntimeError("a short read, which the kernel would take for the end of the file")
-        return done
+            cause = "a file that kept changing was mapped; open it again"
+        elif (done := file.read_into(buffer, offset)) == wanted:
+            return done
+        else:
+            cause = "a short read, which the kernel would take for the end of the file"
+        raise self._view.failures.report("read", inode.path, Unservable(cause))
 
     def opendir(self, path: str, requester: Requester, groups: Groups) -> int:
         self._view.check_listing(path, self._caller(requester, groups))

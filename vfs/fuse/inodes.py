@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from tfrecordfs.index.base.errors import cause_of
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _PATIENCE, RETRY_PATIENCE = 0.25, 20.0  # seconds; see `Inodes.version`
 _IN_TRANSIT = 0.05  # seconds; see `Inodes.renaming`
+_TO_FORGET = 20.0  # seconds; the reads that it waits for may be in recovery
 _MOST_RETIRED = 256  # kept beyond those that are open
 
 
@@ -41,8 +42,8 @@ class Kernel(Protocol):
     def forget_name(self, folder: int, name: bytes) -> None:
         """Make the kernel look the name up again."""
 
-    def forget_content(self, node: int) -> None:
-        """Drop the kernel's copy of an inode's attributes and pages."""
+    def forget_content(self, node: int, start: int = 0, size: int = 0) -> None:
+        """Drop the kernel's copy of an inode's attributes, and of a range of it or all of it."""
 
 
 class _Retirement:
@@ -136,13 +137,29 @@ class Inodes:
 
     def bytes_changed(self, path: str) -> None:
         """The kernel's cache may hold part of a record that now has a stand-in."""
+        self._start_forgetting(path, 0, 0)
+
+    def forget(self, version: Version, start: int, stop: int) -> bool:
+        if self._bound.get(version.path) is not version:
+            return False  # its inode has been retired, so the path leads to another
+        with suppress(Empty):
+            return self._start_forgetting(version.path, start, stop - start).get(timeout=_TO_FORGET)
+        return False
+
+    def _start_forgetting(self, path: str, start: int, size: int) -> "SimpleQueue[bool]":
+        """The kernel first waits for reads of that range, so this needs a thread of its own."""
+        outcome: SimpleQueue[bool] = SimpleQueue()
 
         def forget() -> None:
-            with suppress(OSError):
-                self._kernel.forget_content(self._kernel.node_id(os.fsencode(path)))
+            try:
+                self._kernel.forget_content(self._kernel.node_id(os.fsencode(path)), start, size)
+            except OSError:
+                outcome.put(False)
+            else:
+                outcome.put(True)
 
-        # This waits for reads of the file, the caller's among them, so it needs its own thread.
         threading.Thread(target=forget, daemon=True).start()
+        return outcome
 
     # The retiring thread
 

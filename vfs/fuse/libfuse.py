@@ -185,9 +185,9 @@ class Session:
         notify = self._library.fuse_lowlevel_notify_inval_entry
         notify(self._channel, c_uint64(folder), name, c_size_t(len(name)))
 
-    def forget_content(self, node: int) -> None:
+    def forget_content(self, node: int, start: int = 0, size: int = 0) -> None:
         notify = self._library.fuse_lowlevel_notify_inval_inode
-        notify(self._channel, c_uint64(node), c_int64(0), c_int64(0))
+        notify(self._channel, c_uint64(node), c_int64(start), c_int64(size))
 
 
 class _Callbacks:

@@ -7,6 +7,7 @@ A plan never changes, holds nothing open, and is shared by all the readers of on
 
 from typing import NamedTuple
 
+from tfrecordfs.index.classify.names import is_saved_shard
 from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.records.segments import Extent, u32s
 from tfrecordfs.index.records.window import WINDOW
@@ -34,7 +35,8 @@ def plan_read(
     if row.encoding == "none":
         segments = SegmentMap(row, read_block)
         # A wrapped stream ends in a checksum of all its records, so none of them may ever change.
-        replaceable = stand_ins and encoding == "none"
+        # In a saved dataset, another record would be a wrong tensor.
+        replaceable = stand_ins and encoding == "none" and not is_saved_shard(row.path)
         return ReadPlan(row, segments, wrap=encoding, record_map=segments if replaceable else None)
     whole_file = Extents()
     for number, crc in enumerate(u32s(read_block(row, row.file_crcs))):

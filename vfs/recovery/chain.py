@@ -81,7 +81,7 @@ class CheckedLoader(Loader):
         return not (self._file and self._file.is_cached(offset + size - 1))
 
     def generation(self) -> int:
-        return self._damage.generation
+        return self._damage.delivery.generation
 
     def close(self) -> None:
         self._on_close()

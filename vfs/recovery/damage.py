@@ -9,6 +9,8 @@ from tfrecordfs.index.records.loops import crc32c
 from tfrecordfs.index.records.segments import Extent
 from tfrecordfs.vfs.read.readers import Unservable
 
+from .delivery import Delivery
+
 
 class Spool:
     """An unnamed file that keeps stand-ins, so that they stay the same whatever their donors do."""
@@ -53,7 +55,8 @@ class StandIn(NamedTuple):
 
 
 class DamageState:
-    def __init__(self) -> None:
+    def __init__(self, delivery: Delivery) -> None:
+        self.delivery = delivery
         self.lock = threading.Lock()  # held while stand-ins are chosen
         self.lasting: set[int] = set()  # segments that reading again did not heal
         self.no_donor: set[int] = set()  # segments for which a search found no stand-ins
@@ -61,7 +64,6 @@ class DamageState:
         # By the segment that a record starts in, and then by the record's number. An inner dict is
         # replaced and never changed, so that readers need no lock.
         self.stand_ins: dict[int, dict[int, StandIn]] = {}
-        self.generation = 0  # grows after each change to `stand_ins`
 
     def is_clean(self) -> bool:
         return not (self.lasting or self.no_donor or self.rewritten or self.stand_ins)

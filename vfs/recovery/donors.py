@@ -11,6 +11,7 @@ from itertools import chain
 
 from tfrecordfs.index.records.framing import FOOTER, HEADER, OVERHEAD, header, masked
 from tfrecordfs.index.records.loops import crc32c
+from tfrecordfs.index.records.protobuf import is_message
 from tfrecordfs.index.records.segments import SEGMENT, Extent, u32s
 from tfrecordfs.index.records.window import Window
 from tfrecordfs.index.sources.file import SourceFile
@@ -106,7 +107,7 @@ class DonorSearch:
                 if wanted < size + padding.SMALLEST_GAP:
                     continue
                 if paddable is None:
-                    paddable = padding.is_message(window.peek, at + HEADER, at + size - FOOTER)
+                    paddable = is_message(window.peek, at + HEADER, at + size - FOOTER)
                     self._unpaddable = 0 if paddable else self._unpaddable + 1
                 if not paddable:
                     continue

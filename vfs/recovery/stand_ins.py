@@ -6,6 +6,7 @@ is served.
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from tfrecordfs.index.base.text import count, quote
 from tfrecordfs.index.storage.rows import Row
@@ -59,8 +60,10 @@ class StandIns:
             if found is None:
                 damage.no_donor.add(first)
                 raise Unservable(f"record {min(needs)} is damaged, and no stand-in fits")
-            damage.stand_ins[first] = earlier | found
-            damage.generation += 1
+            at = segments.starts[first]
+            places = [range(at + start, at + start + size) for start, size, _ in needs.values()]
+            assign = partial(damage.stand_ins.update, {first: earlier | found})
+            damage.delivery.replace(places, assign)
         for number, stand_in in sorted(found.items()):
             self._stats.substituted(Substitution(row.path, number, *stand_in.donor))
         log.warning(

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.catalog import Catalog
+from tfrecordfs.index.classify.diagnoses import diagnosis_of
+from tfrecordfs.index.classify.names import is_in_series, names_other_format
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.vfs.read.gzip_wrap import encoded_size
@@ -90,6 +92,11 @@ class Contents:
                 digest.update(os.fsencode(f"{path}\0{kind} {map_blocks} {file_crcs} {size}\0"))
         return digest.hexdigest()
 
+    def layout(self) -> bytes:
+        """A digest of where the records are. Unlike the fingerprint, it ignores other files."""
+        text = "\0".join([self._options.encoding, *self.catalog.shard_maps()])
+        return blake2b(os.fsencode(text), digest_size=16).digest()
+
     def _serves(self, row: Row, listed: bool) -> bool:
         """Whether a file opens by its exact name, or with `listed`, shows in its folder too."""
         if row.is_shard:
@@ -99,12 +106,16 @@ class Contents:
         policy = self._options.other_files
         if policy == "show" or (policy == "unlisted" and not listed):
             return True
-        return not self._has_shards(split(row.path)[0])
+        if row.path in self.catalog.leftovers:
+            return False
+        return _is_of_another_dataset(row) or not self._has_shards(split(row.path)[0])
 
     def _withheld(self, listed: bool) -> set[str]:
         if listed not in self._withheld_paths:
             hidden = (row.path for row in self.catalog.non_shards if not self._serves(row, listed))
-            self._withheld_paths[listed] = {*hidden, *self.catalog.failures}
+            shown = self._options.other_files == "show" or not listed
+            folders = () if shown else self.catalog.temporary_folders
+            self._withheld_paths[listed] = {*hidden, *folders, *self.catalog.failures}
         return self._withheld_paths[listed]
 
     def _has_shards(self, folder: str) -> bool:
@@ -113,6 +124,12 @@ class Contents:
             inside = (self.catalog.rows.get(join(folder, name)) for name in names)
             self._shard_folders[folder] = any(row and row.is_shard for row in inside)
         return self._shard_folders[folder]
+
+
+def _is_of_another_dataset(row: Row) -> bool:
+    """A shard of ArrayRecord, Parquet or Riegeli. Its own reader has to find it."""
+    is_one = diagnosis_of(row.content).dataset or names_other_format(row.path)
+    return is_one and is_in_series(row.path)
 
 
 def _not_found(path: str) -> OSError:

@@ -1,20 +1,18 @@
 """Puts an open file together from the parts in `read` and `recovery`. Any thread may call.
 
-For a shard, from the top: `File`, a `WrappingReader` if the plan wraps, a `SegmentReader`, an
-`InflatingLoader` if the plan inflates, and a `CheckedLoader` with the chain of recovery steps.
+For a shard, from the top: `File`, then `WholeRecords` if the plan allows stand-ins or a
+`WrappingReader` if it wraps, a `SegmentReader`, an `InflatingLoader` if the plan inflates, and a
+`CheckedLoader` with the chain of recovery steps.
 """
 
-import errno
-import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
-from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.classify.sets import set_of
 from tfrecordfs.index.dataset import Dataset
@@ -26,9 +24,10 @@ from tfrecordfs.vfs.read.cache import SegmentCache, SegmentReader
 from tfrecordfs.vfs.read.gzip_wrap import Trailer, WrappingReader
 from tfrecordfs.vfs.read.inflating import InflatingLoader
 from tfrecordfs.vfs.read.plan import plan_read
-from tfrecordfs.vfs.read.readers import Constant, Loader, PassThrough, Reader, Unservable
+from tfrecordfs.vfs.read.readers import Constant, Loader, PassThrough, Reader
 from tfrecordfs.vfs.recovery.chain import CheckedLoader, Step
 from tfrecordfs.vfs.recovery.damage import DamageState, Spool
+from tfrecordfs.vfs.recovery.delivery import Delivery, WholeRecords
 from tfrecordfs.vfs.recovery.donors import Sibling
 from tfrecordfs.vfs.recovery.exact import JoinCopies, ReadAgain, Replicas
 from tfrecordfs.vfs.recovery.stand_ins import StandIns
@@ -36,11 +35,10 @@ from tfrecordfs.vfs.stats import Stats
 
 from .access import no_more_private
 from .contents import Item
+from .failures import Failures
 from .options import ViewOptions, served_encoding
 from .sidecars import OffsetIndex, OffsetIndexLoader
 from .version import Shared, Version
-
-log = logging.getLogger(__name__)
 
 
 class Owner(Protocol):
@@ -48,7 +46,7 @@ class Owner(Protocol):
 
     def donor_catalog(self) -> Catalog: ...
 
-    def mark_suspect(self, row: Row) -> None: ...
+    def forget(self, version: Version, start: int, stop: int) -> bool: ...
 
     def stand_ins_assigned(self, row: Row) -> None: ...
 
@@ -56,30 +54,20 @@ class Owner(Protocol):
 class File:
     """An open file. It has the same size and layout until it is closed."""
 
-    def __init__(
-        self,
-        version: Version,
-        reader: Reader,
-        stats: Stats,
-        on_unservable: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, version: Version, reader: Reader, stats: Stats, failures: Failures) -> None:
         self.version = version
         self.size = version.size
         self._reader = reader
         self._stats = stats
-        self._on_unservable = on_unservable
+        self._failures = failures
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
-        """Fill `buffer` as far as the file goes, or raise EIO. Every failure is logged here."""
+        """Fill `buffer` as far as the file goes, or raise `ReadFailed`."""
         started = time.monotonic()
         try:
             done = self._reader.read_into(buffer, offset)
-        except (OSError, Error) as error:
-            self._stats.failed()
-            log.error("%s: read failed (EIO): %s", quote(self.version.path), cause_of(error))
-            if isinstance(error, Unservable):
-                self._on_unservable()
-            raise OSError(errno.EIO, cause_of(error), self.version.path) from error
+        except Exception as error:
+            raise self._failures.report("read", self.version.path, error) from error
         self._stats.served(done, time.monotonic() - started)
         return done
 
@@ -100,12 +88,14 @@ class Opener:
         options: ViewOptions,
         cache: SegmentCache,
         stats: Stats,
+        failures: Failures,
         owner: Owner,
     ) -> None:
         self._dataset = dataset
         self._options = options
         self._cache = cache
         self._stats = stats
+        self._failures = failures
         self._owner = owner
         self._spool = Spool()
         self._lock = threading.Lock()  # over each version's `shared`; never held for I/O
@@ -141,7 +131,7 @@ class Opener:
             reader = PassThrough(file and file.duplicate(), item.size)
         else:
             return self._open_shard(version, item.row, file)
-        return File(version, reader, self._stats)
+        return File(version, reader, self._stats, self._failures)
 
     def _open_shard(self, version: Version, row: Row, file: SourceFile | None) -> File:
         encoding, stand_ins = served_encoding(row, self._options), self._options.on_damage != "fail"
@@ -154,7 +144,8 @@ class Opener:
             shared = version.shared = version.shared or Shared()
             shared.readers += 1
             shared.plan = plan
-            damage = shared.damage = shared.damage or DamageState()
+            shared.damage = shared.damage or DamageState(Delivery(version.size, version.delivered))
+            damage = shared.damage
             if plan.wrap != "none":
                 shared.trailer = shared.trailer or Trailer(plan.wrap)
         leave = partial(self._leave, version, shared)
@@ -166,7 +157,9 @@ class Opener:
             reader = WrappingReader(SegmentReader(self._cache, loader, trailer.note), trailer)
         else:
             reader = SegmentReader(self._cache, loader)
-        return File(version, reader, self._stats, partial(self._owner.mark_suspect, row))
+        if plan.record_map is not None:
+            reader = WholeRecords(reader, damage.delivery, partial(self._owner.forget, version))
+        return File(version, reader, self._stats, self._failures)
 
     def _leave(self, version: Version, shared: Shared) -> None:
         """After its last reader, a version keeps only what could not be made again."""
@@ -175,6 +168,7 @@ class Opener:
             if not shared.readers:
                 shared.plan = None
                 if shared.damage and shared.damage.is_clean():
+                    version.delivered = shared.damage.delivery.cells
                     shared.damage = None
                 if not shared.damage and not shared.trailer:
                     version.shared = None

@@ -54,10 +54,8 @@ def plan_sidecars(
 
     Sizes are worked out here and now, so that a `stat` never has to wait for the index.
     """
-    changes: dict[str, Sidecar] = dict(corrections.tfds)
-    for index, shard in corrections.indexes:
-        # With fewer lines than there are records it was meant to list only a part, and still does.
-        end = index.listed_bytes if index.listed_records < shard.records else 1 << 62
+    changes: dict[str, Sidecar] = {**corrections.tfds, **corrections.saved}
+    for index, shard, end in corrections.indexes:
         known = earlier.get(index.path)
         if not (isinstance(known, OffsetIndex) and _same_lines(known, shard, end)):
             segments = SegmentMap(shard, read_block)

@@ -32,13 +32,14 @@ class Shared:
 class Version:
     """There may be one for each of 100,000 files, so it holds as little as it can."""
 
-    __slots__ = ("_packed_stat", "is_folder", "path", "shared", "size")
+    __slots__ = ("_packed_stat", "delivered", "is_folder", "path", "shared", "size")
 
     def __init__(self, item: Item) -> None:
         self.path = item.path
         self.size = item.size
         self.is_folder = item.row is None
         self.shared: Shared | None = None
+        self.delivered = 0  # `Delivery.cells`, while the version has no readers
         self._packed_stat = marshal.dumps(tuple(item.stat))  # a third of the tuple's size
 
     @property

@@ -28,6 +28,7 @@ from tfrecordfs.vfs.stats import Stats
 
 from .access import Caller, acting_as
 from .contents import Contents, Item
+from .failures import Failures
 from .opener import File, Opener
 from .options import ViewOptions
 from .sidecars import Sidecar, plan_sidecars
@@ -38,16 +39,22 @@ log = logging.getLogger(__name__)
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.ELOOP)
 _REFUSED = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE)
 _SCANS_TO_CATCH_UP = 4
+# The errors that answer a request, and are no failure of ours. All others become EIO, because a
+# reader may take them, as it does ERANGE, for the end of the file, or retry them for ever.
+ANSWERS = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.EROFS, errno.ESTALE}
 
 
 class Listener(Protocol):
-    """Whoever caches what the view has answered. The calls must not block."""
+    """Whoever caches what the view has answered. Only `forget` may block."""
 
     def versions_replaced(self, paths: list[str]) -> None:
         """These paths have another version now, or none."""
 
     def bytes_changed(self, path: str) -> None:
         """A file has new stand-ins. Its version, and so its size and layout, stay."""
+
+    def forget(self, version: Version, start: int, stop: int) -> bool:
+        """Drop a range of a version's bytes before returning. False means that it may be left."""
 
 
 class View:
@@ -60,7 +67,9 @@ class View:
         self.contents = self._contents_of(snapshot.catalog, snapshot.corrections, {})
         # Shards that are served with damage. A value is new with each mark; see `_take`.
         self.suspects: dict[str, object] = {}
-        self._opener = Opener(dataset, self.options, SegmentCache(prefetch), self.stats, self)
+        self.failures = Failures(self.stats, self._mark_suspect)
+        cache = SegmentCache(prefetch)
+        self._opener = Opener(dataset, self.options, cache, self.stats, self.failures, self)
         self._listeners: list[Listener] = []
         self._versions: dict[str, Version] = {}  # the current one of each path that was looked up
         self._reloading = threading.Lock()
@@ -89,6 +98,14 @@ class View:
 
     def open(self, path: str, caller: Caller | None = None) -> File:
         """The file's `version` is newer than `lookup` gave, if the source has changed."""
+        try:
+            return self._open(path, caller)
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in ANSWERS:
+                raise
+            raise self.failures.report("open", path, error) from error
+
+    def _open(self, path: str, caller: Caller | None) -> File:
         version, item = self._current(path)
         if version.is_folder:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
@@ -117,14 +134,18 @@ class View:
     def donor_catalog(self) -> Catalog:
         return self.contents.catalog
 
-    def mark_suspect(self, row: Row) -> None:
-        if self.dataset.mark_suspect(row):
-            self.suspects[row.path] = object()
-
     def stand_ins_assigned(self, row: Row) -> None:
-        self.mark_suspect(row)
+        self._mark_suspect(row.path)
         for listener in self._listeners:
             listener.bytes_changed(row.path)
+
+    def forget(self, version: Version, start: int, stop: int) -> bool:
+        return all(listener.forget(version, start, stop) for listener in self._listeners)
+
+    def _mark_suspect(self, path: str) -> None:
+        row = self.contents.catalog.rows.get(path)
+        if row and row.is_shard and self.dataset.mark_suspect(row):
+            self.suspects[path] = object()
 
     # Changing what is served
 

@@ -77,6 +77,17 @@ def write_snappy(source, path):
     )
 
 
+def save_pairs(folder, count, compression=None):
+    pairs = tf.data.Dataset.range(count).map(lambda n: (n, n + 1000, n % 2))
+    pairs.save(folder, compression=compression)
+
+
+def load_pairs(folder, compression=None):
+    """Also returns the length that the dataset claims."""
+    dataset = tf.data.Dataset.load(folder, compression=compression)
+    return (*drain([int(each) for each in element] for element in dataset), len(dataset))
+
+
 def offline_tfds():
     import tensorflow_datasets as tfds
 

@@ -1,0 +1,75 @@
+"""How a listing differs from an index, and the jobs that follow from that."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from tfrecordfs.index.base.paths import join
+from tfrecordfs.index.classify.leftovers import is_inside, temporary_folders, unfinished_downloads
+from tfrecordfs.index.classify.names import SAVED_SHARD, containing
+from tfrecordfs.index.options import IndexOptions
+from tfrecordfs.index.sources.attributes import Signature
+from tfrecordfs.index.sources.listing import Listing
+from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.storage.schema import Stored
+
+from .examine import needs_examining
+from .jobs import ExamineJob, ScanJob
+
+
+class Comparison(NamedTuple):
+    listing: Listing
+    stored: Stored
+    unscanned: dict[str, Row]  # files that their name or type is enough to tell apart from shards
+    changed: set[str]  # the other files that have no row, or one for another version
+    absent: set[str]  # paths that have a row and are not in the listing
+
+
+def compare(listing: Listing, stored: Stored, fields: Sequence[str]) -> Comparison:
+    """`fields` are those of a `Signature` that must agree for a row to describe a file."""
+    files = listing.files
+    temporary = set(temporary_folders(listing.folders))
+    kinds = dict.fromkeys(unfinished_downloads(files), "partial_download")
+    for folder, names in listing.children.items() if temporary else ():
+        inside = (join(folder, name) for name in names if is_inside(folder, temporary))
+        kinds |= {path: "leftover" for path in inside if path in files}
+    unscanned = {
+        path: Row(path, files[path].size, files[path].mtime, "other", kind)
+        for path, kind in kinds.items()
+    }
+    unscanned |= {path: Row(path, 0, 0, "other", "special") for path in listing.special_files()}
+    if unseen := [path for path in listing.failures if is_inside(path, temporary)]:
+        failures = {path: why for path, why in listing.failures.items() if path not in unseen}
+        listing = listing._replace(failures=failures)
+    changed = set[str]().union(*(files.unlike(stored.rows, each) for each in fields))
+    absent = stored.rows.not_in(files) - listing.failures.keys()
+    return Comparison(listing, stored, unscanned, changed - unscanned.keys(), absent)
+
+
+def scan_jobs(compared: Comparison, options: IndexOptions) -> list[ScanJob]:
+    """New, changed and suspect files by path. A rescan adds the rest, oldest scan first."""
+    files, stored, accept = compared.listing.files, compared.stored, options.accept_changes
+    doubted = stored.rows.where("retry") | stored.suspects
+    if accept:
+        doubted |= stored.rows.where("known_size")
+    needed = compared.changed | ({p for p in doubted if p in files} - compared.unscanned.keys())
+    jobs = []
+    for path in sorted(needed):
+        found, resume = files[path], stored.checkpoints.get(path)
+        if resume and not found.signature.matches(Signature(resume.size, resume.mtime)):
+            resume = resume._replace(scanned=0)  # all that holds is what it knew of earlier sizes
+        fresh = path not in compared.changed
+        jobs.append(ScanJob(path, found.size, stored.rows.get(path), resume, fresh, accept=accept))
+    if options.rescan:
+        rest = map(stored.rows.__getitem__, set(files) - needed - compared.unscanned.keys())
+        for row in sorted(rest, key=lambda row: (row.verified, row.path)):
+            jobs.append(ScanJob(row.path, row.size, row, fresh=True, optional=True))
+    return jobs
+
+
+def examine_jobs(compared: Comparison, scanned: Collection[str]) -> list[ExamineJob]:
+    """For rows that an older release stored, or that were stored just before a kill."""
+    rows = compared.stored.rows
+    paths = rows.where("skips") | rows.where("content") | containing(SAVED_SHARD, rows)
+    paths -= {*rows.where("examined"), *scanned, *compared.unscanned}
+    found = (rows[path] for path in sorted(paths) if path in compared.listing.files)
+    return [ExamineJob(row.path, row.size, row) for row in found if needs_examining(row)]

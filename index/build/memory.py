@@ -1,0 +1,60 @@
+"""Carries what the index knew of a shard over to its new row, if the shard has since been cut.
+
+A cut at a record boundary leaves an intact file, so the old row is the only evidence of the loss.
+It stays on the row until the shard is whole again, holds other records, or the change is accepted.
+"""
+
+from itertools import islice
+from typing import NamedTuple
+
+from tfrecordfs.index.classify.diagnoses import diagnosis_of
+from tfrecordfs.index.storage import map_blocks
+from tfrecordfs.index.storage.rows import Row, block_names
+from tfrecordfs.index.storage.stores import Store
+
+from .jobs import ScanJob
+
+_COMPARED = 4  # records at the start of the two files
+
+
+class Known(NamedTuple):
+    known_records: int = 0
+    known_size: int = 0
+
+
+def known_before(job: ScanJob) -> Known:
+    """What the file had when it was larger, if it ever was."""
+    found, before = Known(), job.before
+    if (earlier := job.resume or before) and earlier.known_size:
+        found = Known(earlier.known_records, earlier.known_size)
+    elif before and before.records:
+        found = Known(before.written_records, before.size - before.repeated)
+    return found if job.size < found.known_size and not job.accept else Known()
+
+
+def with_memory(row: Row, job: ScanJob, store: Store) -> Row:
+    known, before = known_before(job), job.before
+    row = row._replace(**Known()._asdict())
+    # Rewriting a shard without its damage makes it smaller, and loses nothing more.
+    had = before.records if before and not before.known_size else known.known_records
+    if row.size >= known.known_size or 0 < had <= row.records:
+        return row
+    if not row.is_shard:
+        if not diagnosis_of(row.content).failed_copy:
+            return row
+        row = row._replace(kind="unusable", lost=row.size)
+    if before and not _start_alike(before, row, store):
+        return row
+    return row._replace(**known._asdict())
+
+
+def _start_alike(old: Row, new: Row, store: Store) -> bool:
+    """Whether the files agree in the sizes and tags of their first records, or it can't be told."""
+
+    def first(row: Row) -> list[tuple[int, int]]:
+        blocks = filter(None, map(store.map_block, block_names(row.map_blocks)))
+        segments = (segment for data in blocks for segment in map_blocks.segments(data))
+        records = (record[1:] for segment in segments for record in segment.records())
+        return list(islice(records, _COMPARED))
+
+    return new.headless or all(a == b for a, b in zip(first(old), first(new), strict=False))

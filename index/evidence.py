@@ -1,0 +1,85 @@
+"""Gathers what is known of every shard that should be in a source, and weighs its loss."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from .catalog import Catalog, ShardSet
+from .classify.sets import kin_of, missing_from_series, set_of
+from .losses import Loss, Typical, loss_of, loss_of_absent
+from .records.segments import Skip
+from .sidecars.corrections import Corrections
+from .sources.tree import Tree
+
+
+class Evidence:
+    def __init__(
+        self,
+        tree: Tree,
+        catalog: Catalog,
+        sets: Sequence[ShardSet],
+        corrections: Corrections,
+        skips: Mapping[str, Sequence[Skip]],
+    ) -> None:
+        self.losses: dict[str, Loss] = {}  # by path
+        self.missing: list[str] = []  # shards that a series or TFDS promises, and that are absent
+        self.unnamed = 0  # how many more of those there are than could be listed
+        self._catalog = catalog
+        self._sets = sets
+        self._stated = corrections.stated
+        self._weigh_files(skips)
+        self._weigh_missing(tree, corrections.missing)
+
+    def _weigh_files(self, skips: Mapping[str, Sequence[Skip]]) -> None:
+        catalog, stated = self._catalog, self._stated
+        doubted = filter(None, map(catalog.rows.get, (*catalog.shrunk, *stated)))
+        for row in (*catalog.salvaged, *catalog.non_shards, *doubted):
+            if row.is_shard or row.lost:
+                typical = Typical() if row.records else self._typical(row.path)
+                loss = loss_of(row, skips.get(row.path, ()), stated.get(row.path), typical)
+                if row.skips or row.kind != "shard" or loss.size:
+                    self.losses[row.path] = loss
+        for failure in catalog.failures.values():
+            if failure.is_shard:
+                self.losses[failure.path] = self._of_absent(failure.path, failure.size)
+
+    def _weigh_missing(self, tree: Tree, listed_by_tfds: list[str]) -> None:
+        catalog, missing = self._catalog, set(listed_by_tfds)
+        for each in self._sets:
+            gaps, more = missing_from_series(sorted(each.paths))
+            missing.update(gaps)
+            if more and not tree.excludes(gaps[-1]):
+                one = self._of_absent(each.name, 0)
+                self.losses[each.name] = one._replace(
+                    records=one.records * more, absent=one.absent * more
+                )
+                self.unnamed += more
+        for path in sorted(missing - catalog.failures.keys()):
+            row = catalog.rows.get(path)
+            if not (tree.excludes(path) or (row and (row.is_shard or row.lost))):
+                self.losses[path] = self._of_absent(path, 0)
+                self.missing.append(path)
+
+    def _of_absent(self, path: str, size: int) -> Loss:
+        former = self._catalog.former.get(path)
+        return loss_of_absent(path, size, former, self._stated.get(path), self._typical(path))
+
+    def _typical(self, path: str) -> Typical:
+        """Records elsewhere in the source are some guide to a file's. Shards elsewhere are none."""
+        typical = self._typicals
+        fellows = typical.get(set_of(path)) or typical.get(kin_of(path))
+        return fellows or typical.get(None, Typical())._replace(shard=0)
+
+    @cached_property
+    def _typicals(self) -> dict[object, Typical]:
+        """By the name of each set that has records, by its kin, and under None for all together."""
+        groups = defaultdict[object, list[ShardSet]](list)
+        for each in self._sets:
+            for key in (each.name, kin_of(each.paths[0]), None) if each.records else ():
+                groups[key].append(each)
+        found = {}
+        for name, sets in groups.items():
+            size = sum(each.size for each in sets)
+            records, shards = sum(each.records for each in sets), sum(each.filled for each in sets)
+            found[name] = Typical(size / records, size / shards)
+        return found

@@ -1,0 +1,178 @@
+"""A second look at what the scanner found: it drops copies, and counts the records that are lost.
+
+The scanner judges each record alone, so that workers can share a file. This needs the whole stream
+in order. Files and pipes share it. One thread each.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from .copies import KEY, Replays, Restarts
+from .framing import (
+    FOOTER,
+    HEADER,
+    MAX_LENGTH,
+    OVERHEAD,
+    claimed_length,
+    masked,
+    surviving_lengths,
+)
+from .loops import crc32c
+from .scanner import LOOK_AHEAD
+from .segments import Reason, Segment, Skip, drop_records, join_skips, load, whole_records
+from .window import ByteSource, read
+
+
+class Tally(NamedTuple):
+    """What one skip, or all of a stream's, has cost."""
+
+    records: int = 0  # those that could be counted
+    uncounted: int = 0  # bytes that held an unknown number of other records
+    absent: int = 0  # bytes that a cut record claims, and that are not there
+    repeated: int = 0  # skipped bytes that are no loss, because a download fetched them twice
+    exact: bool = True  # whether `records` is all
+
+    def estimate(self, kept: int, records: int) -> int:
+        """All the lost records, if the uncounted ones were like the `records` in `kept` bytes."""
+        return max(self.records + round(self.uncounted * records / (kept or 1)), self.uncounted > 0)
+
+
+def measure(source: ByteSource, skip: Skip) -> Tally:
+    """A skip is exactly one record if its header, half of that, or its footer says so."""
+    head = bytes(read(source, skip.offset, HEADER))
+    claimed, room, end = claimed_length(head), skip.length - OVERHEAD, skip.offset + skip.length
+    if claimed == room or (claimed is None and _is_one_record(source, skip, head)):
+        return Tally(records=1)
+    if claimed is None:
+        return Tally(uncounted=skip.length, exact=False)
+    if claimed < room:
+        return Tally(records=1, uncounted=room - claimed, exact=False)
+    # In the middle of a file, a header that claims more than the file holds is junk.
+    is_cut = claimed <= MAX_LENGTH and (skip.reason != Reason.TRUNCATED or not read(source, end, 1))
+    return Tally(records=1, absent=(claimed - room) * is_cut, exact=False)
+
+
+def _is_one_record(source: ByteSource, skip: Skip, bad_header: bytes) -> bool:
+    if (room := skip.length - OVERHEAD) < 0:
+        return False
+    if any(bad_header) and room in surviving_lengths(bad_header):
+        return True
+    if not 0 < room <= LOOK_AHEAD:
+        return False
+    rest = memoryview(read(source, skip.offset + HEADER, room + FOOTER))
+    return masked(crc32c(rest[:room])) == rest[room:]
+
+
+class Sifter:
+    def __init__(
+        self,
+        source: ByteSource,
+        is_ruined: Callable[[], bool] | None = None,
+        breaks: Callable[[], Sequence[int]] = tuple,
+    ) -> None:
+        """The last two are for an inflated source, and answer as those of `Inflated` do."""
+        self._breaks = breaks
+        self.skips: list[tuple[Skip, Tally]] = []  # those so far, copies included
+        self._source = source
+        self._is_ruined = is_ruined or bool
+        self._restarts = Restarts()
+        self._replays = Replays(is_ruined) if is_ruined else None
+        self._finders: list[Restarts | Replays] = [self._restarts]
+        self._finders += [self._replays] if self._replays else []
+        self._waiting: deque[list[Segment]] = deque()  # for their verdicts
+
+    def sift(self, items: Iterable[Segment | Skip]) -> Iterator[Segment | Skip]:
+        """The same items in the same order, but with skips in place of copies."""
+        for item in join_skips(self._judged(items), Reason.COPY):
+            if isinstance(item, Skip) and item.reason == Reason.COPY:
+                self.skips.append((item, Tally(uncounted=item.length, exact=False)))
+            yield item
+
+    def count_only(self, skips: Iterable[Skip]) -> bool:
+        """Instead of `sift`, which reads every record. Returns False if that is needed after all.
+
+        Only a break, or a ruined stream, can be followed by copies.
+        """
+        measured = [(skip, measure(self._source, skip)) for skip in skips]
+        breaks = (skip.offset + skip.length for skip, tally in measured if not tally.exact)
+        if self._replays or any(read(self._source, end, 1) for end in breaks):
+            return False
+        self.skips = measured
+        return True
+
+    def total(self) -> Tally:
+        # A ruined stream's replays look like short restarts, but they stand where records were.
+        ruined = self._is_ruined()
+        restarts = [each for each in self._restarts.found if each.from_the_beginning or not ruined]
+        starts = [each.start for each in restarts]
+        tallies = [Tally()]
+        for skip, tally in self.skips:
+            latest = bisect_right(starts, skip.offset)
+            made_good = latest and skip.offset < restarts[latest - 1].stop
+            harmless = made_good or (skip.reason == Reason.COPY and not ruined)
+            tallies.append(Tally(repeated=skip.length) if harmless else tally)
+        records, uncounted, absent, repeated, exact = zip(*tallies, strict=True)
+        return Tally(sum(records), sum(uncounted), sum(absent), sum(repeated), all(exact))
+
+    def _judged(self, items: Iterable[Segment | Skip]) -> Iterator[Segment | Skip]:
+        end = 0
+        for item in whole_records(items):
+            if isinstance(item, Skip):
+                self.skips.append((item, tally := measure(self._source, item)))
+                yield from self._gap(item.offset, item.length, not tally.exact)
+                yield item
+            else:
+                self._waiting.append(item)
+                starts, keys = self._keys(item)
+                self._add(keys, starts)
+                end = item[-1].offset + item[-1].size
+                yield from self._decided()
+        yield from self._gap(end, 0, False)
+
+    def _add(self, keys: list[bytes], starts: list[int]) -> None:
+        """A member that failed can end just after a whole record, and leave no gap to show it."""
+        if self._replays:
+            self._replays.add(keys, starts)
+        breaks, done = self._breaks(), 0
+        for offset in breaks[bisect_left(breaks, starts[0]) : bisect_right(breaks, starts[-1])]:
+            upto = bisect_left(starts, offset)
+            self._restarts.add(keys[done:upto], starts[done:upto])
+            self._restarts.add_gap(starts[upto], 0, True)
+            done = upto
+        self._restarts.add(keys[done:], starts[done:])
+
+    def _keys(self, whole: list[Segment]) -> tuple[list[int], list[bytes]]:
+        """Where each record starts, and a hash of it. A CRC alone would be too short for that."""
+        first = whole[0]
+        if whole[1:]:
+            starts, hashes = [first.offset], [hash(tuple(each[1:] for each in whole))]
+        else:
+            data, records = bytes(load(self._source, whole)), list(first.records())
+            starts = [at for at, _, _ in records]
+            hashes = [hash(data[at - first.offset : at - first.offset + n]) for at, n, _ in records]
+        return starts, [each.to_bytes(KEY, "little", signed=True) for each in hashes]
+
+    def _gap(self, offset: int, length: int, is_break: bool) -> Iterator[Segment | Skip]:
+        self._restarts.add_gap(offset, length, is_break)
+        if self._replays:
+            self._replays.settle()
+        return self._decided()
+
+    def _decided(self) -> Iterator[Segment | Skip]:
+        """The waiting segments whose records all have their verdicts."""
+        while self._waiting:
+            count = len(self._waiting[0][0].tags)
+            if any(len(finder.verdicts) < count for finder in self._finders):
+                return
+            verdicts = [finder.verdicts[:count] for finder in self._finders]
+            for finder in self._finders:
+                del finder.verdicts[:count]
+            whole = self._waiting.popleft()
+            if any(1 in each for each in verdicts):
+                copies = list(map(any, zip(*verdicts, strict=True)))
+                yield from drop_records(whole, copies, Reason.COPY, partial(load, self._source))
+            else:
+                yield from whole

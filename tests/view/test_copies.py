@@ -1,0 +1,101 @@
+"""Copies that a restarted download or a ruined stream made are dropped, and nothing else is."""
+
+import io
+import random
+
+import pytest
+from inprocess import indexed, read, view_of
+from kit import (
+    MIB,
+    compress,
+    examples,
+    flip,
+    overwrite,
+    parse,
+    shard,
+    spoil,
+    start_of,
+    without,
+    write,
+)
+
+from tfrecordfs.index.build import spans
+from tfrecordfs.index.build.pipe import Pipe
+
+PAYLOADS = examples(300)
+WITH_DUPLICATES = [PAYLOADS[n % 7 if n % 10 == 9 else n] for n in range(300)]
+
+
+def served(data, content):
+    """The payloads from a file, which must be those from a pipe too, and the file's report."""
+    with view_of(write(data, {"a.tfrecord": content}), encoding="none") as view:
+        payloads, report = parse(read(view, "a.tfrecord")), view.reload()
+    assert parse(b"".join(Pipe(io.BytesIO(content)).chunks(lambda _: None))) == payloads
+    return payloads, report
+
+
+@pytest.mark.parametrize("encoding", ["none", "gzip", "zlib"])
+@pytest.mark.parametrize("attempts", [[0.57], [0.3, 0.8], [0.8, 0.3], [0.999]])
+def test_a_download_that_began_again_loses_nothing(data, encoding, attempts):
+    whole = compress(shard(PAYLOADS), encoding)
+    content = b"".join(whole[: int(len(whole) * share)] for share in attempts) + whole
+    payloads, report = served(data, content)
+    assert payloads == PAYLOADS and "copy" in [skip.reason for skip in report.files[0].skipped]
+    totals = report.totals
+    assert (totals.lost_records, totals.lost_records_exact, totals.loss_percent) == (0, True, 0)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [WITH_DUPLICATES, PAYLOADS[:10] * 30, examples(5, 2 * MIB), examples(3000, 1000)],
+    ids=["duplicates", "periodic", "large records", "many segments"],
+)
+def test_a_restart_gives_just_what_was_written(data, monkeypatch, written):
+    monkeypatch.setattr(spans, "SPAN", MIB)
+    whole = shard(written)
+    assert (
+        served(data, whole[: start_of(written, len(written) * 2 // 3) + 30] + whole)[0] == written
+    )
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "zlib"])
+def test_a_cut_stream_that_runs_on_through_its_second_download(data, encoding):
+    """Both use the same codes, so inflating falls into step again, and gives everything twice."""
+    whole = compress(shard(written := [b"%05d" % n for n in range(2000)]), encoding)
+    for at in range(3000, 3040, 5):
+        assert served(data, whole[:at] + whole)[0] == written
+
+
+def test_a_download_that_went_on_from_too_early(data):
+    whole = shard(PAYLOADS)
+    payloads, report = served(data, whole[:30_000] + whole[20_000:])
+    assert payloads == PAYLOADS and report.totals.lost_records == 0
+
+
+def test_a_second_download_that_is_damaged_or_cut_adds_what_it_can(data):
+    first = spoil(PAYLOADS, 20)[: start_of(PAYLOADS, 100) + 30]
+    payloads, _ = served(data, first + spoil(PAYLOADS, 50, 200))
+    assert sorted(payloads) == sorted(without(PAYLOADS, 200))
+    payloads, report = served(data, first + shard(PAYLOADS)[: start_of(PAYLOADS, 10) + 30])
+    assert payloads == without(PAYLOADS[:100], 20) and not report.totals.lost_records_exact
+
+
+@pytest.mark.parametrize("encoding", ["none", "gzip"])
+def test_true_duplicates_stay_in_an_intact_shard(data, encoding):
+    assert served(data, compress(shard(PAYLOADS * 2), encoding))[0] == PAYLOADS * 2
+
+
+@pytest.mark.parametrize("written", [WITH_DUPLICATES, PAYLOADS[:1] * 300])
+def test_true_duplicates_stay_beside_other_damage(data, written):
+    at = start_of(written, 101)
+    assert served(data, spoil(written, 8))[0] == without(written, 8)
+    assert served(data, shard(written)[:at] + b"junk" * 9 + shard(written)[at:])[0] == written
+    assert served(data, compress(shard(written), "gzip", close=False))[0] == written
+
+
+def test_the_map_of_a_damaged_shard_with_no_copies_is_not_made_again(data, monkeypatch):
+    write(data, {"a": overwrite(flip(shard(PAYLOADS), 50), 9000, random.Random(0).randbytes(999))})
+    examined = indexed(data).catalog.rows["a"]
+    monkeypatch.setattr("tfrecordfs.index.build.schedule.needs_examining", lambda row: False)
+    scanned = indexed(data, rescan=True).catalog.rows["a"]
+    assert examined.examined and not scanned.examined and examined.same_content(scanned)

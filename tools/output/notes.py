@@ -1,0 +1,79 @@
+"""The sentences of the report that are about the source as a whole, and not about one loss."""
+
+import time
+from collections.abc import Iterator
+
+from tfrecordfs.index.base.text import count, quote, some_names
+from tfrecordfs.index.dataset import Snapshot
+from tfrecordfs.index.report import Report
+
+# Lines that are alike, and the noun by which to count those that are not shown.
+Note = tuple[list[str], str]
+
+_SERVING = "`tfrecordfs mount`, `run` or `export`"
+
+
+def notes(report: Report, encoding: str, new_counts: bool) -> list[Note]:
+    """`encoding` is the one that was asked for."""
+    return [note for note in _notes(report, encoding, new_counts) if note[0]]
+
+
+def _notes(report: Report, encoding: str, new_counts: bool) -> Iterator[Note]:
+    yield [f"Missing from its series: {quote(path)}" for path in report.missing], "missing shard"
+    if report.gone:
+        gone = f"{count(len(report.gone), 'file')} gone since the last run, which is no loss"
+        yield [f"{gone}: {some_names(report.gone)}"], "line"
+    if report.leftovers:
+        names = some_names(report.leftovers)
+        yield [f"Left behind by a download or a writer, and not counted as data: {names}"], "line"
+    changed = [each for each in report.sets if each.changed and new_counts]
+    yield [f"New record count of {quote(each.name)}: {each.records:,}" for each in changed], "set"
+    moves = (
+        "is served with corrected counts. The boundaries of slices such as train[:80%] move, so "
+        "examples move between slices, such as from validation to train."
+    )
+    yield [f"{quote(path)} {moves}" for path in report.corrected_tfds], "TFDS dataset"
+    yield list(_about_indexes(report)), "offset index"
+    if encoding != "keep":
+        return
+    mixed = [
+        f"{quote(each.name)} mixes encodings ({', '.join(each.encodings)}), and a reader takes "
+        f"only one. Choose it with --encoding none|gzip|zlib on {_SERVING}."
+        for each in report.sets
+        if each.encodings[1:]
+    ]
+    yield mixed, "set"
+    if compressed := sorted({name for each in report.sets for name in each.encodings} - {"none"}):
+        line = (
+            f"There are {' and '.join(compressed)} shards. If your script reads them with no "
+            f"compression_type, add --encoding none to {_SERVING}."
+        )
+        yield [line], "line"
+
+
+def _about_indexes(report: Report) -> Iterator[str]:
+    unfit, corrected = set(report.unfit_indexes), set(report.corrected_indexes)
+    for path in sorted(unfit | corrected):
+        served = "is served with the offsets of the view"
+        if path not in unfit:
+            yield f"{quote(path)} {served}."
+        elif path in corrected:
+            yield f"{quote(path)} does not fit its shard, and {served}."
+        else:
+            yield f"{quote(path)} does not fit the shard of that name. Make it again."
+
+
+def age(found: Snapshot, frozen: bool, always: bool = False) -> str:
+    """How old the verdict is, unless this run has read every file. Rot changes no size or mtime."""
+    times, read = found.catalog.scan_times(), found.catalog.scanned
+    if not times or (read >= len(times) and not always):
+        return ""
+    since = time.strftime("%Y-%m-%d %H:%M", time.localtime(min(times) // 1000))
+    days = int(time.time() - min(times) / 1000) // 86400
+    line = f"This run read {min(read, len(times)):,} of {count(len(times), 'file')}. "
+    line += f"The least recently verified was read on {since}"
+    line += f", {count(days, 'day')} ago." if days > 0 else "."
+    if always:
+        return line
+    command = "`tfrecordfs publish --rescan`" if frozen else "--rescan"
+    return f"{line} To find damage since then, use {command}."
