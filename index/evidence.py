@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from .catalog import Catalog, ShardSet
+from .classify.diagnoses import diagnosis_of
 from .classify.sets import kin_of, missing_from_series, set_of
 from .losses import Loss, Typical, loss_of, loss_of_absent
 from .records.segments import Skip
 from .sidecars.corrections import Corrections
 from .sources.tree import Tree
+from .storage.rows import Row
 
 
 class Evidence:
@@ -24,16 +26,21 @@ class Evidence:
         self.losses: dict[str, Loss] = {}  # by path
         self.missing: list[str] = []  # shards that a series or TFDS promises, and that are absent
         self.unnamed = 0  # how many more of those there are than could be listed
+        self.short: dict[
+            str, int
+        ] = {}  # saved datasets, and the records that no shard accounts for
         self._catalog = catalog
         self._sets = sets
         self._stated = corrections.stated
         self._weigh_files(skips)
         self._weigh_missing(tree, corrections.missing)
+        for folder, (written, shards) in corrections.shortfalls.items():
+            self._weigh_shortfall(folder, written, shards)
 
     def _weigh_files(self, skips: Mapping[str, Sequence[Skip]]) -> None:
         catalog, stated = self._catalog, self._stated
         doubted = filter(None, map(catalog.rows.get, (*catalog.shrunk, *stated)))
-        for row in (*catalog.salvaged, *catalog.non_shards, *doubted):
+        for row in (*catalog.salvaged, *map(self._as_meant, catalog.non_shards), *doubted):
             if row.is_shard or row.lost:
                 typical = Typical() if row.records else self._typical(row.path)
                 loss = loss_of(row, skips.get(row.path, ()), stated.get(row.path), typical)
@@ -43,22 +50,38 @@ class Evidence:
             if failure.is_shard:
                 self.losses[failure.path] = self._of_absent(failure.path, failure.size)
 
+    def _as_meant(self, row: Row) -> Row:
+        """With a name such as `part-00001`, only its set shows that an error page was a shard."""
+        is_failed = row.size and diagnosis_of(row.content).failed_copy
+        if is_failed and set_of(row.path) in self._typicals:
+            return row._replace(lost=row.size)
+        return row
+
     def _weigh_missing(self, tree: Tree, listed_by_tfds: list[str]) -> None:
         catalog, missing = self._catalog, set(listed_by_tfds)
-        for each in self._sets:
-            gaps, more = missing_from_series(sorted(each.paths))
+        sets = [] if tree.only else [each.paths for each in self._sets]  # one file is no series
+        for gaps, more in missing_from_series(sets):
             missing.update(gaps)
             if more and not tree.excludes(gaps[-1]):
-                one = self._of_absent(each.name, 0)
-                self.losses[each.name] = one._replace(
+                one = self._of_absent(name := set_of(gaps[-1]), 0)
+                self.losses[name] = one._replace(
                     records=one.records * more, absent=one.absent * more
                 )
                 self.unnamed += more
         for path in sorted(missing - catalog.failures.keys()):
             row = catalog.rows.get(path)
-            if not (tree.excludes(path) or (row and (row.is_shard or row.lost))):
+            if not (tree.excludes(path) or (row and row.is_shard) or path in self.losses):
                 self.losses[path] = self._of_absent(path, 0)
                 self.missing.append(path)
+
+    def _weigh_shortfall(self, folder: str, written: int, shards: Sequence[Row]) -> None:
+        """What a saved dataset lacks beyond the losses that show in its shards."""
+        known = [self.losses[row.path] for row in shards if row.path in self.losses]
+        records = written - sum(row.records for row in shards) - sum(e.records for e in known)
+        if records > 0:
+            absent = round(records * self._typical(shards[0].path).record)
+            self.losses[folder] = Loss(folder, records, absent=absent, witness="metadata")
+            self.short[folder] = records
 
     def _of_absent(self, path: str, size: int) -> Loss:
         former = self._catalog.former.get(path)

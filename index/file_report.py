@@ -58,7 +58,7 @@ def report_row(
     row: Row, skips: Sequence[Skip], loss: Loss, keys_seen: str | None, accept: str
 ) -> FileReport:
     """`keys_seen` is None unless content checks were made. `accept` is as for `require_within`."""
-    if row.kind == "unusable" or (row.kind == "other" and row.lost):
+    if row.kind == "unusable" or (row.kind == "other" and loss.skipped):
         is_packed = diagnosis_of(row.content).container
         skips = [Skip(0, row.size, Reason.OTHER_FORMAT if is_packed else Reason.NO_RECORDS)]
     content, (diagnosis, advice) = row.content, _diagnose(row, loss)

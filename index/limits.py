@@ -1,5 +1,6 @@
 """When a source is refused: the rules behind --max-loss and --allow-empty."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from .base.errors import LossError
@@ -40,7 +41,8 @@ def require_within(
         where = some_names([loss.path for loss in worst])
         cause = f"{records} and {percent:.3g}% of the shard bytes are lost, in {where}"
         raise LossError(source, f"{cause}, and --max-loss is {limit:g}%", advice)
-    if limit == 0 and (cut := [loss.path for loss in losses if loss.records or not loss.exact]):
+    doubted = (loss for loss in losses if not (loss.exact or loss.is_only_empty))
+    if limit == 0 and (cut := [loss.path for loss in doubted]):
         cause = f"records may be missing from the end of {some_names(cut)}"
         raise LossError(source, f"{cause}, and --max-loss is 0%", advice)
 
@@ -52,5 +54,10 @@ def starved(bad: Mapping[str, str], good: Sequence[str]) -> list[str]:
     one of each other set. Shards whose names differ by letters are sets of one, but a job reads
     them together.
     """
-    fed = set(map(kin_of, good)) if bad else set()
-    return [name for name, path in bad.items() if kin_of(path) not in fed]
+    fed = Counter(map(kin_of, good) if bad else ())
+    # Names of another length count too, where there are several: cats, dogs and horses.
+    loosely = Counter(kin._replace(length=0) for kin in fed.elements())
+    kins = {name: kin_of(path) for name, path in bad.items()}
+    return [
+        name for name, kin in kins.items() if not fed[kin] and loosely[kin._replace(length=0)] < 2
+    ]

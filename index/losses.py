@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from .classify.diagnoses import diagnosis_of
-from .records.segments import CONTENT_REASONS, CUT_REASONS, Skip
+from .records.segments import CONTENT_REASONS, Skip
 from .storage.rows import Row
 
 
@@ -17,6 +17,7 @@ class Loss(NamedTuple):
     repeated: int = 0  # those of the skipped bytes that are no loss
     # What shows a loss that the file itself does not.
     witness: Literal["", "index", "metadata", "series"] = ""
+    is_only_empty: bool = False  # an empty file, with nothing to say that it should not be
 
     @property
     def size(self) -> int:
@@ -43,18 +44,18 @@ def loss_of(row: Row, skips: Sequence[Skip], stated: int | None, typical: Typica
     if row.known_size:
         absent = max(0, row.known_size - row.size)
         records = max(loss.records, _estimate(row.lost + absent, each))
-        loss = loss._replace(records=records, exact=False, absent=absent, witness="index")
+        loss = Loss(row.path, records, False, row.lost, absent, row.repeated, "index")
     written = stated if stated is not None else row.known_records or -1
     # A count that is below what can be seen in the file is out of date.
     if written < row.records + (loss.records if loss.exact else 0):
         return loss
     missing = written - row.records
     has_size = row.known_size or (row.content == "lfs_pointer" and row.absent)
-    if not has_size and (row.kind != "shard" or loss.exact or _is_cut(skips)):
+    if not has_size:
         unexplained = missing - (loss.records if loss.exact else 0)
         absent = round(unexplained * each) - (0 if loss.exact else row.lost)
         loss = loss._replace(absent=max(absent, row.absent, 0))
-        if unexplained and row.kind == "shard":
+        if row.kind == "shard" and absent > row.absent + each / 2:
             loss = loss._replace(witness="metadata")
     return loss._replace(records=missing, exact=True)
 
@@ -70,7 +71,7 @@ def loss_of_absent(
             known_size=former.known_size or former.size,
         )
     loss = loss_of(row, (), stated, typical)
-    return loss._replace(witness="" if size else "series")
+    return loss._replace(witness="" if size else "series", is_only_empty=False)
 
 
 def _in_shard(row: Row, skips: Sequence[Skip], each: float) -> Loss:
@@ -92,12 +93,10 @@ def _of_whole(row: Row, each: float, typical: Typical) -> Loss:
     stands_for_one = diagnosis_of(row.content).failed_copy and row.size and not row.absent
     if stands_for_one or row.content == "missing":
         size = max(size, round(typical.shard))
-    return Loss(row.path, _estimate(size, each), False, row.lost, size - row.size)
+    return Loss(
+        row.path, _estimate(size, each), False, row.lost, size - row.size, is_only_empty=not size
+    )
 
 
 def _estimate(size: int, each: float) -> int:
     return max(1, round(size / each)) if size and each else 0
-
-
-def _is_cut(skips: Sequence[Skip]) -> bool:
-    return any(skip.reason in CUT_REASONS for skip in skips)

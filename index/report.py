@@ -75,9 +75,16 @@ class Report:
         self._catalog = catalog
         self._options = options
         self._sets = list(catalog.sets())
+        folders = {each.folder for each in self._sets}
+        self.unusable_tfds = {
+            path: why
+            for path, why in corrections.unusable_tfds.items()
+            if split(path)[0] in folders
+        }
         self._skips = {row.path: _skips_of(row, read_block) for row in catalog.salvaged}
         evidence = Evidence(tree, catalog, self._sets, corrections, self._skips)
         self._losses, self.missing = evidence.losses, evidence.missing
+        self.short_datasets = evidence.short
         incomplete = set(map(set_of, self.missing))
         self.gone = sorted(path for path in catalog.gone if set_of(path) not in incomplete)
         self.sets = self._report_sets()
@@ -93,7 +100,7 @@ class Report:
     def problems(self) -> list[FileReport]:
         """The files that lost something or are left out, worst first."""
         catalog = self._catalog
-        rows = (row for row in map(catalog.rows.get, self._losses) if row and _counts(row))
+        rows = (row for row in map(catalog.rows.get, self._losses) if row and self._counts(row))
         failed = map(self._report_failure, catalog.failures.values())
 
         def share(file: FileReport) -> float:
@@ -111,7 +118,7 @@ class Report:
         return [
             self._report_row(row)
             for row in catalog.non_shards
-            if not (_counts(row) or row.path in catalog.leftovers or is_harmless(row))
+            if not (self._counts(row) or row.path in catalog.leftovers or is_harmless(row))
             and (split(row.path)[0] in folders or not self.totals.records)
             and row.path not in self.unfit_indexes
         ]
@@ -139,6 +146,7 @@ class Report:
             "corrected_tfds": self.corrected_tfds,
             "corrected_indexes": self.corrected_indexes,
             "unfit_indexes": self.unfit_indexes,
+            "unusable_tfds": list(self.unusable_tfds),
             "totals": self.totals._asdict(),
         }
 
@@ -170,6 +178,10 @@ class Report:
             advice = f"`tfrecordfs report` says what each file is. {advice}"
         return LossError(self.source, cause, advice)
 
+    def _counts(self, row: Row) -> bool:
+        """Whether a file is a shard, or was plainly meant to be one."""
+        return row.is_shard or bool((loss := self._losses.get(row.path)) and loss.skipped)
+
     def _is_empty(self, path: str) -> bool:
         """Pipelines write empty side outputs."""
         row = self._catalog.rows.get(path)
@@ -194,7 +206,9 @@ class Report:
     def _add_up(self, missing: int) -> ReportTotals:
         catalog, losses = self._catalog, list(self._losses.values())
         kinds = Counter(file.kind for file in self.problems)
-        others = [row.size - row.lost for row in catalog.non_shards if not row.is_shard]
+        others = [
+            row.size * (not self._counts(row)) for row in catalog.non_shards if not row.is_shard
+        ]
         left_out = sum(each.size for each in catalog.failures.values() if each.is_shard)
         size = catalog.total("size") - sum(others) + left_out
         return ReportTotals(
@@ -220,7 +234,7 @@ class Report:
 
     def _report_row(self, row: Row) -> FileReport:
         path, checked = row.path, self._catalog.checks.get(row.path)
-        loss = (_counts(row) and self._losses.get(path)) or Loss(path)
+        loss = (self._counts(row) and self._losses.get(path)) or Loss(path)
         keys = checked.keys_seen if checked else None
         file = report_row(row, self._skips.get(path, ()), loss, keys, self._options.how_to_accept)
         if path in self._parts:
@@ -248,11 +262,6 @@ class Report:
                 parts = parts_from(name, names, partial(size_of, row))
                 found.update(join(folder, part) for part in parts)
         return found
-
-
-def _counts(row: Row) -> bool:
-    """Whether a file is a shard, or was plainly meant to be one."""
-    return row.is_shard or row.lost > 0
 
 
 def _skips_of(row: Row, read_block: BlockReader) -> tuple[Skip, ...]:

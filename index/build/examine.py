@@ -61,7 +61,7 @@ def _examine(
     if shard.has_lost_both_ends():
         shard = _as_gzip(emit, file, shard)
     if is_saved_shard(row.path):
-        return shard.examine(emit, saved.width_of(file.path))
+        return shard.examine(emit, saved.shape_of(file.path))
     return shard.examine(emit, None)
 
 
@@ -105,17 +105,24 @@ class _Shard:
         gaps = [] if self._compressed else self._gaps
         return len(gaps) > 1 and not gaps[0].offset and sum(gaps[-1][:2]) == self.row.size
 
-    def examine(self, emit: Emit, width: int | None) -> Row:
-        """`width` is None for ordinary shards. See `saved` for the others."""
+    def examine(self, emit: Emit, shape: saved.Shape | None) -> Row:
+        """`shape` is None unless the shard belongs to a saved dataset."""
         found: list[Segment | Skip] = [*self._segments, *self._gaps]
         found.sort(key=lambda item: item.offset)
-        items, sifter = found, self._sifter(is_saved=width is not None)
-        if not sifter.count_only(self._gaps):
+        items, sifter = found, self._sifter(is_saved=shape is not None)
+        if shape and not sifter.may_find_replays:  # its count of records shows a second download
+            sifter.count(self._gaps)
+        elif (
+            sifter.may_find_replays or self._may_hide_a_seam() or not sifter.count(self._gaps).exact
+        ):
             items = list(sifter.sift(found))
         tally = self._with_even_gaps(sifter)
-        if width is not None:
-            items, dropped = self._whole_elements(items, sifter, width)
+        if shape:
+            items, dropped = self._whole_elements(items, sifter, shape)
             tally = tally._replace(records=tally.records + dropped)
+            if self.row.records - dropped == shape.records:  # all is there in a second download
+                skipped = sum(item.length for item in items if isinstance(item, Skip))
+                tally = Tally(repeated=skipped)
         row = self.row
         if items != found:  # else the map blocks stay, and with them the fingerprint
             marked = (self._marked(item) for item in items)
@@ -150,6 +157,12 @@ class _Shard:
         )
         return sifter
 
+    def _may_hide_a_seam(self) -> bool:
+        """Among records of one size, the seam between two downloads looks like one bad record."""
+        starts = {gap.offset: gap.length for gap in self._gaps}
+        before = (each for each in self._segments if each.offset + each.size in starts)
+        return any(each.size == starts[each.offset + each.size] * len(each.tags) for each in before)
+
     def _with_even_gaps(self, sifter: Sifter) -> Tally:
         """Where all records have one size, a gap that is a multiple of it can be counted."""
         tally, sizes = sifter.total(), set[int]()
@@ -165,7 +178,7 @@ class _Shard:
         return Tally(records=sum(gap.length for gap in self._gaps) // size)
 
     def _whole_elements(
-        self, items: list[Segment | Skip], sifter: Sifter, width: int
+        self, items: list[Segment | Skip], sifter: Sifter, shape: saved.Shape
     ) -> tuple[list[Segment | Skip], int]:
         """The items without the records of broken elements, and how many records those are."""
         is_one_record = {skip: tally.exact for skip, tally in sifter.skips}
@@ -175,7 +188,8 @@ class _Shard:
                 records += len(item.tags)
             else:  # a ruined stream may have replayed any record after its first gap
                 gaps.append((records, is_one_record[item] and not self.faults))
-        keep = saved.records_to_keep(records, gaps, width)
+        tags = b"".join(item.tags for item in items if isinstance(item, Segment))
+        keep = saved.records_to_keep(tags, gaps, shape)
 
         def kept() -> Iterator[Segment | Skip]:
             at, fetch = 0, partial(load, self._stream)

@@ -37,6 +37,10 @@ def with_memory(row: Row, job: ScanJob, store: Store) -> Row:
     row = row._replace(**Known()._asdict())
     # Rewriting a shard without its damage makes it smaller, and loses nothing more.
     had = before.records if before and not before.known_size else known.known_records
+    if (
+        before and before.records and row.records and before.encoding != row.encoding
+    ):  # it has been compressed
+        return row
     if row.size >= known.known_size or 0 < had <= row.records:
         return row
     if not row.is_shard:

@@ -94,7 +94,8 @@ DIAGNOSES = {
         "write them again with tf.io.TFRecordWriter, or correct the writer's masked CRC-32C",
     ),
     "bare_example": Diagnosis(
-        "one Example with no framing", "write it with tf.io.TFRecordWriter, not with file.write"
+        "one Example, or more, with no framing",
+        "write it with tf.io.TFRecordWriter, not with file.write",
     ),
     "text_mode": Diagnosis(
         "a shard that was copied or decoded as text",

@@ -71,6 +71,8 @@ def _has_only_crlf(head: bytes) -> bool:
 
 def _is_decoded(head: bytes) -> bool:
     """CRCs are random bytes, so they are valid UTF-8 only if something has made them so."""
+    if head.startswith(codecs.BOM_UTF16_LE):  # as PowerShell's > writes
+        return True
     with suppress(UnicodeDecodeError):
         text = codecs.utf_8_decode(head)[0]
         return len(head) - len(text) > 8

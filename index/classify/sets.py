@@ -1,20 +1,25 @@
 """Which shards belong together, going by their names, and which of a series are missing."""
 
+import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from operator import itemgetter
+from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import split
 
 from .names import is_partial_download
 
+# The text before and after the numbers of some members, and those numbers with their spelling.
+_Part = tuple[tuple[str, str], dict[int, str]]
+
 _MOST_MISSING = 1000  # of one series
 _SERIES = re.compile(r"(.*-)([0-9]{1,9})(-of-([0-9]{1,9})(?![0-9]).*)", re.I | re.S)
 _DIGITS = re.compile(r"[0-9]+")
 _HEXADECIMAL = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4})*", re.I)
-_PURPOSE = re.compile(r"train|test|eval|val|dev|holdout|tune")
+_PURPOSE = re.compile(r"train|trn|test|tst|eval|val|dev|holdout|tune")
 _ZERO_DIGITS = str.maketrans("123456789", "0" * 9)
 
 
@@ -24,14 +29,20 @@ def set_of(path: str) -> str:
     return path[:cut] + _DIGITS.sub("#", path[cut:])
 
 
-def kin_of(path: str) -> tuple[str, int, frozenset[str]]:
-    """The same for shards that a job would read together, though they differ by letters or a UUID.
+class Kin(NamedTuple):
+    """The same for shards that a job reads together, though they differ by letters or a UUID."""
 
-    Such names are equally long. Words like `train` and `test` tell the sets of a folder apart.
-    """
+    folder: str
+    purposes: frozenset[str]  # words such as `train` and `test`, which tell a folder's sets apart
+    extension: str
+    length: int
+
+
+def kin_of(path: str) -> Kin:
     folder, name = split(path)
     shape = _DIGITS.sub("#", _HEXADECIMAL.sub("#", name))
-    return folder, len(shape), frozenset(_PURPOSE.findall(name.lower()))
+    purposes = frozenset(_PURPOSE.findall(name.lower()))
+    return Kin(folder, purposes, os.path.splitext(shape)[1], len(shape))
 
 
 def group_into_sets(paths: Sequence[str], apart: set[str]) -> dict[tuple[str, str], list[slice]]:
@@ -61,25 +72,40 @@ def _runs(paths: Sequence[str]) -> Iterator[list[str]]:
         yield from (list(run) for _, run in groupby(islice(rest, len(list(alike))), folder))
 
 
-def missing_from_series(members: list[str]) -> tuple[list[str], int]:
-    """The paths that names such as `-00003-of-00010` promise, given one set's paths in order.
+def missing_from_series(sets: Iterable[list[str]]) -> Iterator[tuple[list[str], int]]:
+    """For each series with gaps: the paths that names such as `-00003-of-00010` promise.
 
     A name may promise any number, so past a limit they are only counted. That count comes second.
+    The members of a series may have endings of their own, such as a hash, or be in several folders.
+    So those with one stem and total are taken together, unless a number would then occur twice.
     """
-    missing: list[str] = []
-    more = 0
-    first, last = _place_in_series(members[0]), _place_in_series(members[-1])
-    if not first or (last and first[::2] == last[::2] and len(members) == int(first[3])):
-        return missing, more
-    series: dict[tuple[str, int, str, int], set[int]] = defaultdict(set)
-    for place in filter(None, map(_place_in_series, members)):
-        series[place[0], len(place[1]), place[2], int(place[3])].add(int(place[1]))
-    for (stem, width, ending, total), present in series.items():
-        low = 1 if total in present and 0 not in present else 0
-        absent = (number for number in range(low, low + total) if number not in present)
-        missing += (f"{stem}{number:0{width}}{ending}" for number in islice(absent, _MOST_MISSING))
-        more += max(0, total - len(present) - _MOST_MISSING)
-    return missing, more
+    found = defaultdict[tuple[str, int], dict[tuple[str, str], dict[int, str]]](dict)
+    for members in sets:
+        first, last = _place_in_series(min(members)), _place_in_series(max(members))
+        if first and not (last and first[::2] == last[::2] and len(members) == int(first[3])):
+            for stem, number, ending, total in filter(None, map(_place_in_series, members)):
+                parts = found[split(stem)[1], int(total)]
+                parts.setdefault((stem, ending), {})[int(number)] = number
+    for (_, count), parts in found.items():
+        for (stem, ending), present in _joined(parts):
+            low = 1 if count in present and 0 not in present else 0
+            width = min(map(len, present.values()))
+            absent = islice((n for n in range(low, low + count) if n not in present), _MOST_MISSING)
+            if paths := [f"{stem}{n:0{width}}{ending}" for n in absent]:
+                yield paths, max(0, count - len(present) - len(paths))
+
+
+def _joined(parts: dict[tuple[str, str], dict[int, str]]) -> Iterable[_Part]:
+    """All the parts as one if their numbers differ, or else those of each folder, or else none."""
+    together = {n: text for part in parts.values() for n, text in part.items()}
+    if len(together) == sum(map(len, parts.values())):
+        return [(min(parts), together)]
+    by_folder = defaultdict[str, dict[tuple[str, str], dict[int, str]]](dict)
+    for key, part in parts.items():
+        by_folder[key[0]][key] = part
+    if len(by_folder) == 1:
+        return parts.items()
+    return [part for each in by_folder.values() for part in _joined(each)]
 
 
 def _place_in_series(path: str) -> tuple[str, ...] | None:

@@ -13,9 +13,7 @@ from typing import NamedTuple
 KEY = 8  # bytes
 
 _DEFLATE_WINDOW = 32 << 10
-_PATIENCE = 10_000  # new records that may stand between two parts of one repeat
 _SMALLEST_RUN = 20  # bytes, with the framing
-_LONGEST_SEAM = 16 << 20
 # Dense damage has very many breaks. After this many searches, only the latest keys are searched.
 _WHOLE_SEARCHES, _LATEST = 200, 1024 * KEY
 
@@ -55,97 +53,138 @@ class Replays:
         self._held = 0
 
 
-class Restart(NamedTuple):
-    """A download broke off at `start`, began again, and had got as far once more at `stop`."""
+class Gap(NamedTuple):
+    offset: int
+    length: int
+    is_break: bool  # it may be other than whole records
+    is_seam: bool  # it is short enough to be the start of one record and the end of another
+
+
+class Repeat(NamedTuple):
+    """A range that costs nothing, because a download fetched its records twice."""
 
     start: int
     stop: int
     from_the_beginning: bool
+    recovered: int = 0  # records in it that the first download had lost
 
 
 class Restarts:
     """Finds the copies that a download makes when it starts again and appends.
 
-    That leaves a *break*, which is a gap of other than whole records, and then a *run* of records
-    that came before, in the same order. A run is a copy if it goes on to a place where the stream
-    broke off earlier, or until it breaks off itself. It takes KEY bytes of memory for each record.
+    That leaves a *run* of records that came before, in the same order. Data can repeat itself too,
+    so a run counts only if gaps line up with it, or with its *original*, in one of these ways:
+
+    1. It follows a break, and repeats the file from the start, or the break is a seam. Then it goes
+       on to where its original met a gap, or to a gap of its own, or to the end.
+    2. Its original follows a gap. It ends at a gap too, or its original does and more records come.
+    3. It stands between two breaks, or it repeats the file from the start and is cut.
+
+    It takes KEY bytes of memory for each record.
     """
 
     def __init__(self) -> None:
         self.verdicts = bytearray()
-        self.found: list[Restart] = []
+        self.repeats: list[Repeat] = []
         self._kept = bytearray()  # the keys of the records that were kept; positions count in this
-        self._gaps: set[int] = set()  # the positions at which there was a gap
-        self._break = (0, 0)  # the position and offset that a download would have to get back to
-        self._watch = 0  # for how many more new records a run may begin
+        # By position: the first gap there, and how many bytes were skipped before it.
+        self._gaps: dict[int, tuple[Gap, int]] = {}
+        self._skipped = 0
+        self._heads: dict[bytes, int] = {}  # where the stretches of 2 and 3 start, by first key
+        self._stretch = 0  # the position after the last gap
+        self._break: Gap | None = None  # the one before the run, or before the next record
         self._run = bytearray()  # the keys that have no verdict yet
-        self._run_from = 0  # the position of their equals
         self._run_start = 0  # the offset of its first record
-        self._is_after_junk = False  # whether the break is too long to be two parts of records
+        self._original = 0  # a position
         self._searches = 0
 
     def add(self, keys: Sequence[bytes], starts: Sequence[int]) -> None:
-        for number, key in enumerate(keys):
-            if self._run:
-                if self._extend_run(key):
-                    continue
-                self._end_run(starts[number], key)
-            if not self._watch:
-                self._keep(b"".join(keys[number:]))
-                return
-            self._run_start = starts[number]
-            if not self._extend_run(key):
-                self._keep(key)
+        if not (self._run or self._break) and self._kept and self._heads.keys().isdisjoint(keys):
+            self._keep(b"".join(keys))
+            return
+        for key, start in zip(keys, starts, strict=True):
+            if self._run and not self._extend_run(key):
+                self._end_run(start, key)
+            if not self._run:
+                self._run_start, self._original = start, self._heads.get(key, 0)
+                if not ((self._break or key in self._heads) and self._extend_run(key)):
+                    self._keep(key)
 
-    def add_gap(self, offset: int, length: int, is_break: bool) -> None:
-        """The end of the stream is a gap too."""
+    def add_gap(self, gap: Gap) -> None:
+        before = self._break if not self._run else None
+        if self._run and self._end_run(gap.offset, gap):
+            before = gap._replace(is_seam=True)  # the second download goes on after its own damage
+        self._gaps.setdefault(here := len(self._kept), (gap, self._skipped))
+        self._skipped += gap.length
+        if self._stretch < here:
+            self._heads.setdefault(
+                bytes(self._kept[self._stretch : self._stretch + KEY]), self._stretch
+            )
+        self._stretch = here
+        self._break = before or (gap if gap.is_break else None)
+
+    def finish(self, offset: int) -> None:
         if self._run:
             self._end_run(offset, None)
-        self._gaps.add(len(self._kept))
-        if is_break and not self._watch:
-            self._break, self._watch = (len(self._kept), offset), 1
-            self._is_after_junk = length > _LONGEST_SEAM
 
     def _keep(self, keys: bytes | bytearray) -> None:
+        if not self._kept:
+            self._heads[bytes(keys[:KEY])] = 0
         self._kept += keys
         self.verdicts += bytes(len(keys) // KEY)
-        self._watch = max(0, self._watch - len(keys) // KEY)
+        self._break = None
 
     def _extend_run(self, key: bytes) -> bool:
-        """Add a record to the run, if the longer run has an equal too. The earliest one counts."""
-        at = self._run_from if self._run else 0
+        """Add a record to the run, if the longer run has an original too. The earliest counts."""
+        at = self._original
         if not self._kept.startswith(key, at + len(self._run)):
+            if not self._break:
+                return False
             self._searches += 1
             if self._searches > _WHOLE_SEARCHES:
                 at = max(at, len(self._kept) - _LATEST)
             if (at := self._kept.find(self._run + key, at)) < 0:
                 return False
-        self._run_from = at
+        self._original = at
         self._run += key
         return True
 
-    def _end_run(self, offset: int, following: bytes | None) -> None:
-        """`following` is the key of the next record, or None if the run has broken off."""
+    def _end_run(self, offset: int, following: bytes | Gap | None) -> bool:
+        """Returns whether it is a copy. What follows is a record's key, a gap, or the end."""
         run, self._run = self._run, bytearray()
-        reached = self._run_from + len(run)
+        reached, size = self._original + len(run), offset - self._run_start
         # A tiny record, or one that comes yet again, is more likely a true duplicate.
-        is_natural = offset - self._run_start < _SMALLEST_RUN or bytes(run) == following
-        # A download that goes on from too early leaves no more than parts of two records between.
-        is_natural |= bool(self._run_from) and self._is_after_junk
-        if is_natural or (following and reached not in self._gaps) or not self._is_telling(run):
+        is_natural = size < _SMALLEST_RUN or bytes(run) == following
+        if is_natural or not (self._lines_up(reached, following) and self._is_telling(run)):
             self._keep(run)
-            return
+            return False
         self.verdicts += b"\1" * (len(run) // KEY)
-        if reached < self._break[0]:  # one of the two downloads has lost something on the way
-            self._watch = _PATIENCE
-            return
-        self._watch = 0
-        if len(run) > KEY or not self._run_from:  # one record alone may be a true duplicate
-            self.found.append(Restart(self._break[1], offset, not self._run_from))
+        gap, lost_before = self._gaps.get(reached, (None, 0))
+        recovered = (len(self._kept) - reached) // KEY
+        # New records on the way can only be those that the first download lost.
+        has_caught_up = (
+            gap and gap.is_break and recovered * size <= lost_before * 2 * len(run) // KEY
+        )
+        began_again = not self._original or (self._break.is_seam if self._break else recovered)
+        if gap and has_caught_up and began_again and (run[KEY:] or not self._original):
+            self.repeats.append(Repeat(gap.offset, offset, not self._original, recovered))
+        elif not self._original:
+            self.repeats.append(Repeat(self._run_start, offset, True))
+        self._break = None
+        return True
+
+    def _lines_up(self, reached: int, following: bytes | Gap | None) -> bool:
+        """The three rules, in their order."""
+        gap = following if isinstance(following, Gap) else None
+        if self._break and (self._break.is_seam or not self._original):
+            return reached in self._gaps or not isinstance(following, bytes)
+        if self._original in self._gaps and (gap or (following and reached in self._gaps)):
+            return True
+        return bool(gap and (gap.is_break if self._break else gap.is_seam and not self._original))
 
     def _is_telling(self, run: bytearray) -> bool:
         """In data that repeats itself anyway, some run follows every break, and proves nothing."""
         sample = {bytes(run[at : at + KEY]) for at in range(0, min(len(run), 16 * KEY), KEY)}
-        if len(sample) > 1 and not self._run_from:
+        if len(sample) > 1 and self._break and not self._original:
             return True
         return any(self._kept.find(key) == self._kept.rfind(key) for key in sample)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from .copies import KEY, Replays, Restarts
+from .copies import KEY, Gap, Replays, Restarts
 from .framing import (
     FOOTER,
     HEADER,
@@ -22,7 +22,7 @@ from .framing import (
 )
 from .loops import crc32c
 from .scanner import LOOK_AHEAD
-from .segments import Reason, Segment, Skip, drop_records, join_skips, load, whole_records
+from .segments import Reason, Segment, Skip, drop_records, join_skips, load, u32s, whole_records
 from .window import ByteSource, read
 
 
@@ -37,7 +37,8 @@ class Tally(NamedTuple):
 
     def estimate(self, kept: int, records: int) -> int:
         """All the lost records, if the uncounted ones were like the `records` in `kept` bytes."""
-        return max(self.records + round(self.uncounted * records / (kept or 1)), self.uncounted > 0)
+        guess = self.records + round(self.uncounted * records / (kept or 1))
+        return max(guess, int(self.uncounted > 0))
 
 
 def measure(source: ByteSource, skip: Skip) -> Tally:
@@ -80,40 +81,35 @@ class Sifter:
         self._is_ruined = is_ruined or bool
         self._restarts = Restarts()
         self._replays = Replays(is_ruined) if is_ruined else None
+        self.may_find_replays = is_ruined is not None
         self._finders: list[Restarts | Replays] = [self._restarts]
         self._finders += [self._replays] if self._replays else []
         self._waiting: deque[list[Segment]] = deque()  # for their verdicts
+        self._latest: deque[bytes] = deque(maxlen=16)  # the lengths in the latest segments
 
     def sift(self, items: Iterable[Segment | Skip]) -> Iterator[Segment | Skip]:
         """The same items in the same order, but with skips in place of copies."""
+        self.skips = []
         for item in join_skips(self._judged(items), Reason.COPY):
             if isinstance(item, Skip) and item.reason == Reason.COPY:
                 self.skips.append((item, Tally(uncounted=item.length, exact=False)))
             yield item
 
-    def count_only(self, skips: Iterable[Skip]) -> bool:
-        """Instead of `sift`, which reads every record. Returns False if that is needed after all.
-
-        Only a break, or a ruined stream, can be followed by copies.
-        """
-        measured = [(skip, measure(self._source, skip)) for skip in skips]
-        breaks = (skip.offset + skip.length for skip, tally in measured if not tally.exact)
-        if self._replays or any(read(self._source, end, 1) for end in breaks):
-            return False
-        self.skips = measured
-        return True
+    def count(self, skips: Iterable[Skip]) -> Tally:
+        """Without `sift`, which reads every record. Copies come only with a break or a replay."""
+        self.skips = [(skip, measure(self._source, skip)) for skip in skips]
+        return self.total()
 
     def total(self) -> Tally:
-        # A ruined stream's replays look like short restarts, but they stand where records were.
+        # A ruined stream's replays look like short repeats, but they stand where records were.
         ruined = self._is_ruined()
-        restarts = [each for each in self._restarts.found if each.from_the_beginning or not ruined]
-        starts = [each.start for each in restarts]
-        tallies = [Tally()]
-        for skip, tally in self.skips:
-            latest = bisect_right(starts, skip.offset)
-            made_good = latest and skip.offset < restarts[latest - 1].stop
-            harmless = made_good or (skip.reason == Reason.COPY and not ruined)
-            tallies.append(Tally(repeated=skip.length) if harmless else tally)
+        repeats = [each for each in self._restarts.repeats if each.from_the_beginning or not ruined]
+        tallies = [Tally(records=-sum(each.recovered for each in repeats))]
+        ahead, covered = deque(sorted(repeats)), 0
+        for skip, tally in sorted(self.skips):
+            while ahead and ahead[0].start <= skip.offset:
+                covered = max(covered, ahead.popleft().stop)
+            tallies.append(Tally(repeated=skip.length) if skip.offset < covered else tally)
         records, uncounted, absent, repeated, exact = zip(*tallies, strict=True)
         return Tally(sum(records), sum(uncounted), sum(absent), sum(repeated), all(exact))
 
@@ -122,15 +118,28 @@ class Sifter:
         for item in whole_records(items):
             if isinstance(item, Skip):
                 self.skips.append((item, tally := measure(self._source, item)))
-                yield from self._gap(item.offset, item.length, not tally.exact)
+                self._restarts.add_gap(self._as_gap(item, tally))
+                yield from self._settled()
                 yield item
             else:
                 self._waiting.append(item)
                 starts, keys = self._keys(item)
                 self._add(keys, starts)
                 end = item[-1].offset + item[-1].size
+                self._latest.append(item[0].lengths)
                 yield from self._decided()
-        yield from self._gap(end, 0, False)
+        self._restarts.finish(end)
+        yield from self._settled()
+
+    def _as_gap(self, skip: Skip, tally: Tally) -> Gap:
+        """A seam is what is there of a cut record, and then at most one of the latest records."""
+        sizes = u32s(self._latest[-1][-4096:]) if self._latest else ()
+        if tally.exact:
+            is_one_size = set(sizes) == {skip.length - OVERHEAD}
+            return Gap(skip.offset, skip.length, is_one_size, is_one_size)
+        largest = max((max(u32s(each[-4096:])) for each in self._latest), default=0) + OVERHEAD
+        is_seam = tally.uncounted <= largest + HEADER or self._is_ruined()  # which adds garbage
+        return Gap(skip.offset, skip.length, True, is_seam)
 
     def _add(self, keys: list[bytes], starts: list[int]) -> None:
         """A member that failed can end just after a whole record, and leave no gap to show it."""
@@ -140,7 +149,7 @@ class Sifter:
         for offset in breaks[bisect_left(breaks, starts[0]) : bisect_right(breaks, starts[-1])]:
             upto = bisect_left(starts, offset)
             self._restarts.add(keys[done:upto], starts[done:upto])
-            self._restarts.add_gap(starts[upto], 0, True)
+            self._restarts.add_gap(Gap(starts[upto], 0, is_break=True, is_seam=True))
             done = upto
         self._restarts.add(keys[done:], starts[done:])
 
@@ -155,8 +164,7 @@ class Sifter:
             hashes = [hash(data[at - first.offset : at - first.offset + n]) for at, n, _ in records]
         return starts, [each.to_bytes(KEY, "little", signed=True) for each in hashes]
 
-    def _gap(self, offset: int, length: int, is_break: bool) -> Iterator[Segment | Skip]:
-        self._restarts.add_gap(offset, length, is_break)
+    def _settled(self) -> Iterator[Segment | Skip]:
         if self._replays:
             self._replays.settle()
         return self._decided()

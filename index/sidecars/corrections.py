@@ -30,6 +30,9 @@ class Corrections(NamedTuple):
     # Each offset index that is served anew, with its shard, and the offset up to which it lists.
     indexes: list[tuple[Row, Row, int]]
     unfit_indexes: list[str]  # those that are not right about their shards even in the source
+    unusable_tfds: dict[str, str]  # each dataset_info.json that is spoilt, and how
+    # Each saved dataset of several shards that lacks records: how many it had, and its shards.
+    shortfalls: dict[str, tuple[int, list[Row]]]
 
 
 class Corrector:
@@ -43,15 +46,17 @@ class Corrector:
         self._record_starts: dict[tuple[str, int], bool] = {}  # by those, and an offset
 
     def find(self, catalog: Catalog) -> Corrections:
-        found = Corrections([], {}, {}, {}, [], [])
+        found = Corrections([], {}, {}, {}, [], [], {}, {})
         self._add_indexes(catalog, found)
         paths = sorted([*(row.path for row in catalog.non_shards), *catalog.failures])
         for path in (path for path in paths if path not in catalog.leftovers):
             if tfds.is_info(path):
                 content = self._head(catalog, path, tfds.LARGEST)
-                missing, corrected, stated = tfds.audit(path, content, catalog.rows)
+                missing, corrected, stated, fault = tfds.audit(path, content, catalog.rows)
                 found.missing.extend(missing)
                 found.stated.update(stated)
+                if fault:
+                    found.unusable_tfds[path] = fault
                 if corrected and path in catalog.rows:  # else it is not served at all
                     found.tfds[path] = corrected
             elif split(path)[1] == saved.METADATA and path in catalog.rows:
@@ -68,7 +73,11 @@ class Corrector:
             elements = sum(row.records for row in shards) // metadata.width
             if elements < metadata.elements:
                 found.saved[path] = saved.with_count(content, elements)
-                found.stated.update(saved.stated_counts(metadata, shards))
+                # The count is of all shards together, so it can't say which of several is short.
+                if shards[1:]:
+                    found.shortfalls[run] = metadata.elements * metadata.width, shards
+                else:
+                    found.stated[shards[0].path] = metadata.elements * metadata.width
 
     def _add_indexes(self, catalog: Catalog, found: Corrections) -> None:
         indexes = [row for row in catalog.non_shards if pairing.is_index(row)]
@@ -80,7 +89,7 @@ class Corrector:
             if is_a_part and not shard.skips:
                 continue
             beside = split(index.path)[0] == split(shard.path)[0]
-            can_tell = shard.records and index.size and not beside
+            can_tell = shard.records and index.listed_records and not beside
             is_its_own = not can_tell or self._describes(catalog, index, shard)
             if is_its_own:
                 found.indexes.append((index, shard, index.listed_bytes if is_a_part else END))
@@ -89,7 +98,7 @@ class Corrector:
                 found.unfit_indexes.append(index.path)
 
     def _stops_at_a_record(self, index: Row, shard: Row) -> bool:
-        """Then it was meant to list only a part. A tool that met damage stops at the damage."""
+        """Then it was meant to list a part. A tool that met damage stops at or just after it."""
         end = index.listed_bytes
         if not 0 < index.listed_records < shard.records:
             return False
@@ -97,7 +106,9 @@ class Corrector:
             segments = SegmentMap(shard, self._read_block)
             number = bisect_right(segments.offsets, end) - 1
             records = segments.segment(number).records() if number >= 0 else ()
-            self._record_starts[key] = any(at == end for at, _, _ in records)
+            before = sum(segments[number - 1][:2]) if number > 0 else 0
+            follows_a_skip = number >= 0 and before < segments.offsets[number] == end
+            self._record_starts[key] = not follows_a_skip and any(at == end for at, _, _ in records)
         return self._record_starts[key]
 
     def _describes(self, catalog: Catalog, index: Row, shard: Row) -> bool:

@@ -9,14 +9,15 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from tfrecordfs.index.base.paths import split
+from tfrecordfs.index.classify.diagnoses import diagnosis_of
 from tfrecordfs.index.classify.names import OFFSET_INDEX_SUFFIXES
 from tfrecordfs.index.storage.rows import Row
 
 
 def is_index(row: Row) -> bool:
-    """An empty one is what a tool leaves when it fails at the first record."""
-    is_empty_one = row.content == "empty" and row.path.lower().endswith(OFFSET_INDEX_SUFFIXES)
-    return row.content == "offset_index" or is_empty_one
+    """It may be a failed copy of one, or the empty file of a tool that failed at record 0."""
+    is_named = row.path.lower().endswith(OFFSET_INDEX_SUFFIXES)
+    return row.content == "offset_index" or (is_named and diagnosis_of(row.content).failed_copy)
 
 
 def pair(indexes: list[Row], rows: Iterable[Row]) -> Iterator[tuple[Row, Row]]:

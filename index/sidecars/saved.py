@@ -15,11 +15,11 @@ from typing import NamedTuple
 from tfrecordfs.index.records import protobuf
 from tfrecordfs.index.records.window import read
 from tfrecordfs.index.sources.file import SourceFile
-from tfrecordfs.index.storage.rows import Row
 
 METADATA = "snapshot.metadata"
 LARGEST = 1 << 20
 
+_COMPARED = 16  # records, to tell that a file starts anew
 _RUN, _TYPES, _ELEMENTS = 2, 5, 6  # field numbers in TensorFlow's SnapshotMetadataRecord
 
 
@@ -27,6 +27,13 @@ class Metadata(NamedTuple):
     run: str = ""  # the folder that holds the finished shards
     width: int = 0  # records in each element; 0 if that is not known
     elements: int = 0
+
+
+class Shape(NamedTuple):
+    """What one shard should be like."""
+
+    width: int
+    records: int | None  # known only if the dataset has no other shard
 
 
 def parse(content: bytes) -> Metadata:
@@ -45,44 +52,46 @@ def parse(content: bytes) -> Metadata:
     return Metadata()
 
 
-def width_of(location: str) -> int:
-    """How many records make an element of the shard at this path, or 0."""
-    path = os.path.join(os.path.dirname(location), "..", "..", METADATA)
-    with suppress(FileNotFoundError), SourceFile(path) as file:
-        return parse(bytes(read(file, 0, min(file.size, LARGEST)))).width
-    return 0
+def shape_of(location: str) -> Shape:
+    """For the shard at this path."""
+    run = os.path.join(os.path.dirname(location), "..")
+    with suppress(FileNotFoundError), SourceFile(os.path.join(run, "..", METADATA)) as file:
+        _, width, elements = parse(bytes(read(file, 0, min(file.size, LARGEST))))
+        is_alone = len(os.listdir(run)) == len(os.listdir(os.path.dirname(location))) == 1
+        return Shape(width, width * elements if is_alone and elements else None)
+    return Shape(0, None)
 
 
-def records_to_keep(records: int, gaps: Sequence[tuple[int, bool]], width: int) -> bytearray:
+def records_to_keep(tags: bytes, gaps: Sequence[tuple[int, bool]], shape: Shape) -> bytearray:
     """For each valid record, 1 if it belongs to a whole element in its right place, and else 0.
 
-    A gap is the number of valid records before it, and whether it is exactly one record. After any
-    other gap there is no telling where elements start, so nothing more is kept.
+    `tags` has a byte for each valid record. A gap is the number of those before it, and whether it
+    looks like exactly one record. Lost bytes can leave a gap that only looks so. Therefore records
+    after a gap are kept only if all the gaps together add up to the count that there should be.
     """
+    valid, width = len(tags), shape.width or 1
+    surplus = valid - (shape.records or valid)
+    compared = min(surplus, _COMPARED)
+    if surplus > 0 and tags[:compared] == tags[surplus:][:compared]:
+        if all(before <= surplus for before, _ in gaps):  # a second download has brought it all
+            return bytearray(surplus).ljust(valid, b"\1")
+        gaps = [(min(surplus, gaps[0][0]), False)]
+    written = valid + len(gaps)
+    adds_up = written == shape.records if shape.records else shape.width and not written % width
     places = bytearray()  # for each record as it was written: whether it is valid
-    for lost, (before, is_one_record) in enumerate(gaps):
-        places += b"\1" * (before + lost - len(places))
-        if not (is_one_record and width):
-            break
-        places.append(0)
+    if adds_up and all(is_one_record for _, is_one_record in gaps):
+        for lost, (before, _) in enumerate(gaps):
+            places += b"\1" * (before + lost - len(places)) + b"\0"
+        places = places.ljust(written, b"\1")
     else:
-        places += b"\1" * (records + len(gaps) - len(places))
-        if gaps and len(places) % width:  # so one of the gaps was more than it seemed
-            del places[places.index(0) :]
+        places += b"\1" * (gaps[0][0] if gaps else valid)
     keep = bytearray()
-    for at in range(0, len(places), width := width or 1):
-        valid = sum(places[at : at + width])
-        keep += bytes([valid == width]) * valid
-    return keep.ljust(records, b"\0")
+    for at in range(0, len(places), width):
+        present = sum(places[at : at + width])
+        keep += bytes([present == width]) * present
+    return keep.ljust(valid, b"\0")
 
 
 def with_count(content: bytes, elements: int) -> bytes:
     """The metadata with another number of elements. Of two values for a field, the last counts."""
     return content + protobuf.varint(_ELEMENTS << 3) + protobuf.varint(elements)
-
-
-def stated_counts(metadata: Metadata, shards: Sequence[Row]) -> dict[str, int]:
-    """The metadata counts all shards together, so the shortfall goes to the likeliest of them."""
-    likeliest = min(shards, key=lambda row: (row.exact or not row.skips, row.records))
-    others = sum(row.records + row.lost_records for row in shards if row is not likeliest)
-    return {likeliest.path: metadata.elements * metadata.width - others}

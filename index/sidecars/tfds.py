@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tfrecordfs.index.base.paths import join, split
+from tfrecordfs.index.base.text import shorten
 from tfrecordfs.index.records.framing import OVERHEAD
 from tfrecordfs.index.storage.rows import Row
 
@@ -21,6 +22,7 @@ class Audit(NamedTuple):
     missing: list[str]  # listed with records, and not to be had
     corrected: bytes | None  # None if the counts are true as they stand
     stated: dict[str, int]  # the counts of the shards that are not intact with just that many
+    fault: str = ""  # why it can't be used, if it is spoilt and not merely some other file
 
 
 def is_info(path: str) -> bool:
@@ -36,7 +38,7 @@ def audit(path: str, content: bytes, rows: Mapping[str, Row]) -> Audit:
             key = _key(each, "shardLengths", "shard_lengths")
             stated = [int(length) for length in each[key]]
             if not all(0 <= length < 1 << 48 for length in stated):
-                raise ValueError("an impossible count")
+                raise ValueError("it has an impossible count")
             found = [r if (r := rows.get(shard)) and r.is_shard else None for shard in shards]
             missing += [s for s, r, n in zip(shards, found, stated, strict=True) if n and not r]
             counts = [row.records if row else 0 for row in found]
@@ -48,7 +50,9 @@ def audit(path: str, content: bytes, rows: Mapping[str, Row]) -> Audit:
                 each[key] = [str(count) for count in counts]
                 payloads = sum(r.kept - OVERHEAD * r.records for r in found if r)
                 each[_key(each, "numBytes", "num_bytes")] = str(payloads)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
+    except ValueError as error:
+        return Audit([], None, {}, shorten(str(error), 100))
+    except (TypeError, KeyError, AttributeError, RecursionError, OverflowError):
         return Audit([], None, {})
     corrected = json.dumps(info, indent=2).encode() + b"\n" if changed else None
     return Audit(missing, corrected, doubtful)
@@ -66,7 +70,7 @@ def _splits(info: dict[str, Any], folder: str) -> Iterator[tuple[dict[str, Any],
     for each in info["splits"]:
         total = len(each.get(_key(each, "shardLengths", "shard_lengths"), ()))
         if (room := room - total) < 0:
-            raise ValueError("too many shards")
+            raise ValueError("it lists too many shards")
         width = max(5, len(str(total)))
         name = each.get(_key(each, "filepathTemplate", "filepath_template")) or _TEMPLATE
         for variable, value in {
@@ -86,5 +90,5 @@ def _plain(name: str) -> str:
     """Names from the file end up in lists that people give to rsync, so they must stay inside."""
     is_inside = not name.startswith("/") and ".." not in name.split("/")
     if not (len(name) <= _LONGEST_NAME and name.isprintable() and is_inside):
-        raise ValueError("not a name that TFDS writes")
+        raise ValueError("it has a name that TFDS does not write")
     return name

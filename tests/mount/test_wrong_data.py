@@ -135,16 +135,37 @@ def pairs(numbers):
         (lambda raw: overwrite(raw, 31 * 30 + 20, bytes(100)), range(10)),
         (lambda raw: raw[: 31 * 30] + raw[32 * 30 + 5 :], range(10)),
         (lambda raw: raw[: 31 * 30], range(10)),
+        (lambda raw: raw[: 31 * 30 + 20] + raw[32 * 30 + 20 : -45], range(10)),
+        (lambda raw: raw[: 31 * 30 + 20] + raw[34 * 30 + 20 :], range(10)),
+        (lambda raw: raw[: 31 * 30] + raw, range(1000)),
+        (lambda raw: raw[: 31 * 30 + 20] + raw, range(1000)),
     ],
-    ids=["a payload", "a header and a payload", "zeros", "lost bytes", "cut"],
+    ids=[
+        "a payload",
+        "a header and a payload",
+        "zeros",
+        "lost bytes",
+        "cut",
+        "a hidden hole, and cut",
+        "a hidden hole of whole elements",
+        "began again at a boundary",
+        "began again",
+    ],
 )
 def test_a_saved_dataset_gives_only_whole_elements(tf2, data, mount, damage, kept):
     path, raw = saved_shard(tf2, data)
     path.write_bytes(damage(raw))
-    assert len(tf2.ask("load_pairs", folder=data)[0]) < 1000
+    assert tf2.ask("load_pairs", folder=data)[0] != pairs(range(1000))
     assert tf2.ask("load_pairs", folder=mount(data)) == [pairs(kept), None, len(kept)]
     totals = report(data, "--check-example")["totals"]
     assert (totals["lost_records"], totals["lost_records_exact"]) == (3000 - 3 * len(kept), True)
+
+
+def test_a_saved_dataset_of_several_shards_blames_none_for_a_cut_that_does_not_show(tf2, data):
+    tf2.ask("save_pairs", folder=data, count=1000, shards=2)
+    os.truncate(min(data.glob("*/*.shard/*.snapshot")), 300 * 30)
+    text = cli("index", data, "--max-loss", 10, code=3).stdout
+    assert "Lost: 1,200 records (40.00%)" in text and ".snapshot" not in text
 
 
 def test_a_ruined_saved_dataset_gives_what_precedes_the_damage(tf2, data, mount):

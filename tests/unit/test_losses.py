@@ -78,6 +78,46 @@ def test_three_of_four_shards_are_three_quarters(data, bad):
     assert "about 300 records and 75%" in refusal(data, max_loss=1)
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["a-0000{}-of-00004-{}abc.tfrec", "a-0{}-of-04-1{}.tfrec", "{1}/a-0000{0}-of-00004"],
+)
+def test_members_of_a_series_may_differ_in_ending_or_folder(data, name):
+    names = [name.format(n, n * 37) for n in range(4)]
+    assert lost(write(data, dict.fromkeys(names, CLEAN))) == (0, True)
+    (data / names[2]).unlink()
+    assert len(indexed(data).report.missing) == 1
+
+
+def test_series_of_one_name_in_two_folders_do_not_fill_each_others_gaps(data):
+    write(
+        data,
+        {
+            f"{folder}/{SERIES[n]}": CLEAN
+            for folder, first in (("a", 0), ("b", 1))
+            for n in range(first, first + 3)
+        },
+    )
+    assert indexed(data).report.missing == [f"a/{SERIES[3]}", f"b/{SERIES[0]}"]
+
+
+def test_unpadded_numbers_and_a_source_that_is_one_shard(data):
+    write(data, {f"a-{n}-of-12": CLEAN for n in range(12) if n != 3})
+    assert indexed(data).report.missing == ["a-3-of-12"] and lost(data / "a-1-of-12") == (0, True)
+
+
+@pytest.mark.parametrize("bad", [pointer(len(CLEAN)), PAGE])
+def test_a_failed_copy_counts_in_a_set_of_any_name(data, bad):
+    write(data, {"part-00000": CLEAN, "part-00001": bad, "index.html": PAGE})
+    assert "about 100 records and 50%" in refusal(data, max_loss=1)
+
+
+def test_an_empty_file_passes_a_limit_of_0(data):
+    indexed(
+        write(data, {SERIES[0]: CLEAN, **dict.fromkeys(SERIES[1:], b"")}), max_loss=0
+    ).report.enforce()
+
+
 def test_gaps_count_beyond_those_that_are_listed(data):
     totals = indexed(write(data, {"a-00000-of-50000": CLEAN})).report.totals
     assert (totals.missing_shards, totals.lost_records) == (49_999, 4_999_900)
@@ -89,7 +129,9 @@ def test_shards_that_are_meant_to_be_missing_are_excluded(data):
     indexed(data, max_loss=0, exclude=["train-0000[1-3]*"]).report.enforce()
 
 
-@pytest.mark.parametrize("second", [shard(PAYLOADS[:70]), CLEAN[:-4000], b"", PAGE, None])
+@pytest.mark.parametrize(
+    "second", [shard(PAYLOADS[:70]), CLEAN[:-4000], CLEAN[:999] + CLEAN[9999:], b"", PAGE, None]
+)
 def test_tfds_counts_make_a_loss_exact(data, second):
     names = [f"toy-train.tfrecord-0000{n}-of-00002" for n in range(2)]
     write(data, {"dataset_info.json": tfds_info(100, 100), names[0]: CLEAN})
@@ -106,6 +148,7 @@ def test_names_from_tfds_are_not_trusted(data, template):
     info = tfds_info(5, filepathTemplate=template, name="t" * 200)
     report = indexed(write(data, {"a": CLEAN, "dataset_info.json": info})).report
     assert not report.missing and not report.totals.lost_records
+    assert list(report.unusable_tfds) == ["dataset_info.json"]
 
 
 @pytest.mark.parametrize("span", [spans.SPAN, 2000])
@@ -187,6 +230,11 @@ def test_a_source_is_refused_only_if_a_job_would_get_no_data(data, good, bad, co
         assert f"1 set with no records: {bad}" in refusal(data)
     else:
         indexed(data).report.enforce()
+
+
+def test_one_bad_file_among_several_names_of_any_length(data):
+    write(data, {"cats.tfrecord": CLEAN, "birds.tfrecord": CLEAN, "horses.tfrecord": PAGE})
+    indexed(data).report.enforce()
 
 
 def test_a_row_that_an_older_release_stored_is_examined_once_and_not_scanned(data, monkeypatch):

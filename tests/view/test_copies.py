@@ -72,6 +72,40 @@ def test_a_download_that_went_on_from_too_early(data):
     assert payloads == PAYLOADS and report.totals.lost_records == 0
 
 
+@pytest.mark.parametrize("head", [bytes(4096), b"\xff" * 20])
+def test_a_second_download_brings_what_the_first_had_lost(data, head):
+    whole = shard(PAYLOADS)
+    assert sorted(served(data, overwrite(whole, 0, head)[:30_001] + whole)[0]) == sorted(PAYLOADS)
+
+
+def test_a_seam_that_looks_like_one_bad_record(data):
+    whole = shard(written := examples(300, 100, first=200))
+    size = start_of(written, 1)
+    payloads, report = served(data, whole[: 200 * size + 50] + whole[100 * size + 50 :])
+    assert payloads == written and report.totals.lost_records == 0
+
+
+@pytest.mark.parametrize("encoding", ["none", "gzip", "zlib"])
+def test_a_finished_download_and_part_of_another(data, encoding):
+    whole = compress(shard(PAYLOADS), encoding)
+    assert served(data, whole + whole[:20_001])[0] == PAYLOADS
+
+
+@pytest.mark.parametrize(("origin", "place"), [(2, 8), (8, 2)])
+def test_a_page_in_the_wrong_place_is_a_loss(data, origin, place):
+    whole = shard(PAYLOADS)
+    payloads, report = served(data, overwrite(whole, place * 4096, whole[origin * 4096 :][:4096]))
+    assert len(set(payloads)) == len(payloads)
+    assert report.totals.lost_records == pytest.approx(300 - len(payloads), rel=0.3)
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+@pytest.mark.parametrize("at", [20_000, 70_000])
+def test_data_that_repeats_itself_loses_only_what_is_zeroed(data, epochs, at):
+    payloads, _ = served(data, overwrite(shard(PAYLOADS * epochs), at, bytes(4096)))
+    assert len(payloads) > 300 * epochs - 35
+
+
 def test_a_second_download_that_is_damaged_or_cut_adds_what_it_can(data):
     first = spoil(PAYLOADS, 20)[: start_of(PAYLOADS, 100) + 30]
     payloads, _ = served(data, first + spoil(PAYLOADS, 50, 200))

@@ -41,12 +41,13 @@ need_packages() {
 }
 
 # need_project [EXTRAS] Installs the checkout as a user would, and puts its command on PATH.
+# Most of TensorFlow is never imported, so Python compiles the modules as it needs them.
 need_project() {
     need_packages fuse3 python3-venv python3-dev gcc libc6-dev
     [[ -x $root/.venv/bin/pip ]] || "${PYTHON:-/usr/bin/python3}" -m venv "$root/.venv"
     echo "Installing tfrecordfs${1:+[$1]} in $root/.venv" >&2
     rm -rf "$root/build" # setuptools would reuse what an earlier build left there
-    quietly "$root/.venv/bin/pip" install "$root${1:+[$1]}"
+    quietly "$root/.venv/bin/pip" install --no-compile "$root${1:+[$1]}"
     rm -rf "$root/build" "$root/tfrecordfs.egg-info"
     PATH=$root/.venv/bin:$PATH
 }
@@ -64,7 +65,7 @@ need_tensorflow_1() {
         conda_python 3.7 "$folder"
     fi
     quietly "$TF1_PYTHON" -m pip install --upgrade pip
-    quietly "$TF1_PYTHON" -m pip install tensorflow==1.15.5 'protobuf<3.21'
+    quietly "$TF1_PYTHON" -m pip install --no-compile tensorflow==1.15.5 'protobuf<3.21'
     touch "$folder/done"
 }
 

@@ -20,6 +20,12 @@ def notes(report: Report, encoding: str, new_counts: bool) -> list[Note]:
 
 def _notes(report: Report, encoding: str, new_counts: bool) -> Iterator[Note]:
     yield [f"Missing from its series: {quote(path)}" for path in report.missing], "missing shard"
+    short = [
+        f"{quote(folder)} lacks {count(records, 'record')} that its metadata counts, from shards "
+        "that are cut or missing. Copy all of it again."
+        for folder, records in report.short_datasets.items()
+    ]
+    yield short, "saved dataset"
     if report.gone:
         gone = f"{count(len(report.gone), 'file')} gone since the last run, which is no loss"
         yield [f"{gone}: {some_names(report.gone)}"], "line"
@@ -33,6 +39,11 @@ def _notes(report: Report, encoding: str, new_counts: bool) -> Iterator[Note]:
         "examples move between slices, such as from validation to train."
     )
     yield [f"{quote(path)} {moves}" for path in report.corrected_tfds], "TFDS dataset"
+    unusable = [
+        f"{quote(path)} can't be used, so its counts are neither checked nor corrected: {why}."
+        for path, why in report.unusable_tfds.items()
+    ]
+    yield unusable, "TFDS dataset"
     yield list(_about_indexes(report)), "offset index"
     if encoding != "keep":
         return

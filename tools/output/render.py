@@ -36,6 +36,7 @@ REASONS = {
     Reason.MISSING_FEATURE: "it lacks a feature",
     Reason.BAD_IMAGE: "its image won't decode",
 }
+_ALL_IS_WELL = "Nothing is lost."
 _STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33"}
 
 
@@ -153,15 +154,17 @@ def _headline(report: Report, out: Terminal) -> None:
         )
         if number
     ]
-    outcome = "Nothing is lost." if totals.records else "There are no records."
-    if troubles:
+    outcome = _ALL_IS_WELL if totals.records else "There are no records."
+    if totals.lost_records and not troubles:
+        outcome = _verdict(report)
+    elif troubles:
         outcome = f"{_verdict(report)} Files: {', '.join(troubles)}."
         if totals.lost_bytes:
             outcome += f" {amount(totals.lost_bytes)} skipped."
     if cut := sum(file.cut_short for file in report.problems):
         outcome += f" More may be missing from {count(cut, 'shard')} cut short."
     line = f"{quote(report.source)}: {kept} ({amount(totals.shard_bytes)}). {outcome}"
-    out.say(line, style="yellow" if troubles or not totals.records else "green")
+    out.say(line, style="green" if outcome == _ALL_IS_WELL else "yellow")
 
 
 def _verdict(report: Report) -> str:

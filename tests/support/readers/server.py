@@ -77,9 +77,9 @@ def write_snappy(source, path):
     )
 
 
-def save_pairs(folder, count, compression=None):
+def save_pairs(folder, count, compression=None, shards=1):
     pairs = tf.data.Dataset.range(count).map(lambda n: (n, n + 1000, n % 2))
-    pairs.save(folder, compression=compression)
+    pairs.save(folder, compression=compression, shard_func=lambda n, *_: n % shards)
 
 
 def load_pairs(folder, compression=None):
