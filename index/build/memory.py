@@ -34,6 +34,8 @@ def known_before(job: ScanJob) -> Known:
 
 def with_memory(row: Row, job: ScanJob, store: Store) -> Row:
     known, before = known_before(job), job.before
+    if not (known.known_size or row.known_size):
+        return row
     row = row._replace(**Known()._asdict())
     # Rewriting a shard without its damage makes it smaller, and loses nothing more.
     had = before.records if before and not before.known_size else known.known_records

@@ -1,7 +1,7 @@
 """Tells which valid records of a damaged stream are copies that its writer never wrote there.
 
 A copy passes its CRCs, so only its place gives it away. Two things make copies, and each has a
-class here. Both are given every record in order, as a *key* that is a hash of its bytes, and both
+class here. Both are given every record in order, as a *key* that stands for its bytes, and both
 append one *verdict* for each record to `verdicts`: 1 for a copy, and 0 for a record to keep. They
 hold a verdict back while it depends on what comes next. The first record with a key is always kept,
 so nothing is lost that occurs only once.
@@ -90,7 +90,7 @@ class Restarts:
         # By position: the first gap there, and how many bytes were skipped before it.
         self._gaps: dict[int, tuple[Gap, int]] = {}
         self._skipped = 0
-        self._heads: dict[bytes, int] = {}  # where the stretches of 2 and 3 start, by first key
+        self._heads: dict[bytes, int] = {}  # by key: the first record, and those after gaps
         self._stretch = 0  # the position after the last gap
         self._break: Gap | None = None  # the one before the run, or before the next record
         self._run = bytearray()  # the keys that have no verdict yet
@@ -117,9 +117,8 @@ class Restarts:
         self._gaps.setdefault(here := len(self._kept), (gap, self._skipped))
         self._skipped += gap.length
         if self._stretch < here:
-            self._heads.setdefault(
-                bytes(self._kept[self._stretch : self._stretch + KEY]), self._stretch
-            )
+            first_key = bytes(self._kept[self._stretch : self._stretch + KEY])
+            self._heads.setdefault(first_key, self._stretch)
         self._stretch = here
         self._break = before or (gap if gap.is_break else None)
 
@@ -162,9 +161,8 @@ class Restarts:
         gap, lost_before = self._gaps.get(reached, (None, 0))
         recovered = (len(self._kept) - reached) // KEY
         # New records on the way can only be those that the first download lost.
-        has_caught_up = (
-            gap and gap.is_break and recovered * size <= lost_before * 2 * len(run) // KEY
-        )
+        could_be_lost = recovered * size / (len(run) // KEY) <= 2 * lost_before
+        has_caught_up = gap and gap.is_break and could_be_lost
         began_again = not self._original or (self._break.is_seam if self._break else recovered)
         if gap and has_caught_up and began_again and (run[KEY:] or not self._original):
             self.repeats.append(Repeat(gap.offset, offset, not self._original, recovered))

@@ -8,6 +8,8 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate
+from struct import Struct
 from typing import NamedTuple
 
 from .copies import KEY, Gap, Replays, Restarts
@@ -24,6 +26,8 @@ from .loops import crc32c
 from .scanner import LOOK_AHEAD
 from .segments import Reason, Segment, Skip, drop_records, join_skips, load, u32s, whole_records
 from .window import ByteSource, read
+
+_AS_KEY = Struct("q").pack
 
 
 class Tally(NamedTuple):
@@ -154,15 +158,21 @@ class Sifter:
         self._restarts.add(keys[done:], starts[done:])
 
     def _keys(self, whole: list[Segment]) -> tuple[list[int], list[bytes]]:
-        """Where each record starts, and a hash of it. A CRC alone would be too short for that."""
+        """Where each record starts, and its key.
+
+        A record's last bytes hold its CRC. That is enough for runs, which must line up with gaps as
+        well. A replay is judged by its key alone, so there the CRC would be too short.
+        """
         first = whole[0]
         if whole[1:]:
-            starts, hashes = [first.offset], [hash(tuple(each[1:] for each in whole))]
+            return [first.offset], [_AS_KEY(hash(tuple(each[1:] for each in whole)))]
+        ends = list(accumulate(map(OVERHEAD.__add__, u32s(first.lengths))))
+        starts, data = [0, *ends[:-1]], bytes(load(self._source, whole))
+        if self._replays:
+            keys = [_AS_KEY(hash(data[a:b])) for a, b in zip(starts, ends, strict=True)]
         else:
-            data, records = bytes(load(self._source, whole)), list(first.records())
-            starts = [at for at, _, _ in records]
-            hashes = [hash(data[at - first.offset : at - first.offset + n]) for at, n, _ in records]
-        return starts, [each.to_bytes(KEY, "little", signed=True) for each in hashes]
+            keys = [data[end - KEY : end] for end in ends]
+        return list(map(first.offset.__add__, starts)), keys
 
     def _settled(self) -> Iterator[Segment | Skip]:
         if self._replays:
