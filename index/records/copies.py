@@ -58,6 +58,7 @@ class Gap(NamedTuple):
     length: int
     is_break: bool  # it may be other than whole records
     is_seam: bool  # it is short enough to be the start of one record and the end of another
+    is_cut: bool = False  # it is only the start of a record
 
 
 class Repeat(NamedTuple):
@@ -181,8 +182,13 @@ class Restarts:
         return bool(gap and (gap.is_break if self._break else gap.is_seam and not self._original))
 
     def _is_telling(self, run: bytearray) -> bool:
-        """In data that repeats itself anyway, some run follows every break, and proves nothing."""
+        """In data that repeats itself anyway, some run follows every break, and proves nothing.
+
+        So half of a run's first records must have occurred only once, unless it begins the file
+        again after a cut record.
+        """
         sample = {bytes(run[at : at + KEY]) for at in range(0, min(len(run), 16 * KEY), KEY)}
-        if len(sample) > 1 and self._break and not self._original:
+        if len(sample) > 1 and self._break and self._break.is_cut and not self._original:
             return True
-        return any(self._kept.find(key) == self._kept.rfind(key) for key in sample)
+        once = sum(self._kept.find(key) == self._kept.rfind(key) for key in sample)
+        return 2 * once >= len(sample)

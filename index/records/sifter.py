@@ -22,6 +22,7 @@ from .framing import (
     masked,
     surviving_lengths,
 )
+from .inflate import LOOK_BACK
 from .loops import crc32c
 from .scanner import LOOK_AHEAD
 from .segments import Reason, Segment, Skip, drop_records, join_skips, load, u32s, whole_records
@@ -142,8 +143,11 @@ class Sifter:
             is_one_size = set(sizes) == {skip.length - OVERHEAD}
             return Gap(skip.offset, skip.length, is_one_size, is_one_size)
         largest = max((max(u32s(each[-4096:])) for each in self._latest), default=0) + OVERHEAD
-        is_seam = tally.uncounted <= largest + HEADER or self._is_ruined()  # which adds garbage
-        return Gap(skip.offset, skip.length, True, is_seam)
+        garbage = LOOK_BACK if self._is_ruined() else 0  # a cut member runs on into the next
+        is_seam = tally.uncounted <= largest + HEADER + garbage
+        return Gap(
+            skip.offset, skip.length, True, is_seam, tally.absent > 0 or skip.length < HEADER
+        )
 
     def _add(self, keys: list[bytes], starts: list[int]) -> None:
         """A member that failed can end just after a whole record, and leave no gap to show it."""

@@ -106,6 +106,13 @@ def test_data_that_repeats_itself_loses_only_what_is_zeroed(data, epochs, at):
     assert len(payloads) > 300 * epochs - 35
 
 
+@pytest.mark.parametrize("bad", [(0, 50), (49,), (19, 79)])
+def test_data_of_one_size_that_repeats_itself_loses_only_its_bad_records(data, bad):
+    written = examples(10, 100, first=200) * 10
+    assert served(data, spoil(written, *bad))[0] == without(written, *bad)
+    assert served(data, shard(written)[:-3])[0] == written[:-1]
+
+
 def test_a_second_download_that_is_damaged_or_cut_adds_what_it_can(data):
     first = spoil(PAYLOADS, 20)[: start_of(PAYLOADS, 100) + 30]
     payloads, _ = served(data, first + spoil(PAYLOADS, 50, 200))

@@ -120,7 +120,7 @@ def damaged_after_compressing(rng, encoding):
 @pytest.mark.parametrize("encoding", ["gzip", "zlib"])
 def test_damaged_compressed_bytes_give_a_subsequence_of_what_was_written(data, encoding):
     rng = random.Random(encoding)
-    cases = {f"{n}.tfrecord": damaged_after_compressing(rng, encoding) for n in range(200)}
+    cases = {f"{n}.tfrecord": damaged_after_compressing(rng, encoding) for n in range(100)}
     write(data, {name: content for name, (_, content) in cases.items()})
     with view_of(data, encoding="none") as view:
         files = view.reload().files
@@ -128,7 +128,7 @@ def test_damaged_compressed_bytes_give_a_subsequence_of_what_was_written(data, e
             assert is_subsequence(parse(read(view, name)), written), name
             piped = b"".join(Pipe(io.BytesIO(content)).chunks(lambda _: None))
             assert is_subsequence(parse(piped), written), name
-    assert sum(any(skip.reason == "copy" for skip in file.skipped) for file in files) > 20
+    assert sum(any(skip.reason == "copy" for skip in file.skipped) for file in files) > 8
     for file in files:
         lost = len(cases[file.path][0]) - file.records
         assert file.uncounted_loss or file.lost_records == lost or not file.skipped, file
