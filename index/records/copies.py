@@ -179,7 +179,7 @@ class Restarts:
             return reached in self._gaps or not isinstance(following, bytes)
         if self._original in self._gaps and (gap or (following and reached in self._gaps)):
             return True
-        return bool(gap and (gap.is_break if self._break else gap.is_seam and not self._original))
+        return bool(gap and (gap.is_break if self._break else gap.is_cut and not self._original))
 
     def _is_telling(self, run: bytearray) -> bool:
         """In data that repeats itself anyway, some run follows every break, and proves nothing.
