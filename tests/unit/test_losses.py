@@ -11,6 +11,8 @@ from kit import compress, examples, flip, overwrite, shard, spoil, start_of, tex
 from tfrecordfs.index.base.errors import LossError
 from tfrecordfs.index.build import schedule, spans
 
+pytestmark = pytest.mark.slow
+
 PAYLOADS = examples(100)
 CLEAN = shard(PAYLOADS)
 EVEN = examples(100, 100, first=200)

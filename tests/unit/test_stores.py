@@ -129,6 +129,7 @@ def test_a_damaged_file_is_set_aside_once(store, folder, caplog, ruin):
     assert f"It is kept as {folder}/data.mdb.damaged" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sabotage", "cause"),
     [

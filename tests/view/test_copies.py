@@ -22,6 +22,8 @@ from kit import (
 from tfrecordfs.index.build import spans
 from tfrecordfs.index.build.pipe import Pipe
 
+pytestmark = pytest.mark.slow
+
 PAYLOADS = examples(300)
 WITH_DUPLICATES = [PAYLOADS[n % 7 if n % 10 == 9 else n] for n in range(300)]
 

@@ -60,6 +60,7 @@ def test_a_version_keeps_nothing_after_its_last_reader(data):
         assert first.version.shared is None
 
 
+@pytest.mark.slow
 def test_requests_out_of_order_inflate_nothing_twice(data, monkeypatch):
     big = shard(examples(3000, (0, 16_000)) + examples(1, 3 * MIB))
     with view_of(write(data, {"a": compress(big, "gzip", level=1)}), encoding="none") as view:
