@@ -15,6 +15,7 @@ PAYLOADS = examples(20)
 FILES = {"train/a-0": shard(PAYLOADS), "train/a-1": spoil(PAYLOADS, 1), "val/b": shard(PAYLOADS)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("away", "leaves", "options", "forgotten"),
     [

@@ -177,6 +177,7 @@ fragments = st.one_of(
 
 @settings(max_examples=400)
 @given(st.lists(fragments).map(b"".join), st.integers(0, 3000))
+@pytest.mark.slow
 def test_c_and_python_loops_agree(data, limit):
     assert _native.crc32c(data, limit) == crc32c(data, limit)
     for view in (data, memoryview(data)[limit % 70 :]):

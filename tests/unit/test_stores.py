@@ -112,6 +112,7 @@ def test_a_deleted_index_is_made_again_and_a_view_keeps_the_old(store, folder, k
     assert store.map_block(OTHER_BLOCK.name) and bool(store.map_block(BLOCK.name)) == kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ruin",
     [lambda data: data[:8192], lambda data: bytes(len(data)), lambda d: flip(d, d.index(b'"path'))],

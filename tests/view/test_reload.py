@@ -114,6 +114,7 @@ def test_reload_drops_what_had_a_stand_in(data, tmp_path):
         assert parse(read(view, "a")) == PAYLOADS[1:] and not view.suspects
 
 
+@pytest.mark.slow
 def test_damage_that_is_found_during_a_reload_stays_marked(data, tmp_path, monkeypatch):
     with view_of(write(data, {"a": OLD}), tmp_path / "index") as view:
         rot(data / "a", 20)
