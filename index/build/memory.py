@@ -4,7 +4,6 @@ A cut at a record boundary leaves an intact file, so the old row is the only evi
 It stays on the row until the shard is whole again, holds other records, or the change is accepted.
 """
 
-from itertools import islice
 from typing import NamedTuple
 
 from tfrecordfs.index.classify.diagnoses import diagnosis_of
@@ -39,9 +38,8 @@ def with_memory(row: Row, job: ScanJob, store: Store) -> Row:
     row = row._replace(**Known()._asdict())
     # Rewriting a shard without its damage makes it smaller, and loses nothing more.
     had = before.records if before and not before.known_size else known.known_records
-    if (
-        before and before.records and row.records and before.encoding != row.encoding
-    ):  # it has been compressed
+    # Nor can the sizes of two encodings be compared.
+    if before and before.records and row.records and before.encoding != row.encoding:
         return row
     if row.size >= known.known_size or 0 < had <= row.records:
         return row
@@ -59,8 +57,6 @@ def _start_alike(old: Row, new: Row, store: Store) -> bool:
 
     def first(row: Row) -> list[tuple[int, int]]:
         blocks = filter(None, map(store.map_block, block_names(row.map_blocks)))
-        segments = (segment for data in blocks for segment in map_blocks.segments(data))
-        records = (record[1:] for segment in segments for record in segment.records())
-        return list(islice(records, _COMPARED))
+        return map_blocks.first_records(blocks, _COMPARED)
 
     return new.headless or all(a == b for a, b in zip(first(old), first(new), strict=False))

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from contextlib import suppress
-from itertools import islice
 from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import join, split
@@ -114,9 +113,8 @@ class Corrector:
     def _describes(self, catalog: Catalog, index: Row, shard: Row) -> bool:
         if shard.map_blocks not in self._first_sizes:
             blocks = (self._read_block(shard, name) for name in block_names(shard.map_blocks))
-            segments = (segment for data in blocks for segment in map_blocks.segments(data))
-            sizes = (size for segment in segments for _, size, _ in segment.records())
-            self._first_sizes[shard.map_blocks] = list(islice(sizes, _SAMPLE_RECORDS))
+            first = map_blocks.first_records(blocks, _SAMPLE_RECORDS)
+            self._first_sizes[shard.map_blocks] = [size for size, _ in first]
         head = self._head(catalog, index.path, _SAMPLE_BYTES)
         return pairing.sizes_agree(index, head, self._first_sizes[shard.map_blocks])
 

@@ -131,6 +131,12 @@ def segments(data: bytes) -> list[Segment]:
     return found
 
 
+def first_records(blocks: Iterable[bytes], most: int) -> list[tuple[int, int]]:
+    """The framed size and the tag of a shard's first records. Later blocks are not asked for."""
+    records = (each for data in blocks for segment in segments(data) for each in segment.records())
+    return [(size, tag) for _, size, tag in islice(records, most)]
+
+
 def skips(data: bytes) -> list[Skip]:
     found = []
     try:
