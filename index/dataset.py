@@ -21,13 +21,17 @@ from .build.runners import runner_for
 from .build.schedule import Progress, Result, Run, Schedule
 from .catalog import Catalog, Failure, History
 from .classify.names import is_saved_shard
+from .content import schema
+from .content.schema import Schema
 from .options import IndexOptions
+from .records.segments import Reason, Skip
 from .report import Report
 from .sidecars.corrections import Corrections, Corrector
 from .sources.attributes import Signature, Stat
 from .sources.listing import Listing, list_source
 from .sources.tree import Cover, Tree
 from .storage import location
+from .storage.map_blocks import pack_all
 from .storage.migration import basis_of
 from .storage.publish import publish
 from .storage.rows import CheckResult, Row, SuspectMark, Value, block_names, now
@@ -58,6 +62,8 @@ class Dataset:
         self.options = options
         self.corrector = Corrector(tree, self.map_block)
         self._held_blocks: dict[str, bytes] = {}
+        # Those of the last update. A shard that changes is held to the schemas that they give.
+        self._check_results: Mapping[str, CheckResult] = {}
 
     def update(
         self, progress: Progress | None = None, only: Collection[str] | None = None
@@ -87,6 +93,23 @@ class Dataset:
             places = left.places_in(SegmentMap(old, self.map_block))
             if new.skips or places == list(left.firsts[:-1]):
                 return places
+        return None
+
+    def as_before(self, old: Row, new: Row) -> Row | None:
+        """If a shard has been repaired: a row that serves only its old records from the new file.
+
+        That is for readers who count on those records, until a reload. The segments stay as they
+        were, apart from their offsets, so each read is checked against what was indexed.
+        """
+        if new.kind != "shard":
+            return None
+        with suppress(IndexDamaged):
+            before, after = (SegmentMap(row, self.map_block) for row in (old, new))
+            if (segments := before.moved_into(after)) is not None:
+                withheld = Skip(0, new.kept - old.kept, Reason.NOT_INDEXED, new.encoding != "none")
+                totals = pack_all([*segments, withheld], lambda b: self._held_blocks.update([b]))
+                row = new._replace(**totals._asdict(), lost=new.lost_if_keeping(old.kept))
+                return row._replace(kind=old.kind, examined=False)
         return None
 
     def report(self, catalog: Catalog, corrections: Corrections) -> Report:
@@ -140,19 +163,15 @@ class Dataset:
 
     def _stored_checks(
         self, compared: Comparison, results: Mapping[str, Result]
-    ) -> tuple[dict[str, CheckResult], list[Row]]:
-        """The results of content checks that still hold, and the shards that have none."""
-        valid, unchecked = {}, []
-        if self.options.checks.example:
-            for row in self._catalog(compared, results).unchecked.every():
-                result = compared.stored.checks.get(row.path)
-                if _is_checked(row) and result and result.basis == basis_of(row):
-                    valid[row.path] = result
-                elif _is_checked(row):
-                    unchecked.append(row)
-        return valid, unchecked
+    ) -> tuple[dict[str, Row], dict[str, CheckResult]]:
+        """The shards to which content checks apply, and the stored results that are of those."""
+        rows = self._catalog(compared, results).unchecked.every() if self.options.checks else ()
+        shards = {row.path: row for row in rows if _is_checked(row)}
+        stored = filter(None, map(compared.stored.checks.get, shards))
+        return shards, {e.path: e for e in stored if e.basis == basis_of(shards[e.path])}
 
     def _snapshot(self, catalog: Catalog) -> Snapshot:
+        self._check_results = catalog.checks
         corrections = self.corrector.find(catalog)
         return Snapshot(catalog, corrections, self.report(catalog, corrections))
 
@@ -160,8 +179,9 @@ class Dataset:
 class FrozenDataset(Dataset):
     _COMPARED = ("size",)  # copies of the data on other hosts have other mtimes
     to_get_new_version = to_drop_stand_ins = _REPUBLISH
-    # A view's own row may be a salvaged one. A file that is mended is compared with these.
+    # A view's own row may be a salvaged one. A file that is restored is compared with these.
     _published: Mapping[str, Row] = {}
+    _damaged: Collection[str] = ()  # the shards that were published so, and may yet be repaired
 
     def update(
         self, progress: Progress | None = None, only: Collection[str] | None = None
@@ -176,33 +196,44 @@ class FrozenDataset(Dataset):
             if row.is_shard and not self.tree.excludes(row.path):
                 cause = "it is in the index, but not in the source"
                 failures[row.path] = Failure(row.path, row.size, "absent", cause, True)
-        checks, unchecked = self._stored_checks(compared, failures)
-        if unchecked:
+        shards, checks = self._stored_checks(compared, failures)
+        if len(checks) < len(shards):
             cause = "this index was not published with these content checks"
+            if function := self.options.checks.function:
+                cause += f", or with this version of {quote(function.path)}"
             raise Error(self.options.folder, cause, "Give `tfrecordfs publish` the same checks.")
         catalog = self._catalog(compared, failures, checks)
         self._published = catalog.rows
-        return self._snapshot(catalog)
+        snapshot = self._snapshot(catalog)
+        self._damaged = set(snapshot.report.damaged_paths())
+        return snapshot
 
     def reload(self) -> Snapshot:
         return self.update()
 
     def refresh(self, old: Row, found: Stat) -> Row | Failure:
         old = self._published.get(old.path, old)
-        if not self.signature(old).matches(found.signature):
-            return Failure(old.path, found.size, "unindexed", "it differs from the frozen index")
-        return old._replace(mtime=found.mtime)
+        if self.signature(old).matches(found.signature):
+            return old._replace(mtime=found.mtime)
+        row = (
+            self._scan_in_memory(old, found) if old.is_shard and old.path in self._damaged else None
+        )
+        return (isinstance(row, Row) and self.as_before(old, row)) or _differing(old, found)
 
     def salvage(self, old: Row, found: Stat) -> Row | Failure:
-        """It is scanned in memory, and counts only if it has no record that was not published."""
+        """It is scanned in memory, and is never served with a record that was not published."""
         old = self._published.get(old.path, old)
-        scratch = LiveDataset(self.tree, MemoryStore(), self.options)
-        if isinstance(row := scratch.refresh(old, found), Failure):
+        row = self._scan_in_memory(old, found)
+        if isinstance(row, Failure) or self.survivors(old, row) is not None:
             return row
-        names = block_names(row.map_blocks + row.file_crcs)
-        self._held_blocks |= {name: scratch.map_block(row, name) for name in names}
-        if self.survivors(old, row) is None:
-            return Failure(old.path, found.size, "unindexed", "it differs from the frozen index")
+        return (old.path in self._damaged and self.as_before(old, row)) or _differing(old, found)
+
+    def _scan_in_memory(self, old: Row, found: Stat) -> Row | Failure:
+        scratch = LiveDataset(self.tree, MemoryStore(), self.options)
+        scratch._check_results = self._check_results
+        if isinstance(row := scratch.refresh(old, found), Row):
+            names = block_names(row.map_blocks + row.file_crcs)
+            self._held_blocks |= {name: scratch.map_block(row, name) for name in names}
         return row
 
 
@@ -270,11 +301,7 @@ class LiveDataset(Dataset):
         results = self._run("scanning", scan_jobs(compared, options), run)
         scanned = len(results)
         results |= self._run("examining", examine_jobs(compared, results.keys()), run)
-        checks, unchecked = self._stored_checks(compared, results)
-        if unchecked:
-            checked, rescanned = self._check(unchecked, run)
-            results |= rescanned
-            checks |= checked
+        checks = self._check_all(compared, results, run)
         gone = [path for path in compared.absent if self._is_gone(path, listing)]
         snapshot = self._snapshot(self._catalog(compared, results, checks, scanned, gone))
         try:
@@ -291,19 +318,48 @@ class LiveDataset(Dataset):
             log.warning("%s Its old rows are kept.", error)
         return snapshot
 
+    def _check_all(
+        self, compared: Comparison, results: dict[str, Result], run: Run
+    ) -> dict[str, CheckResult]:
+        """Shards that have to be scanned again on the way are added to `results`.
+
+        A round may change the schemas, and then some shards need another.
+        """
+        shards, checks = self._stored_checks(compared, results)
+        while True:
+            schemas = schema.learn(checks.values())
+            due = [row for path, row in shards.items() if path not in checks]
+            due = due or [shards[p] for p, e in checks.items() if not schema.is_current(e, schemas)]
+            if not due:
+                return checks
+            checked, rescanned = self._check(due, schemas, run)
+            results |= rescanned
+            for path, found in rescanned.items():
+                checks.pop(path, None)
+                if path in checked and isinstance(found, Row):
+                    shards[path] = found
+                else:
+                    del shards[path]
+            checks |= checked
+
     def _check(
-        self, shards: list[Row], run: Run
+        self, shards: list[Row], schemas: Mapping[str, Schema], run: Run
     ) -> tuple[dict[str, CheckResult], dict[str, Result]]:
         """Returns the results of the content checks, and what else they made known.
 
         A check may be the first read of a shard since its scan, and so the first to meet rot. A
         shard whose check fails is scanned again, and then checked once more.
         """
-        results = self._run("checking", [CheckJob(r.path, r.size, r) for r in shards], run)
+
+        def check(rows: list[Row]) -> dict[str, Result]:
+            jobs = [CheckJob(r.path, r.size, r, schema.rules_for(r.path, schemas)) for r in rows]
+            return self._run("checking", jobs, run)
+
+        results = check(shards)
         failed = [row for row in shards if isinstance(results[row.path], Failure)]
         again = self._run("scanning", [ScanJob(r.path, r.size, r, fresh=True) for r in failed], run)
         shards = [row for row in again.values() if isinstance(row, Row) and _is_checked(row)]
-        results |= self._run("checking", [CheckJob(r.path, r.size, r) for r in shards], run)
+        results |= check(shards)
         again |= {r.path: results[r.path] for r in shards if isinstance(results[r.path], Failure)}
         return {p: each for p, each in results.items() if isinstance(each, CheckResult)}, again
 
@@ -311,8 +367,9 @@ class LiveDataset(Dataset):
         run, path = Run(self._commit_or_warn), old.path
         found = self._run("scanning", [ScanJob(path, size, old)], run)[path]
         checks: dict[str, CheckResult] = {}
-        if isinstance(found, Row) and _is_checked(found) and self.options.checks.example:
-            checks, rescanned = self._check([found], run)
+        if isinstance(found, Row) and _is_checked(found) and self.options.checks:
+            schemas = schema.learn(self._check_results.values())
+            checks, rescanned = self._check([found], schemas, run)
             found = rescanned.get(path, found)
         assert not isinstance(found, CheckResult)
         return checks[path].applied_to(found) if checks and isinstance(found, Row) else found
@@ -320,8 +377,9 @@ class LiveDataset(Dataset):
     def _run(self, label: str, jobs: Sequence[Job], run: Run) -> dict[str, Result]:
         if not jobs:
             return {}
-        with closing(runner_for(jobs, self.options.jobs, run.scheduler)) as runner:
-            schedule = Schedule(self.tree, self.store, runner, self.options.checks, self.map_block)
+        checks = self.options.checks
+        with closing(runner_for(jobs, self.options.jobs, run.scheduler, checks)) as runner:
+            schedule = Schedule(self.tree, self.store, runner, checks, self.map_block)
             return schedule.run(label, jobs, run)
 
     def _is_gone(self, path: str, listing: Listing) -> bool:
@@ -344,6 +402,10 @@ class LiveDataset(Dataset):
             self.store.commit()
         except Error as error:
             log.warning("%s The change is kept in memory.", error)
+
+
+def _differing(old: Row, found: Stat) -> Failure:
+    return Failure(old.path, found.size, "unindexed", "it differs from the frozen index")
 
 
 def _is_checked(row: Row) -> bool:

@@ -63,9 +63,7 @@ class Evidence:
 
         def is_left_out(path: str) -> bool:
             """By --exclude, or because only some files were asked about."""
-            is_there = path not in catalog.rows and os.path.isfile(
-                tree.reach(f"{tree.root}/{path}")
-            )
+            is_there = path not in catalog.rows and os.path.isfile(tree.place(path))
             return tree.excludes(path) or is_there
 
         sets = [] if tree.only else [each.paths for each in self._sets]  # one file is no series

@@ -63,10 +63,17 @@ def report_row(
         skips = [Skip(0, row.size, Reason.OTHER_FORMAT if is_packed else Reason.NO_RECORDS)]
     content, (diagnosis, advice) = row.content, _diagnose(row, loss)
     if keys_seen is not None and skips and not row.records:
+        reasons = {skip.reason for skip in skips}
         keys = f"their keys are {shorten(keys_seen, 1000)}" if keys_seen else "none has any key"
         diagnosis = "every record fails the content checks"
         advice = f"check the key that you gave: {keys}"
-        if not keys_seen and any(skip.reason == Reason.BAD_EXAMPLE for skip in skips):
+        if Reason.REJECTED in reasons:
+            advice = (
+                "check that your function is meant for this shard, or leave it out with --exclude"
+            )
+        elif Reason.OFF_SCHEMA in reasons:
+            advice = "write it again like the other shards of its set"
+        elif not keys_seen and Reason.BAD_EXAMPLE in reasons:
             diagnosis, advice = DIAGNOSES[content := "other_message"][:2]
     if loss.witness == "index":
         was = count(row.known_records, "record") if row.known_records else "more records"

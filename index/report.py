@@ -16,6 +16,7 @@ from .classify.diagnoses import DIAGNOSES
 from .classify.leftovers import is_inside
 from .classify.parts import parts_from
 from .classify.sets import set_of
+from .content.schema import Schema, learn
 from .evidence import Evidence
 from .file_report import FileReport, is_harmless, report_failure, report_row
 from .limits import require_exact, require_within, starved
@@ -78,6 +79,7 @@ class Report:
         self.unfit_indexes = corrections.unfit_indexes
         self._catalog = catalog
         self._options = options
+        self.checks = options.checks
         self._sets = list(catalog.sets())
         folders = {each.folder for each in self._sets}
         self.unusable_tfds = {
@@ -136,6 +138,22 @@ class Report:
         files = (path for path in self._catalog.leftovers if not is_inside(path, folders))
         return sorted([*folders, *files])
 
+    @cached_property
+    def schemas(self) -> dict[str, Schema]:
+        """What --check-schema has learned, by the name of each set."""
+        learned = learn(self._catalog.checks.values())
+        names = zip(self.sets, self._sets, strict=True)
+        return {shown.name: learned[each.name] for shown, each in names if each.name in learned}
+
+    def damaged_paths(self) -> list[str]:
+        """The shards of which a better copy would give more, missing ones included."""
+        return sorted({*(file.path for file in self.problems if file.damaged), *self.missing})
+
+    def written_records(self, path: str) -> int | None:
+        """How many records a shard that has lost some should have, if that is known exactly."""
+        loss, row = self._losses.get(path), self._catalog.rows.get(path)
+        return loss.records + (row.records if row else 0) if loss and loss.exact else None
+
     def unguarded_losses(self) -> list[str]:
         """The shards that have lost records, or may have, and that --exact does not name."""
         exact = Globs(self._options.exact)
@@ -155,6 +173,10 @@ class Report:
             "corrected_indexes": self.corrected_indexes,
             "unfit_indexes": self.unfit_indexes,
             "unusable_tfds": list(self.unusable_tfds),
+            "schemas": [
+                {"set": name, "records": each.records, "features": dict(each.features())}
+                for name, each in self.schemas.items()
+            ],
             "totals": self.totals._asdict(),
         }
 
@@ -174,7 +196,7 @@ class Report:
         }
         if empty := starved(bad, [each.paths[0] for each in self._sets if each.records]):
             cause = f"{count(len(empty), 'set')} with no records: {some_names(empty)}"
-            advice = "`tfrecordfs report` says why. Mend it, or pass --exclude or --allow-empty."
+            advice = "`tfrecordfs report` says why. Replace it, or pass --exclude or --allow-empty."
             raise LossError(self.source, cause, advice)
         if not self.totals.records:
             raise self._no_records()

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -12,7 +13,7 @@ import faultfs
 import pytest
 from driver import TensorFlow, cli, read_preloaded
 from hypothesis import settings
-from kit import is_mounted, shard, write
+from kit import is_mounted, shard, wait_for, write
 
 os.environ.update(NO_GCE_CHECK="true", CUDA_VISIBLE_DEVICES="-1", TF_CPP_MIN_LOG_LEVEL="3")
 # A shell starts a background job with SIGINT ignored, and the commands under test would inherit it.
@@ -96,6 +97,31 @@ def faulty(data, tmp_path):
     """The data folder, seen through a filesystem that injects faults, and the way to set them."""
     with faultfs.mounted(data, tmp_path / "faulty") as inject:
         yield tmp_path / "faulty", inject
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """The address of a Dask scheduler, and the processes of its two workers."""
+    dask = [Path(sys.executable).with_name("dask")]
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    local += ["--scheduler-file", file := tmp_path / "scheduler.json"]
+    with contextlib.ExitStack() as stack:
+
+        def start(*args):
+            process = subprocess.Popen(
+                [*dask, *args, *local], stderr=subprocess.DEVNULL, cwd=tmp_path
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        start("scheduler", "--port", "0")
+        wait_for(lambda: file.exists() and file.read_text().endswith("}"), 60)
+        workers = [
+            start("worker", "--no-nanny", "--nthreads", "1", "--local-directory", tmp_path)
+            for _ in "12"
+        ]
+        yield json.loads(file.read_text())["address"], workers
 
 
 @pytest.fixture

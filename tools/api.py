@@ -14,7 +14,9 @@ from tfrecordfs.index.base.errors import Error, UsageError
 from tfrecordfs.index.base.paths import refuse_urls
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.classify.leftovers import finished_names
+from tfrecordfs.index.classify.sets import set_of
 from tfrecordfs.index.records.framing import FOOTER, HEADER
+from tfrecordfs.index.sources.listing import list_source
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.segment_map import SegmentMap
 from tfrecordfs.vfs.view.failures import ReadFailed
@@ -59,6 +61,9 @@ def build_index(
     max_loss: float | str | None = None,
     exact: Strings | None = None,
     allow_empty: bool | None = None,
+    check_schema: bool | None = None,
+    check_with: str | None = None,
+    check_timeout: float | str | None = None,
     check_example: bool | None = None,
     require_feature: Strings | None = None,
     check_image: Strings | None = None,
@@ -162,6 +167,9 @@ def open_shard(
     accept_changes: bool | None = None,
     scheduler: str | None = None,
     frozen: bool | None = None,
+    check_schema: bool | None = None,
+    check_with: str | None = None,
+    check_timeout: float | str | None = None,
     check_example: bool | None = None,
     require_feature: Strings | None = None,
     check_image: Strings | None = None,
@@ -173,7 +181,7 @@ def open_shard(
     """Open the shard `source`, or the shard at `path` in the folder `source`. Needs no FUSE.
 
     Only that one file is looked at and indexed, however many the folder has, unless a stand-in
-    has to come from another shard.
+    has to come from another shard, or `check_schema` needs the rest of its set.
     """
     settings = _settings(locals() | {"encoding": "none", "on_damage": on_damage or "fail"})
     return _open(_Recipe(os.fspath(source), None if path is None else os.fspath(path), settings))
@@ -188,7 +196,12 @@ def _open(recipe: _Recipe) -> Shard:
             advice = "Pass the path of a shard in it as well."
             raise UsageError(source, "this is a folder", advice)
         # A partial download is no shard once the finished file is beside it.
-        found = dataset.update(only=[name, *finished_names(name)])
+        only = [name, *finished_names(name)]
+        if settings.check_schema and path is not None:  # a schema is learned from the whole set
+            only += (
+                each for each in list_source(dataset.tree).files if set_of(each) == set_of(name)
+            )
+        found = dataset.update(only=set(only))
         if not ((row := found.catalog.rows.get(name)) and row.is_shard):
             why = next((f.diagnosis for f in found.report.files if f.path == name), "no such file")
             advice = "Give a shard, or a folder and a shard's path in it."
@@ -205,9 +218,11 @@ def _open(recipe: _Recipe) -> Shard:
             cause = "it has other records than when it was pickled"
             raise Error(os.path.join(dataset.tree.root, name), cause, "Open it again.")
         dataset.keep_only(row)
+        function = dataset.options.checks.function
         again = settings._replace(
             index=settings.index and dataset.store.folder,
             replica=view.options.replicas,
+            check_with=function.reference if function else None,
             rescan=False,
             time_budget=None,
             accept_changes=False,
@@ -231,6 +246,9 @@ def mount(
     max_loss: float | str | None = None,
     exact: Strings | None = None,
     allow_empty: bool | None = None,
+    check_schema: bool | None = None,
+    check_with: str | None = None,
+    check_timeout: float | str | None = None,
     check_example: bool | None = None,
     require_feature: Strings | None = None,
     check_image: Strings | None = None,

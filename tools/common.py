@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import time
 from collections.abc import Collection
 from contextlib import closing
 from itertools import chain
@@ -18,12 +19,14 @@ from tfrecordfs.index.sources.tree import Cover
 
 from .options import CHECKS, as_flags
 from .output import notes, render
+from .output.notes import Outlook
 from .output.progress import Meter
 from .output.terminal import Terminal
 from .settings import Settings
 
 log = logging.getLogger(__name__)
 
+_BRIEF_SECONDS = 2.0
 _SHAPE_THE_REPORT = (
     "index",
     "frozen",
@@ -66,7 +69,8 @@ def update(opened: Dataset, settings: Settings, only: Collection[str] | None = N
 
 def command_for(name: str, source: str, settings: Settings, *words: str) -> str:
     """Another command on the same source, with the options that make it see the same."""
-    flags = as_flags({option: getattr(settings, option) for option in _SHAPE_THE_REPORT})
+    given = {name: getattr(settings, name) for name in _SHAPE_THE_REPORT}
+    flags = as_flags({k: v for k, v in given.items() if v != Settings._field_defaults[k]})
     return " ".join(["tfrecordfs", name, quote(source), *flags, *words])
 
 
@@ -75,7 +79,36 @@ def say_age(found: Snapshot, settings: Settings, out: Terminal) -> None:
         out.say(line)
 
 
-def summarise(found: Snapshot, settings: Settings, stream: IO[str]) -> None:
+def repairable(opened: Dataset, found: Snapshot, settings: Settings, is_brief: bool) -> Outlook:
+    """What `repair` would bring back from the replicas.
+
+    That means reading the damaged shards of every copy. If it `is_brief`, it stops early, so that
+    a job is not kept waiting.
+    """
+    if not settings.replica:
+        return Outlook()
+    from tfrecordfs.index.repair.copies import Replica
+    from tfrecordfs.index.repair.planning import Planner
+
+    replicas = [Replica(path, "--replica", settings.jobs) for path in settings.replica]
+    planner, gains, started = Planner(opened, found, replicas), {}, time.monotonic()
+    paths = planner.damaged if found.report.damaged_paths() else []
+    for path in paths:
+        with planner.plan(path) as plan:
+            if plan.result:
+                gains[path] = plan.gain
+        if is_brief and path != paths[-1] and time.monotonic() - started > _BRIEF_SECONDS:
+            return Outlook(gains, is_complete=False)
+    return Outlook(gains)
+
+
+def offer_repair(outlook: Outlook, source: str, settings: Settings, out: Terminal) -> None:
+    flags = as_flags({"from": settings.replica, "exclude": settings.exclude})
+    if purpose := notes.about_repair(outlook):
+        out.offer(purpose, " ".join(["tfrecordfs repair", quote(source), *flags]))
+
+
+def summarise(opened: Dataset, found: Snapshot, settings: Settings, stream: IO[str]) -> None:
     """Print the short report, then raise LossError if the limits say so."""
     if not settings.quiet:
         out = Terminal(stream)
@@ -83,4 +116,6 @@ def summarise(found: Snapshot, settings: Settings, stream: IO[str]) -> None:
         say_age(found, settings, out)
         if found.report.problems:
             out.offer("For details", command_for("report", found.report.source, settings), "dim")
+        outlook = repairable(opened, found, settings, is_brief=True)
+        offer_repair(outlook, found.report.source, settings, out)
     found.report.enforce()

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import shutil
 import stat
 import sys
@@ -11,8 +10,9 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.paths import join, within
+from tfrecordfs.index.base.paths import DRAFT, join, within
 from tfrecordfs.index.base.text import amount
+from tfrecordfs.index.classify.names import first_word, resembles_shards
 from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.sidecars import pairing, tfds
 from tfrecordfs.index.storage.location import refuse_inside
@@ -23,9 +23,7 @@ from tfrecordfs.vfs.view.failures import ReadFailed
 from tfrecordfs.vfs.view.options import is_served_as_it_is
 from tfrecordfs.vfs.view.view import View
 
-from .ledger import DRAFT, Ledger
-
-_FIRST_WORD = re.compile(r"[^\W\d_]+|\d|.", re.S)
+from .ledger import Ledger
 
 
 class _Output(NamedTuple):
@@ -128,7 +126,7 @@ class Export:
             name: view.contents.item(join(folder, name))
             for name in view.contents.names(folder, listed=False)
         }
-        stems = {_first_word(name) for name in listed if items[name].row}
+        stems = {first_word(name) for name in listed if items[name].row}
         catalog = view.contents.catalog
         for name, item in items.items():
             is_leftover = item.path in catalog.leftovers or item.path in catalog.temporary_folders
@@ -205,14 +203,9 @@ class Export:
                 os.unlink(draft)
 
 
-def _first_word(name: str) -> str:
-    match = _FIRST_WORD.match(name)
-    return match[0] if match else ""
-
-
 def _looks_like(name: str, stems: set[str]) -> bool:
-    """Whether `train*` or `*.tfrecord*` would match it. Nobody opens dot and marker files."""
-    return name.startswith((".", "_", *stems)) or ".tfrec" in name.lower()
+    """Nobody opens dot and marker files, so those are left out too."""
+    return name.startswith((".", "_")) or resembles_shards(name, stems)
 
 
 def _is_sidecar(item: Item, beside: dict[str, Item]) -> bool:

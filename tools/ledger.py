@@ -9,9 +9,7 @@ import os
 from contextlib import suppress
 
 from tfrecordfs.index.base.cachedir import cache_folder, name_for
-from tfrecordfs.index.base.paths import open_private
-
-DRAFT = ".tfrecordfs-draft"  # the name of each file until it is whole
+from tfrecordfs.index.base.paths import DRAFT, open_private
 
 
 def ledger_path(source: str, dest: str) -> str:

@@ -39,6 +39,13 @@ def _duration(text: str) -> float:
     return float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1)
 
 
+def _function(text: str) -> str:
+    path, _, name = text.rpartition(":")
+    if not (path and name.isidentifier()):
+        raise ArgumentTypeError(f"{text!r} is not FILE:FUNCTION, such as checks.py:parse")
+    return text
+
+
 def _address(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
     if not host:
@@ -134,12 +141,38 @@ LIMITS = Group(
     ),
 )
 CHECKS = Group(
-    "content checks (need TensorFlow)",
+    "content checks",
     (
-        Option("--check-example", None, "drop records that are no Example or SequenceExample"),
+        Option(
+            "--check-schema",
+            None,
+            "drop records whose keys, types, lengths or image format differ from 95%% of their set",
+        ),
+        Option(
+            "--check-with",
+            "FILE:FUNCTION",
+            "drop records for which your Python function raises or returns False",
+            _function,
+        ),
+        Option(
+            "--check-timeout",
+            "TIME",
+            "how long that function may take for one record (default: 30s)",
+            _duration,
+        ),
+        Option(
+            "--check-example",
+            None,
+            "drop records that are no Example or SequenceExample; this and the next two need "
+            "TensorFlow",
+        ),
         Option("--require-feature", "KEY", "drop records without KEY; repeatable", repeats=True),
         Option(
-            "--check-image", "KEY", "drop records whose KEY won't decode; repeatable", repeats=True
+            "--check-image",
+            "KEY",
+            "drop records whose KEY won't decode; repeatable. It accepts any format that "
+            "tf.io.decode_image does: to hold a set to one format, add --check-schema",
+            repeats=True,
         ),
     ),
 )
@@ -156,7 +189,7 @@ SERVING = Group(
         Option(
             "--on-damage",
             ("substitute", "fail"),
-            "for a record that goes bad after indexing: serve a stand-in (default), or EIO",
+            "for a record that is damaged after indexing: serve a stand-in (default), or EIO",
         ),
     ),
 )
@@ -197,7 +230,35 @@ RUNNING = Group(
         Option("--no-preload", None, "it reads through FUSE only, and not in its own process"),
     ),
 )
-_GROUPS = (INDEXING, LIMITS, CHECKS, SERVING, MOUNTING, RUNNING)
+REPLICAS = Group(
+    "other copies",
+    (Option("--replica", "DIR", "say what `repair` could get from it; repeatable", repeats=True),),
+)
+EXPECTATIONS = Group(
+    "what should be there",
+    (
+        Option("--against", "INDEX", "the shards of this published index, and no others"),
+        Option("--expect-records", "N", "this many records, in all", _number(0, 1 << 62)),
+        Option("--allow-empty", None, "shards that are empty were meant to be"),
+    ),
+)
+REPAIRING = Group(
+    "the repair",
+    (
+        Option("--from", "DIR", "another copy of the source; repeatable", repeats=True),
+        Option("--keep", "DIR", "keep the damaged originals here (default: beside the source)"),
+    ),
+)
+_GROUPS = (
+    INDEXING,
+    LIMITS,
+    CHECKS,
+    SERVING,
+    MOUNTING,
+    RUNNING,
+    EXPECTATIONS.without("--allow-empty"),
+    REPAIRING,
+)
 ALL = tuple(option for group in _GROUPS for option in group.options)
 
 

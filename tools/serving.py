@@ -50,7 +50,7 @@ def prepared(
     with open_dataset(source, indexed_as, point) as dataset:
         on_indexed(found := update(dataset, settings))
         view = View(dataset, found, settings.view_options())
-        summarise(found, settings, stream)
+        summarise(dataset, found, settings, stream)
         note_layout(view, point)
         scanned = found.report.totals.scanned_files
         del found  # else the daemon would hold its first catalog for ever

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfrecordfs.index.base.errors import UsageError
-from tfrecordfs.index.content.checks import Checks
+from tfrecordfs.index.content.checks import Checks, UserFunction
 from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.vfs.view.options import OnDamage, OtherFiles, ServedEncoding, ViewOptions
 
@@ -23,6 +23,9 @@ class Settings(NamedTuple):
     max_loss: float | None = None
     exact: Sequence[str] = ()
     allow_empty: bool = False
+    check_schema: bool = False
+    check_with: str | None = None
+    check_timeout: float = 30.0
     check_example: bool = False
     require_feature: Sequence[str] = ()
     check_image: Sequence[str] = ()
@@ -60,6 +63,10 @@ class Settings(NamedTuple):
             advice = "Give --accept-changes to `tfrecordfs publish` instead."
             raise UsageError(None, "--frozen never changes the index", advice)
         checks = Checks.of(self.check_example, self.require_feature, self.check_image)
+        function = (
+            UserFunction.read(self.check_with, self.check_timeout) if self.check_with else None
+        )
+        checks = checks._replace(schema=self.check_schema, function=function)
         same = {name: getattr(self, name) for name in IndexOptions._fields if name in self._fields}
         return IndexOptions(**same, folder=self.index, checks=checks)
 

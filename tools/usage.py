@@ -6,10 +6,22 @@ from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
 from typing import NamedTuple, NoReturn
 
 from . import options
-from .options import CHECKS, INDEXING, LIMITS, MOUNTING, RUNNING, SERVING, Group
+from .options import (
+    CHECKS,
+    EXPECTATIONS,
+    INDEXING,
+    LIMITS,
+    MOUNTING,
+    REPAIRING,
+    REPLICAS,
+    RUNNING,
+    SERVING,
+    Group,
+)
 from .output.terminal import Terminal, wrap
 
 _SCAN = (INDEXING, LIMITS, CHECKS)
+_SCAN_AFRESH = INDEXING.without("--rescan", "--time-budget", "--frozen")
 _JSON = ("--json", "print JSON, for programs")
 
 
@@ -80,7 +92,7 @@ COMMANDS = {
             "what was lost, where and why, and what to do",
             "source+",
             ("data", "data/train*", "data --damaged > fetch-again.txt"),
-            _SCAN,
+            (*_SCAN, REPLICAS),
             (
                 _JSON,
                 ("--all", "list every file and every range, not only the worst"),
@@ -94,7 +106,34 @@ COMMANDS = {
             "write an immutable index, for mounts with --frozen",
             "source dest",
             ("/data/set /data/set.index",),
-            (INDEXING.without("--frozen"), LIMITS, CHECKS),
+            (INDEXING.without("--frozen"), LIMITS, CHECKS, REPLICAS),
+        ),
+    ),
+    "keep a dataset whole": (
+        Command(
+            "check",
+            "check",
+            "read everything, and fail unless the raw files are whole and fit to read",
+            "source",
+            ("data", "data --expect-records 1281167 --json", "copy --against /data/set.index"),
+            (EXPECTATIONS, _SCAN_AFRESH, CHECKS),
+            (_JSON,),
+        ),
+        Command(
+            "repair",
+            "repair",
+            "put the original bytes of damaged shards back, from other copies",
+            "source",
+            ("data --from /backup/data --dry-run", "data --from /backup/data --from /mirror/data"),
+            (REPAIRING, _SCAN_AFRESH),
+            (
+                ("--dry-run", "show the plan, and change nothing"),
+                (
+                    "--quick",
+                    "take the index's word for which shards are damaged, and read only those",
+                ),
+                _JSON,
+            ),
         ),
     ),
     "manage a mount": (
@@ -171,9 +210,13 @@ example:
 `tfrecordfs COMMAND --help` has each command's options and examples. An option
 can also be set by a variable: TFRECORDFS_MAX_LOSS for --max-loss, and so on.
 
-exit codes: 0 done, 1 failed, 2 wrong usage, 3 too much lost or no records,
+exit codes: 0 done, 1 failed, 2 wrong usage, 3 the data is damaged or missing,
 4 no FUSE"""
 NAMES = [command.name for group in COMMANDS.values() for command in group]
+
+
+def command_named(name: str) -> Command:
+    return next(each for group in COMMANDS.values() for each in group if each.name == name)
 
 
 class _Help(RawDescriptionHelpFormatter):

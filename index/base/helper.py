@@ -20,7 +20,14 @@ _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; 
 
 
 class HelperDied(Exception):
-    pass
+    def __init__(self, code: int) -> None:
+        """`code` is the exit code, or minus the signal."""
+        super().__init__(code)
+        self.code = code
+
+    def __str__(self) -> str:
+        how = f"signal {-self.code}" if self.code < 0 else f"exit code {self.code}"
+        return f"a helper process ended with {how}"
 
 
 class Helper:
@@ -61,9 +68,7 @@ class Helper:
             try:
                 kind, value = pickle.load(self._replies)
             except (EOFError, pickle.UnpicklingError):
-                code = self._process.wait()
-                how = f"signal {-code}" if code < 0 else f"exit code {code}"
-                raise HelperDied(f"a helper process ended with {how}") from None
+                raise HelperDied(self._process.wait()) from None
             if kind == "return":
                 return value
             if kind == "raise":

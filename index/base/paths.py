@@ -8,9 +8,14 @@ from typing import Any
 
 from .errors import Error, UsageError
 
+DRAFT = ".tfrecordfs-draft"  # the name of a file that `export` or `repair` has not finished
+ORIGINALS = ".tfrecordfs-originals"  # the folder in which `repair` keeps what it has replaced
+
 # fsspec chains schemes with "::", and pathlib leaves only one of the two slashes.
 _URL = re.compile(r"((?:[a-z0-9]+::)*([a-z][a-z0-9+.-]*):)/(/?)", re.I)
-_PATH_ARGUMENTS = "source shard mountpoint dest index log replica at writes receipt"
+_PATH_ARGUMENTS = (
+    "source shard mountpoint dest index log replica at writes receipt from keep against"
+)
 
 
 def split(path: str) -> tuple[str, str]:
@@ -67,7 +72,7 @@ def refuse_url(path: str, kind: type[Error] = Error) -> None:
         return
     advice = (
         "Mount the bucket or server first, for example with `rclone mount`, and give a path in "
-        'that mount. See "A bucket" in docs/recipes.md.'
+        "that mount. See docs/guides/object-storage.md."
     )
     if url[2].lower() == "file":
         advice = "Give the path alone."

@@ -1,6 +1,7 @@
 """Names and quantities, made safe and short for people to read."""
 
 import os
+import re
 import shlex
 
 
@@ -28,6 +29,11 @@ def printable(message: str) -> str:
 
 def shorten(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def gist(message: str) -> str:
+    """A library's error on one short line, without the names of TensorFlow's operations."""
+    return shorten(" ".join(re.sub(r"\{\{.*?\}\}|\[Op:.*", "", message, flags=re.S).split()), 300)
 
 
 def amount(size: float) -> str:

@@ -1,7 +1,9 @@
 """The work that the indexer is asked to do on one file."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from tfrecordfs.index.content.schema import Fact
 from tfrecordfs.index.storage.rows import Checkpoint, Row
 
 _SMALL = 64 << 10
@@ -34,6 +36,7 @@ class CheckJob(NamedTuple):
     path: str
     size: int
     row: Row
+    rules: Sequence[Fact] = ()  # of the schema of its set
     optional: bool = False
 
 

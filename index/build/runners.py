@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.helper import Helper, HelperDied
 from tfrecordfs.index.base.process import allowed_cores
+from tfrecordfs.index.content.checks import Checks
 from tfrecordfs.index.records.loops import NATIVE
 
 from .jobs import CheckJob, Job, is_small
@@ -147,19 +148,21 @@ class Cluster(Runner):
             self.events.put((task, item))
 
 
-def runner_for(jobs: Sequence[Job], workers: int | None, scheduler: str | None) -> Runner:
+def runner_for(
+    jobs: Sequence[Job], workers: int | None, scheduler: str | None, checks: Checks
+) -> Runner:
     """Either all of `jobs` are content checks, or none is."""
     from importlib.util import find_spec
 
     if scheduler:
         return Cluster(scheduler)
-    needs_tensorflow = isinstance(jobs[0], CheckJob)
-    if needs_tensorflow and find_spec("tensorflow") is None:
+    are_checks = isinstance(jobs[0], CheckJob)
+    if are_checks and checks.example and find_spec("tensorflow") is None:
         advice = "Install the extra: pip install '.[tf]' in the tfrecordfs checkout."
-        raise Error(None, "content checks need TensorFlow, which is not installed", advice)
+        raise Error(None, "these content checks need TensorFlow, which is not installed", advice)
     workers = workers or allowed_cores()
     holds_gil = not NATIVE or sum(map(is_small, jobs)) > _WORTH_A_PROCESS * workers
-    return Local(workers, processes=needs_tensorflow or (workers > 1 and holds_gil))
+    return Local(workers, processes=are_checks or (workers > 1 and holds_gil))
 
 
 def bundle(emit: object, function: Function, calls: list[tuple[object, ...]]) -> list[list[object]]:

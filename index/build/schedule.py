@@ -13,12 +13,13 @@ from contextlib import suppress
 from queue import Empty
 from typing import Any, NamedTuple
 
-from tfrecordfs.index.base.errors import cause_of
+from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.helper import HelperDied
 from tfrecordfs.index.base.paths import split
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.catalog import Failure
-from tfrecordfs.index.content.checks import Checks, check_shard
+from tfrecordfs.index.content.checks import Checks
+from tfrecordfs.index.content.filtering import check_shard
 from tfrecordfs.index.sources.file import SUSPECT_MACHINE
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.map_blocks import BlockReader, MapBlock
@@ -102,8 +103,9 @@ class Schedule:
                 if due or self._unsaved_bytes > _COMMIT_BYTES:
                     run.commit()
                     saved, self._unsaved_bytes = time.monotonic(), 0
-        except KeyboardInterrupt:
-            run.commit()
+        except (KeyboardInterrupt, Error):
+            with suppress(Error):  # the first failure is the one to report
+                run.commit()
             raise
         run.commit()
         if run.progress:
@@ -162,7 +164,8 @@ class Schedule:
     def _begin(self, file: _File) -> None:
         job = file.job
         if isinstance(job, CheckJob):
-            self._submit(_Task(file), check_shard, job.row, self._blocks(job.row), self._checks)
+            blocks = self._blocks(job.row)
+            self._submit(_Task(file), check_shard, job.row, blocks, self._checks, job.rules)
         elif isinstance(job, ExamineJob):
             file.started = job.row.verified
             self._finish(file, job.row)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-from tfrecordfs.index.base.paths import join, split
+from tfrecordfs.index.base.paths import DRAFT, join, split
 
 from .names import DOWNLOAD_ENDINGS, containing
 
@@ -38,11 +38,11 @@ def finished_names(path: str) -> list[str]:
 
 
 def unfinished_downloads(paths: Collection[str]) -> set[str]:
-    """Those whose finished files are there too."""
+    """Those whose finished files are there too, and the drafts of a repair that was killed."""
     return {
         path
         for path in containing(_SIGNS, paths)
-        if any(name in paths for name in finished_names(path))
+        if any(name in paths for name in finished_names(path)) or split(path)[1] == DRAFT
     }
 
 

@@ -23,6 +23,7 @@ OFFSET_INDEX_SUFFIXES = (".idx", ".index", ".tfindex")
 SAVED_SHARD = re.compile(r"(?:\.snapshot(?<=\d{8}\.snapshot)|chunk_\d+_\d+_\d+)(?=\0|\Z)")
 
 _PARTIAL = re.compile(rf"\.(?:{DOWNLOAD_ENDINGS})\Z")
+_FIRST_WORD = re.compile(r"[^\W\d_]+|\d|.", re.S)
 _SEARCHED_AT_ONCE = 10_000
 
 
@@ -43,6 +44,21 @@ def names_other_format(path: str) -> bool:
 
 def is_in_series(path: str) -> bool:
     return bool(_SERIES.search(path))
+
+
+def first_word(name: str) -> str:
+    """How the shortest glob that people write for a shard starts."""
+    match = _FIRST_WORD.match(name)
+    return match[0] if match else ""
+
+
+def resembles_shards(name: str, first_words: Iterable[str]) -> bool:
+    """Whether `train*`, `*.tfrecord*` or `*.record` would match it, as it does the shards."""
+    return name.startswith(tuple(first_words)) or ".tfrec" in name.lower() or is_shard_name(name)
+
+
+def without_compression(path: str) -> str:
+    return re.sub(rf"{_COMPRESSED}\Z", "", path, flags=re.I)
 
 
 def is_partial_download(path: str) -> bool:

@@ -34,6 +34,11 @@ def set_of(path: str) -> str:
     return path[:cut] + _DIGITS.sub("#", path[cut:])
 
 
+def numbers_in(path: str) -> list[int]:
+    """What tells a shard from the others of its set."""
+    return list(map(int, _DIGITS.findall(split(path)[1])))
+
+
 class Kin(NamedTuple):
     """The same for shards that a job reads together, though they differ by letters or a UUID."""
 
@@ -96,9 +101,9 @@ def missing_from_series(sets: Iterable[list[str]]) -> Iterator[tuple[list[str], 
     """
     found = defaultdict[tuple[str, int], dict[tuple[str, str], dict[int, str]]](dict)
     for members in sets:
-        first, last = _place_in_series(min(members)), _place_in_series(max(members))
+        first, last = place_in_series(min(members)), place_in_series(max(members))
         if first and not (last and first[::2] == last[::2] and len(members) == int(first[3])):
-            for stem, number, ending, total in filter(None, map(_place_in_series, members)):
+            for stem, number, ending, total in filter(None, map(place_in_series, members)):
                 parts = found[split(stem)[1], int(total)]
                 parts.setdefault((stem, ending), {})[int(number)] = number
     for (_, count), parts in found.items():
@@ -123,7 +128,7 @@ def _joined(parts: dict[tuple[str, str], dict[int, str]]) -> Iterable[_Part]:
     return [part for each in by_folder.values() for part in _joined(each)]
 
 
-def _place_in_series(path: str) -> tuple[str, ...] | None:
+def place_in_series(path: str) -> tuple[str, ...] | None:
     """For `train-00003-of-00010.gz`: ("train-", "00003", "-of-00010.gz", "00010")."""
     match = _SERIES.fullmatch(path)
     return match.groups() if match and not is_partial_download(path) else None

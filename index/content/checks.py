@@ -1,36 +1,58 @@
-"""Content checks: drop records whose CRCs are good but which TensorFlow can't use.
-
-`check_shard` always runs in a helper process or on a Dask worker, so that TensorFlow never enters
-the command or the daemon.
-"""
+"""Which content checks a command asks for. They drop records whose CRCs are good."""
 
 import json
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable
 from hashlib import blake2b
 from typing import NamedTuple
 
-from tfrecordfs.index.records.framing import FOOTER, HEADER
-from tfrecordfs.index.records.inflate import Inflated
-from tfrecordfs.index.records.segments import (
-    Reason,
-    Segment,
-    Skip,
-    drop_records,
-    load,
-    whole_records,
-)
-from tfrecordfs.index.records.window import ByteSource
-from tfrecordfs.index.sources.file import RetryingReader, SourceFile
-from tfrecordfs.index.storage import map_blocks
-from tfrecordfs.index.storage.map_blocks import Emit
-from tfrecordfs.index.storage.migration import basis_of
-from tfrecordfs.index.storage.rows import CheckResult, Row
+from tfrecordfs.index.base.errors import Error, cause_of
+from tfrecordfs.index.records.segments import Reason
+
+
+class Fault(NamedTuple):
+    """Why a check drops a record."""
+
+    reason: Reason
+    detail: str
+    filename: str = ""
+
+
+class UserFunction(NamedTuple):
+    """The function of --check-with, which only ever comes from the caller, and never from an index.
+
+    The file is read once. So its stored results, a mount's later checks and Dask's workers all go
+    by the same code, whatever then happens to the file.
+    """
+
+    path: str
+    name: str
+    code: bytes
+    folder: str  # the caller's working folder
+    timeout: float  # seconds, for each record
+
+    @classmethod
+    def read(cls, reference: str, timeout: float) -> "UserFunction":
+        """`reference` is FILE:FUNCTION."""
+        path, _, name = reference.rpartition(":")
+        try:
+            with open(path, "rb") as file:
+                return cls(os.path.abspath(path), name, file.read(), os.getcwd(), timeout)
+        except OSError as error:
+            advice = "Give --check-with a Python file and a function in it, as in checks.py:parse."
+            raise Error(path, f"can't read it: {cause_of(error)}", advice) from None
+
+    @property
+    def reference(self) -> str:
+        return f"{self.path}:{self.name}"
 
 
 class Checks(NamedTuple):
-    example: bool = False
+    example: bool = False  # TensorFlow parses each record, which the next two need as well
     features: tuple[str, ...] = ()
     images: tuple[str, ...] = ()
+    schema: bool = False
+    function: UserFunction | None = None
 
     @classmethod
     def of(cls, example: bool, features: Iterable[str], images: Iterable[str]) -> "Checks":
@@ -39,61 +61,19 @@ class Checks(NamedTuple):
         required = tuple(sorted({*features, *decoded}))
         return cls(example or bool(required), required, decoded)
 
+    def __bool__(self) -> bool:
+        return self.example or self.schema or self.function is not None
+
     @property
     def key(self) -> bytes:
-        """Tells this set's results from any other's. Empty when nothing is checked."""
-        return blake2b(json.dumps(self).encode(), digest_size=8).digest() if self.example else b""
+        """Tells this set's results from any other's. Empty when nothing is checked.
 
-
-def check_shard(
-    emit: Emit, location: str, row: Row, blocks: list[bytes], checks: Checks
-) -> tuple[CheckResult, bool]:
-    """Returns the result, and whether the file read badly once and then read well."""
-    with SourceFile(location) as file:
-        try:
-            return _Filter(RetryingReader(file), row, checks).run(emit, blocks), False
-        except OSError:
-            source = RetryingReader(file, read_twice=True)
-            return _Filter(source, row, checks).run(emit, blocks), True
-
-
-class _Filter:
-    """Makes a shard's map blocks again, with a skip in place of each record that fails."""
-
-    def __init__(self, source: ByteSource, row: Row, checks: Checks) -> None:
-        from .tf_checks import Checker
-
-        self._source = source if row.encoding == "none" else Inflated(source, row.encoding, True)
-        self._row = row
-        self._checker = Checker(checks.features, checks.images)
-        self._number = 0  # of the next record
-
-    def run(self, emit: Emit, blocks: list[bytes]) -> CheckResult:
-        row = self._row
-        totals = map_blocks.pack_all(self._items(emit, blocks), emit)
-        lost = row.lost_if_keeping(totals.kept)
-        keys = "" if totals.records else self._checker.keys_seen()
-        return CheckResult(row.path, basis_of(row), **totals._asdict(), lost=lost, keys_seen=keys)
-
-    def _items(self, emit: Emit, blocks: list[bytes]) -> Iterator[Segment | Skip]:
-        for whole in whole_records(self._found(emit, blocks)):
-            yield from [whole] if isinstance(whole, Skip) else self._filter(whole)
-
-    def _found(self, emit: Emit, blocks: list[bytes]) -> Iterator[Segment | Skip]:
-        for data in blocks:
-            yield from map_blocks.skips(data)
-            for segment in map_blocks.segments(data):
-                yield segment
-                emit(segment.size * self._row.size // self._row.kept)
-
-    def _filter(self, whole: list[Segment]) -> Iterator[Segment | Skip]:
-        data, start, records = load(self._source, whole), whole[0].offset, list(whole[0].records())
-        payloads = [bytes(data[at - start :][HEADER : size - FOOTER]) for at, size, _ in records]
-        faults = self._checker.faults(payloads)
-        number, self._number = self._number, self._number + len(records)
-        decompressed = self._row.encoding != "none"
-        for at, (reason, detail, filename) in sorted(faults.items()):
-            yield Skip(*records[at][:2], reason, decompressed, number + at, detail, filename)
-        dropped = [at in faults for at in range(len(records))]
-        rest = drop_records(whole, dropped, Reason.BAD_EXAMPLE, lambda _: data)
-        yield from (item for item in rest if isinstance(item, Segment))
+        Indexes hold it, so it must never change for checks that a release has had. The function's
+        path is no part of it, so that a published index serves hosts that keep the file elsewhere.
+        """
+        parts: list[object] = [self.example, self.features, self.images]
+        if self.schema:
+            parts.append("schema")
+        if self.function:
+            parts.append([self.function.name, blake2b(self.function.code).hexdigest()])
+        return blake2b(json.dumps(parts).encode(), digest_size=8).digest() if self else b""

@@ -23,7 +23,7 @@ LOOK_BACK = 1 << 20  # how far a damaged member may have run into the next befor
 _BLOCK = 1 << 18
 _FEED = 1 << 16
 _LEAN = 1 << 15  # in place of both of those
-_WBITS = {"gzip": 31, "zlib": 15}
+WBITS = {"gzip": 31, "zlib": 15}
 _GZIP_MEMBER = re.compile(rb"\x1f\x8b\x08[\x00-\x1f]")
 _SPREAD_CHECKPOINTS = 32
 _MOST_SKIPS = 10_000
@@ -103,7 +103,7 @@ class _Cursor:
         self.members += 1
         self._feed = min(_FEED, self._block_size)
         self._failure: str | None = None
-        self._inflater: Any = self._engine.decompressobj(_WBITS[self._encoding])
+        self._inflater: Any = self._engine.decompressobj(WBITS[self._encoding])
 
     def _step(self, room: int) -> bytes:
         """Inflate up to `room` bytes. The result may be empty although the stream goes on."""
@@ -181,7 +181,7 @@ class _Cursor:
             at += _FEED
 
     def _starts_member(self, at: int) -> bool:
-        trial = self._engine.decompressobj(_WBITS[self._encoding])
+        trial = self._engine.decompressobj(WBITS[self._encoding])
         try:
             output = trial.decompress(read(self._raw, at, 4096), 256)
         except self._engine.error:

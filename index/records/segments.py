@@ -38,9 +38,17 @@ class Reason(str, Enum):
     BAD_EXAMPLE = "bad_example"
     MISSING_FEATURE = "missing_feature"
     BAD_IMAGE = "bad_image"
+    OFF_SCHEMA = "off_schema"
+    REJECTED = "rejected"
 
 
-CONTENT_REASONS = {Reason.BAD_EXAMPLE, Reason.MISSING_FEATURE, Reason.BAD_IMAGE}
+CONTENT_REASONS = {
+    Reason.BAD_EXAMPLE,
+    Reason.MISSING_FEATURE,
+    Reason.BAD_IMAGE,
+    Reason.OFF_SCHEMA,
+    Reason.REJECTED,
+}
 CUT_REASONS = {Reason.TRUNCATED, Reason.UNCLOSED_STREAM}
 _LONGEST_WRAPPER = 10  # a stock gzip header
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tfrecordfs.index.base.columns import Texts, compact
 from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.mounts import OUR_TYPE, mounts
-from tfrecordfs.index.base.paths import join, within
+from tfrecordfs.index.base.paths import ORIGINALS, join, within
 from tfrecordfs.index.base.table import Table
 from tfrecordfs.index.records.loops import NATIVE
 
@@ -62,7 +62,7 @@ def _list_files(tree: Tree, paths: Collection[str]) -> Listing:
         except OSError as error:
             if tree.only:
                 raise
-            is_link = os.path.islink(tree.reach(f"{tree.root}/{path}"))
+            is_link = os.path.islink(tree.place(path))
             if is_link or not isinstance(error, FileNotFoundError):
                 failures[path] = cause_of(error)
     top = Stat.of(os.stat(tree.reach(tree.root)))
@@ -126,6 +126,8 @@ class _Walk:
         prefix = join(folder, "")
         skipped = {os.path.basename(path) for path in self._hidden if os.path.dirname(path) == real}
         names = sorted(os.listdir(fd))
+        if ORIGINALS in names:
+            skipped.add(ORIGINALS)
         if skipped or self._tree.has_excludes:
             names = [n for n in names if n not in skipped and not self._tree.excludes(prefix + n)]
         return names

@@ -82,6 +82,10 @@ class Tree:
     def real(self, path: str) -> str:
         return self.resolve(f"{self.root}/{path}")
 
+    def place(self, path: str) -> str:
+        """As `locate`, for a path that may be missing. The kernel is left to follow its links."""
+        return self.reach(f"{self.root}/{path}")
+
     def locate(self, path: str) -> str:
         """What to open for a path in the source."""
         return self.reach(self.real(path))

@@ -7,7 +7,7 @@ gives the same blocks back. docs/index-format.md has the layout. Each decoder he
 
 import json
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from hashlib import blake2b
 from itertools import accumulate, chain, islice
@@ -155,6 +155,13 @@ def skips(data: bytes) -> list[Skip]:
         ]
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise Malformed("malformed skips") from error
+
+
+def items(blocks: Iterable[bytes]) -> Iterator[Segment | Skip]:
+    """For each block, its skips and then its segments."""
+    for data in blocks:
+        yield from skips(data)
+        yield from segments(data)
 
 
 def _table(data: bytes) -> bytes:

@@ -126,6 +126,8 @@ class CheckResult(NamedTuple):
     skips: int = 0
     lost: int = 0
     keys_seen: str = ""  # if every record failed: the feature keys that they do have
+    census: str = ""  # for --check-schema: what its records are like; see `content.schema`
+    enforced: str = ""  # the rules that its records were held to, of those that some may break
 
     def applied_to(self, row: Row) -> Row:
         fields = self._asdict()

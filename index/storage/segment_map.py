@@ -78,6 +78,25 @@ class SegmentMap(Extents):
         lengths = (u32s(self.segment(number).lengths) for number in range(len(self)))
         return array("Q", (length + OVERHEAD for some in lengths for length in some))
 
+    def moved_into(self, later: "SegmentMap") -> list[Segment] | None:
+        """The segments at their offsets in a file that has all their records, or else None.
+
+        Most damage moves nothing, and a short segment could match at a wrong place by chance. So
+        their own offsets are tried first.
+        """
+        ours = list(map(self.segment, range(len(self))))
+        if (places := self.places_in(later)) is None:
+            return None
+        records = [each for n in range(len(later)) for each in later.segment(n).records()]
+        if set(records).issuperset(each for segment in ours for each in segment.records()):
+            return ours
+        moved: list[Segment] = []
+        for segment, place in zip(ours, places, strict=True):
+            # No record starts in the later segments of a large one.
+            offset = records[place][0] if segment.tags else sum(moved[-1][:2])
+            moved.append(segment._replace(offset=offset))
+        return moved
+
     def places_in(self, earlier: "SegmentMap") -> list[int] | None:
         """For each segment, the number that its first record has in an earlier map of the shard.
 

@@ -1,9 +1,6 @@
 """Content checks, with the real TensorFlow on both sides."""
 
-import subprocess
-import sys
-
-from driver import cli, report
+from driver import cli, report, without_tensorflow
 from kit import MIB, compress, example, examples, field, parse, rot, shard, spoil, start_of, write
 
 
@@ -61,12 +58,6 @@ def test_examples_sequence_examples_and_a_key_that_none_has(tf1, data, mount):
         "their keys are data, frames, id"
         in cli("index", data, "--require-feature", "x", code=3).stdout
     )
-
-
-def without_tensorflow(*args):
-    program = "import sys; sys.modules['tensorflow'] = None; import tfrecordfs.__main__"
-    command = [sys.executable, "-c", program, *args]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
 
 def test_without_tensorflow_the_message_says_what_to_install(data):

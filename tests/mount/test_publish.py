@@ -1,15 +1,12 @@
 """Index once and mount everywhere: `publish`, `--frozen` and `--scheduler`."""
 
 import errno
-import json
 import os
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import stalefs
@@ -240,30 +237,6 @@ def test_published_and_working_indexes_are_not_mixed_up(data, tmp_path, frozen):
     assert "working index" in cli("publish", data, working, code=1).stderr
     assert "same checks" in cli("index", data, *frozen, "--check-example", code=1).stderr
     cli("publish", data, data / "index", code=2)
-
-
-@pytest.fixture
-def cluster(tmp_path):
-    dask = [Path(sys.executable).with_name("dask")]
-    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    local += ["--scheduler-file", file := tmp_path / "scheduler.json"]
-    with ExitStack() as stack:
-
-        def start(*args):
-            process = subprocess.Popen(
-                [*dask, *args, *local], stderr=subprocess.DEVNULL, cwd=tmp_path
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return process
-
-        start("scheduler", "--port", "0")
-        wait_for(lambda: file.exists() and file.read_text().endswith("}"), 60)
-        workers = [
-            start("worker", "--no-nanny", "--nthreads", "1", "--local-directory", tmp_path)
-            for _ in "12"
-        ]
-        yield json.loads(file.read_text())["address"], workers
 
 
 def test_a_cluster_gives_the_local_index_though_a_worker_is_killed(

@@ -31,9 +31,15 @@ def cli(*args, code=0, prefix=(), env=None, text=True, timeout=120, **options):
         timeout=timeout,
         **options,
     )
-    assert result.returncode == code, result
+    assert code in (None, result.returncode), result
     assert "Traceback" not in str(result.stderr), result.stderr
     return result
+
+
+def without_tensorflow(*args):
+    program = "import sys; sys.modules['tensorflow'] = None; import tfrecordfs.__main__"
+    command = [sys.executable, "-c", program, *args]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
 
 def on_terminal(*args, columns=80, code=0, cwd=None, **env):

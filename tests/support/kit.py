@@ -78,14 +78,23 @@ def field(number, data):
     return varint(number << 3 | 2) + varint(len(data)) + data
 
 
+def feature(values):
+    """A serialized tf.train.Feature: bytes, a whole number or a float, or a list of one of them."""
+    values = values if isinstance(values, list) else [values]
+    if values and isinstance(values[0], bytes):
+        return field(1, b"".join(field(1, value) for value in values))
+    if values and isinstance(values[0], float):
+        return field(2, field(1, struct.pack(f"<{len(values)}f", *values)))
+    return field(3, field(1, b"".join(map(varint, values))))
+
+
 def example(**features):
-    """A serialized tf.train.Example. Bytes and whole numbers only; __ in a key stands for /."""
-    entries = b""
-    for key, value in features.items():
-        kind, packed = (1, value) if isinstance(value, bytes) else (3, varint(value))
-        name = key.replace("__", "/").encode()
-        entries += field(1, field(1, name) + field(2, field(kind, field(1, packed))))
-    return field(1, entries)
+    """A serialized tf.train.Example. __ in a key stands for /."""
+    entries = (
+        field(1, field(1, key.replace("__", "/").encode()) + field(2, feature(values)))
+        for key, values in features.items()
+    )
+    return field(1, b"".join(entries))
 
 
 def examples(count, size=(40, 200), first=0):

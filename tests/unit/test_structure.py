@@ -31,6 +31,8 @@ LAYERS = [
     "index/report",
     "index/build",
     "index/dataset",
+    "index/gate",
+    "index/repair",
     "vfs/stats",
     "vfs/errands",
     "vfs/read",

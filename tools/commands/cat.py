@@ -97,7 +97,7 @@ class _Stream:
     expected = True
 
     def __init__(self, name: str, settings: Settings, stream: IO[bytes]) -> None:
-        if settings.index_options().checks.example:
+        if settings.index_options().checks:
             raise UsageError(name, "content checks can't read a pipe", "Save it to a file first.")
         self.name = name
         self._pipe = Pipe(stream)

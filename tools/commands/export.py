@@ -18,7 +18,7 @@ def export(args: Namespace, settings: Settings) -> None:
     with open_dataset(args.source, settings) as dataset:
         refuse_inside(dataset.tree.source, dest, "the export")
         found = update(dataset, settings)
-        summarise(found, settings, sys.stdout)
+        summarise(dataset, found, settings, sys.stdout)
         ledger = ledger_path(dataset.tree.source, dest)
         job = exported(dataset, found, settings, dest, ledger, args.copy)
     if not args.quiet:

@@ -11,8 +11,17 @@ from tfrecordfs.index.dataset import LiveDataset
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.sources.tree import unusable_source
 from tfrecordfs.index.storage.publish import check_destination
-from tfrecordfs.tools.common import command_for, open_dataset, say_age, summarise, update
+from tfrecordfs.tools.common import (
+    command_for,
+    offer_repair,
+    open_dataset,
+    repairable,
+    say_age,
+    summarise,
+    update,
+)
 from tfrecordfs.tools.output import render
+from tfrecordfs.tools.output.notes import Outlook
 from tfrecordfs.tools.output.terminal import Terminal
 from tfrecordfs.tools.settings import Settings
 
@@ -20,11 +29,11 @@ from tfrecordfs.tools.settings import Settings
 def index(args: Namespace, settings: Settings) -> None:
     with open_dataset(args.source, settings) as dataset:
         found = update(dataset, settings)
-    if args.json:
-        print(json.dumps(found.report.to_json()))
-        found.report.enforce()
-    else:
-        summarise(found, settings, sys.stdout)
+        if args.json:
+            print(json.dumps(found.report.to_json()))
+            found.report.enforce()
+        else:
+            summarise(dataset, found, settings, sys.stdout)
 
 
 def report(args: Namespace, settings: Settings) -> None:
@@ -33,14 +42,18 @@ def report(args: Namespace, settings: Settings) -> None:
     source, only = _one_source(args.source)
     with open_dataset(source, settings) as dataset:
         snapshot = update(dataset, settings, only)
+        is_list = args.damaged or args.null
+        outlook = Outlook() if is_list else repairable(dataset, snapshot, settings, is_brief=False)
     found = snapshot.report
     if args.json:
-        print(json.dumps(found.to_json()))
-    elif args.damaged or args.null:
+        gains = [{"path": path, "records": number} for path, number in outlook.gains.items()]
+        print(json.dumps({**found.to_json(), "repairable": gains}))
+    elif is_list:
         _print_damaged(found, args.null)
     else:
         render.full(found, out := Terminal(sys.stdout), args.all or settings.verbose)
         say_age(snapshot, settings, out)
+        offer_repair(outlook, source, settings, out)
         found.enforce()
         if found.totals.records and not settings.quiet:
             out.write()
@@ -73,7 +86,7 @@ def publish(args: Namespace, settings: Settings) -> None:
         assert isinstance(dataset, LiveDataset)  # this command has no --frozen
         check_destination(args.dest, dataset.tree.source, dataset.store.folder)
         found = update(dataset, settings)
-        summarise(found, settings, sys.stdout)
+        summarise(dataset, found, settings, sys.stdout)
         size = dataset.publish(found.catalog, args.dest)
     if not settings.quiet:
         flags = f"--index {quote(args.dest)} --frozen"
@@ -83,7 +96,7 @@ def publish(args: Namespace, settings: Settings) -> None:
 
 
 def _print_damaged(found: Report, null: bool) -> None:
-    for path in sorted({*(file.path for file in found.problems if file.damaged), *found.missing}):
+    for path in found.damaged_paths():
         if null:
             sys.stdout.buffer.write(os.fsencode(path) + b"\0")
         else:

@@ -199,7 +199,9 @@ class Export(Stage):
             refuse_inside(dataset.tree.source, folder.view, "TMPDIR")
             is_summarised = self._account.totals is not None  # before the mount was refused
             self._indexed(found := update(dataset, settings))
-            summarise(found, settings._replace(quiet=settings.quiet or is_summarised), sys.stderr)
+            summarise(
+                dataset, found, settings._replace(quiet=settings.quiet or is_summarised), sys.stderr
+            )
             export = exporter.exported(dataset, found, settings, folder.view, folder.ledger)
             note_layout(export.view, folder.view)
             self._serve(export.view, "export")

@@ -15,13 +15,14 @@ _LINE_SECONDS = 10.0
 class Meter:
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
-        self._label = ""
+        self._label, self._done = "", 0
         self._started = self._due = 0.0
         self._bar: Progress | None = None
 
     def __call__(self, label: str, done: int, total: int) -> None:
         now = time.monotonic()
-        if label != self._label:
+        is_new, self._done = label != self._label or done < self._done, done
+        if is_new:
             self._label, self._started, self._due = label, now, now + _QUIET_SECONDS
         if now < self._due:
             return

@@ -1,8 +1,10 @@
 """The report as text: a short summary, and a full form with a map of each shard's losses."""
 
+from collections.abc import Mapping
 from itertools import islice
 
 from tfrecordfs.index.base.text import amount, count, quote, some_names
+from tfrecordfs.index.content.schema import AGREEMENT, Trait
 from tfrecordfs.index.file_report import FileReport
 from tfrecordfs.index.limits import how_many
 from tfrecordfs.index.records.segments import Reason, Skip
@@ -31,8 +33,11 @@ REASONS = {
     Reason.BAD_EXAMPLE: "TensorFlow can't parse it",
     Reason.MISSING_FEATURE: "it lacks a feature",
     Reason.BAD_IMAGE: "its image won't decode",
+    Reason.OFF_SCHEMA: "it differs from its set",
+    Reason.REJECTED: "your function rejects it",
 }
 _ALL_IS_WELL = "Nothing is lost."
+_NO_SCHEMA = "There is none: the records are not Examples, or agree on no key."
 
 
 def summary(report: Report, out: Terminal, encoding: str, everything: bool) -> None:
@@ -75,6 +80,11 @@ def full(report: Report, out: Terminal, everything: bool) -> None:
         for each in sorted(report.sets, key=lambda each: not each.changed)
     ]
     _section(out, "Sets", sets, None if everything else 10)
+    for name, schema in out.some([*report.schemas.items()], most, 0, "schema"):
+        records = count(schema.records, "record")
+        title = f"Schema of {quote(name)}, which at least {AGREEMENT}% of its {records} have"
+        lines = [f"{quote(key)}: {_feature(rules)}" for key, rules in schema.features().items()]
+        _section(out, title, lines or [_NO_SCHEMA], None if everything else 40)
     if found := notes(report, "keep", new_counts=False):
         out.write()
     _say_notes(found, out, most)
@@ -90,6 +100,26 @@ def describe(skip: Skip) -> str:
     return f"at {where} {skip.offset}{size}: {why}"
 
 
+def _feature(rules: Mapping[Trait, int | str]) -> str:
+    """Such as "20 int64 values", or "1 bytes value in JPEG format"."""
+    noun = f"{rules.get('type', '')} value".lstrip()
+
+    def number_of(trait: Trait, noun: str) -> str:
+        number = rules.get(trait)
+        return count(number, noun) if isinstance(number, int) else f"any number of {noun}s"
+
+    text = number_of("values", noun)
+    if "bytes" in rules:
+        text += f" of {number_of('bytes', 'byte')}"
+    if "format" in rules:
+        text += f" in {rules['format']} format"
+    return (
+        text
+        if rules.get("kind") == "feature"
+        else f"{number_of('steps', 'step')}, each with {text}"
+    )
+
+
 def _section(out: Terminal, title: str, lines: list[str], most: int | None) -> None:
     if lines:
         out.write()
@@ -101,15 +131,20 @@ def _section(out: Terminal, title: str, lines: list[str], most: int | None) -> N
 def _headline(report: Report, out: Terminal) -> None:
     totals = report.totals
     kept = f"{count(totals.records, 'record')} in {count(totals.shards, 'shard')}"
+    damaged = sum(file.damaged for file in report.problems if file.kind == "shard")
     troubles = [
-        f"{number:,} {what}"
-        for number, what in (
-            (totals.damaged_shards, "with losses"),
-            (totals.unusable_files, "unusable"),
-            (sum(file.kind == "other" for file in report.problems), "with no valid record"),
-            (totals.unreadable_files, "unreadable"),
-            (totals.unindexed_files, "not in the index"),
-            (totals.missing_shards, "missing"),
+        f"{count(number, noun)} {'is' if number == 1 else 'are'} {state}"
+        for number, noun, state in (
+            (damaged, "shard", "damaged"),
+            (totals.damaged_shards - damaged, "shard", "affected by the content checks"),
+            (
+                totals.unusable_files + sum(f.kind == "other" for f in report.problems),
+                "file",
+                "unusable",
+            ),
+            (totals.unreadable_files, "file", "unreadable"),
+            (totals.unindexed_files, "file", "not in the index"),
+            (totals.missing_shards, "shard", "missing"),
         )
         if number
     ]
@@ -117,9 +152,9 @@ def _headline(report: Report, out: Terminal) -> None:
     if totals.lost_records and not troubles:
         outcome = _verdict(report)
     elif troubles:
-        outcome = f"{_verdict(report)} Files: {', '.join(troubles)}."
+        outcome = f"{_verdict(report)} {', and '.join(troubles)}."
         if totals.lost_bytes:
-            outcome += f" {amount(totals.lost_bytes)} skipped."
+            outcome += f" {amount(totals.lost_bytes)} is skipped."
     if cut := sum(file.cut_short for file in report.problems):
         outcome += f" More may be missing from {count(cut, 'shard')} cut short."
     line = f"{quote(report.source)}: {kept} ({amount(totals.shard_bytes)}). {outcome}"

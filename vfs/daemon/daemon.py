@@ -202,6 +202,8 @@ class Daemon:
                 "max_loss": dataset.options.max_loss,
                 "allow_empty": dataset.options.allow_empty,
                 "frozen": dataset.options.frozen,
+                "check_schema": checks.schema,
+                "check_with": checks.function and checks.function.reference,
                 "check_example": checks.example,
                 "require_feature": checks.features,
                 "check_image": checks.images,

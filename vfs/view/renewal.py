@@ -8,7 +8,8 @@ were promised, so these are tried in turn:
 3. What the scan found. That is also what a file gets that has other records now.
 
 The last is refused where it would be wrong data: with records of another file among its own, or at
-other offsets than a reader has been told.
+other offsets than a reader has been told. Likewise, the records that a repair has brought back wait
+for a reload, if a reader has been told of the count or the offsets.
 """
 
 import errno
@@ -119,6 +120,9 @@ class Renewal:
             may_be_damage = file.stat.inode == before.inode and file.size <= before.size
         scan = self._scan(request, old, may_be_damage and host.options.allows_stand_ins(old.path))
         row = scan.row
+        is_counted_on = self._served.gave_count(old) or self._served.gave_offsets(old)
+        if is_counted_on and old.is_shard and row.records > old.records:
+            row = host.dataset.as_before(old, row) or row
         places = host.dataset.survivors(old, row) if may_be_damage else None
         if places is not None and row.records < old.records:
             if opened := self._as_promised(request, item, scan, places):

@@ -1,0 +1,177 @@
+"""--check-with: calls the user's function on payloads, in a process that does nothing else.
+
+So the function may crash or hang without harm to its caller, which may be a Dask worker, and the
+record at which that happened is known. Each calling thread keeps one such process between shards,
+because the function's file is often slow to import.
+"""
+
+import inspect
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import ModuleType
+from typing import Any
+
+from tfrecordfs.index.base.errors import Error
+from tfrecordfs.index.base.helper import Helper, HelperDied
+from tfrecordfs.index.base.text import duration, gist, quote
+from tfrecordfs.index.records.segments import Reason
+
+from .checks import Fault, UserFunction
+from .shapes import filename_in
+
+_SLOWER_TO_LOAD = 4  # times the limit for a record
+_MODULE = "tfrecordfs_check"  # not "__main__", so that a script does not start to train
+
+
+class _Kept(threading.local):
+    function: UserFunction | None = None
+    helper: Helper
+
+
+_kept = _Kept()
+
+
+class FunctionChecker:
+    def __init__(self, function: UserFunction, shard: str) -> None:
+        self._function = function
+        self._shard = shard
+        if _kept.function != function:
+            if _kept.function:
+                _kept.helper.close()
+            _kept.function, _kept.helper = function, Helper()
+            with self._watched(lambda: "as its file was loaded", _SLOWER_TO_LOAD):
+                _kept.helper.send(_load, function)
+                _kept.helper.receive()
+
+    def faults(self, payloads: dict[int, bytes]) -> dict[int, Fault]:
+        verdicts: list[str] = []
+
+        def where() -> str:
+            number = [*payloads][min(len(verdicts), len(payloads) - 1)]
+            return f"on record {number} of {quote(self._shard)}"
+
+        with self._watched(where, 1):
+            if payloads:
+                _kept.helper.send(_judge_all, [*payloads.values()], emits=True)
+                _kept.helper.receive(verdicts.append)
+        return {
+            number: Fault(Reason.REJECTED, why, filename_in(payload))
+            for (number, payload), why in zip(payloads.items(), verdicts, strict=True)
+            if why
+        }
+
+    @contextmanager
+    def _watched(self, where: Callable[[], str], patience: int) -> Iterator[None]:
+        function = self._function
+        try:
+            yield
+        except (Error, HelperDied) as error:
+            _kept.function = None
+            _kept.helper.close()
+            if isinstance(error, Error):
+                raise
+            cause = f"the function crashed {where()} ({error})"
+            advice = "Make it raise an exception or return False for a bad record."
+            if error.code == -signal.SIGALRM:
+                limit = duration(function.timeout * patience)
+                cause = f"the function hung for {limit} {where()}"
+                advice = "Correct it, or if it is only slow, raise --check-timeout."
+            raise Error(function.reference, cause, f"{advice} Finished shards are kept.") from None
+
+
+# The rest runs in the function's process.
+
+_loaded: list[tuple[UserFunction, Callable[[bytes], object]]] = []
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """SIGALRM ends the process even inside a library's C code, and even if its caller is gone."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _load(function: UserFunction) -> None:
+    """Run the file as an import would, so that it can import the modules beside it."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    os.environ.update(CUDA_VISIBLE_DEVICES="-1", NO_GCE_CHECK="true")
+    with suppress(OSError):  # a Dask worker may have no such folder
+        os.chdir(function.folder)
+    sys.argv, sys.path[:0] = [function.path], [os.path.dirname(function.path), function.folder]
+    module = sys.modules[_MODULE] = ModuleType(_MODULE)
+    module.__file__ = function.path
+    try:
+        with _time_limit(function.timeout * _SLOWER_TO_LOAD):
+            exec(compile(function.code, function.path, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        advice = (
+            "Check that the Python of tfrecordfs can import it, and that whatever starts the "
+            'training is under `if __name__ == "__main__":`.'
+        )
+        raise Error(function.path, f"it can't be loaded ({_in_words(error)})", advice) from None
+    found = getattr(module, function.name, None)
+    if problem := _unusable(found):
+        advice = "Name a function of this file that takes one record, as bytes."
+        raise Error(function.reference, problem, advice)
+    _require_eager_execution(function)
+    _loaded.append((function, found))  # type: ignore[arg-type]
+
+
+def _unusable(found: object) -> str:
+    if not callable(found):
+        return "there is no such function"
+    lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+    if any(is_lazy(found) for is_lazy in lazy):
+        return "it is a generator or a coroutine, so calling it would check nothing"
+    try:
+        with suppress(ValueError):  # a built-in function may not tell its signature
+            inspect.signature(found).bind(b"")
+    except TypeError as error:
+        return f"it can't be called with one argument ({error})"
+    return ""
+
+
+def _require_eager_execution(function: UserFunction) -> None:
+    """Old scripts turn it off. A parser would then only build a graph, and accept every record."""
+    tf: Any = sys.modules.get("tensorflow")
+    if tf and not tf.executing_eagerly():
+        try:
+            tf.compat.v1.enable_eager_execution()
+        except ValueError:
+            cause = "it builds a TensorFlow graph as it is loaded, so a parser would not be run"
+            advice = "Put the function in a file that leaves eager execution on."
+            raise Error(function.path, cause, advice) from None
+
+
+def _judge_all(emit: Callable[[str], None], payloads: list[bytes]) -> None:
+    """Emits why each record is dropped, or "" if it is kept."""
+    function, call = _loaded[0]
+    for payload in payloads:
+        with _time_limit(function.timeout):
+            try:
+                verdict = f"{function.name} returned False" if _is_false(call(payload)) else ""
+            except ImportError as error:  # it is no verdict on a record, and must not be stored
+                cause = f"the function can't run ({_in_words(error)})"
+                advice = "Install what it imports in the Python of tfrecordfs."
+                raise Error(function.reference, cause, advice) from None
+            except Exception as error:
+                verdict = _in_words(error)
+        emit(verdict)
+
+
+def _is_false(result: Any) -> bool:
+    """NumPy, TensorFlow and PyTorch each have their own False. None and a label of 0 are not it."""
+    is_truth_value = "bool" in str(getattr(result, "dtype", "")) and result.shape == ()
+    return (is_truth_value or isinstance(result, bool)) and not result
+
+
+def _in_words(error: BaseException) -> str:
+    return ": ".join(filter(None, [type(error).__name__, gist(str(error))]))

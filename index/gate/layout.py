@@ -1,0 +1,123 @@
+"""The findings that mean a stock reader would fail or be misled, though no record is lost."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+from tfrecordfs.index.base.paths import join, split
+from tfrecordfs.index.base.text import count, quote
+from tfrecordfs.index.catalog import Catalog
+from tfrecordfs.index.classify.names import (
+    first_word,
+    is_partial_download,
+    is_saved_shard,
+    resembles_shards,
+    without_compression,
+)
+from tfrecordfs.index.classify.sets import kin_of, place_in_series, set_of
+from tfrecordfs.index.report import Report
+from tfrecordfs.index.sidecars import tfds
+from tfrecordfs.index.storage.rows import Row
+
+from .findings import Code, Finding
+
+_ENCODINGS = {"none": "not compressed", "gzip": "gzip", "zlib": "zlib"}
+
+
+def of_shards(shards: list[Row]) -> Iterator[Finding]:
+    filled = [row for row in shards if row.records]
+    yield from _identical(filled)
+    yield from _mixed_encodings(filled)
+    for row in filled:
+        if row.members > 1:
+            problem = (
+                f"It is {row.members:,} compressed streams end to end, and TensorFlow may silently "
+                "read only the first."
+            )
+            fix = "Write it again as one, with `tfrecordfs cat SHARD > NEW`."
+            yield Finding(Code.SEVERAL_MEMBERS, row.path, problem, fix)
+        if is_partial_download(row.path):
+            problem = "It is named like an unfinished download."
+            yield Finding(Code.STRAY, row.path, problem, "Finish the download, or delete it.")
+
+
+def stale_series(shards: list[Row]) -> Iterator[Finding]:
+    """A writer that is run again with another number of shards leaves the old ones behind."""
+    in_series = [(place, row) for row in shards if (place := place_in_series(row.path))]
+    by_stem = defaultdict[str, dict[int, list[Row]]](dict)
+    for place, row in in_series:
+        by_stem[place[0]].setdefault(int(place[3]), []).append(row)
+    for series in by_stem.values():
+        times = {total: max(row.mtime for row in rows) for total, rows in series.items()}
+        newest = max(series, key=lambda total: (times[total], total))
+        for total in series.keys() - {newest}:
+            problem = (
+                f"It is of a series of {total:,}, beside one of {newest:,} that was changed later. "
+                "A glob would read both."
+            )
+            fix = "Move the series that you don't want out of the folder."
+            yield from (Finding(Code.STALE_SERIES, row.path, problem, fix) for row in series[total])
+
+
+def _identical(shards: list[Row]) -> Iterator[Finding]:
+    """Not only within a set, since a glob also matches `train (1).tfrecord` or a backup."""
+
+    def likeness(row: Row) -> Hashable:
+        return row.map_blocks, split(row.path)[0], kin_of(row.path).purposes
+
+    for group in _grouped((row for row in shards if not is_saved_shard(row.path)), likeness):
+        first, *rest = sorted((row.path for row in group), key=lambda path: (len(path), path))
+        problem = f"It has the same records as {quote(first)}, so they would be read twice."
+        fix = "If it is a spare copy, delete it. If not, one of the two is wrong: fetch both again."
+        yield from (Finding(Code.IDENTICAL_SHARDS, path, problem, fix) for path in rest)
+
+
+def _mixed_encodings(shards: list[Row]) -> Iterator[Finding]:
+    # A compressed shard that has lost its start can look plain, and it has its own finding.
+    known = (row for row in shards if not row.headless)
+    for group in _grouped(known, lambda row: set_of(without_compression(row.path))):
+        usual = Counter(row.outward_encoding for row in group).most_common(1)[0][0]
+        others = count(sum(row.outward_encoding == usual for row in group), "other shard")
+        for row in (row for row in group if row.outward_encoding != usual):
+            problem = (
+                f"It is {_ENCODINGS[row.outward_encoding]}, unlike {others} of its set "
+                f"({_ENCODINGS[usual]}), and a reader takes only one encoding."
+            )
+            fix = f"Write it again with `tfrecordfs cat --encoding {usual} SHARD > NEW`."
+            yield Finding(Code.MIXED_ENCODINGS, row.path, problem, fix)
+
+
+def strays(report: Report, catalog: Catalog, shards: list[Row]) -> Iterator[Finding]:
+    """What is no shard, and would be matched by `train*` or `*.tfrecord*` beside the shards."""
+    words = defaultdict[str, Counter[str]](Counter)  # by folder
+    for folder, name in (split(row.path) for row in shards):
+        # TFDS finds its shards by their exact names, and names its other files as it likes.
+        if join(folder, tfds.INFO) not in catalog.rows:
+            words[folder][first_word(name)] += 1
+    fix = "Move it out of the folder. If no glob of yours matches it, name it with --exclude."
+    for file in report.strays if shards else ():
+        folder, name = split(file.path)
+        if resembles_shards(name, words[folder]):
+            problem = (
+                f"It is no shard ({file.diagnosis}), and a glob for the shards would match it."
+            )
+            yield Finding(Code.STRAY, file.path, problem, fix)
+    for path in report.leftovers:
+        folder, name = split(path)
+        is_folder = path in catalog.temporary_folders
+        if is_folder or resembles_shards(name, words[folder]):
+            what = "a writer's temporary folder" if is_folder else "an unfinished download"
+            problem = f"It is {what}, and a glob for the shards would match it."
+            yield Finding(Code.STRAY, path, problem, "Delete it, once its writer has stopped.")
+    for path in catalog.listing.folders.keys() - catalog.temporary_folders - {""}:
+        folder, name = split(path)
+        several = [word for word, number in words[folder].items() if number > 1]
+        if folder in catalog.shard_folders and resembles_shards(name, several):
+            problem = "It is a folder, and a glob for the shards beside it would match it."
+            yield Finding(Code.STRAY, path, problem, fix)
+
+
+def _grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> Iterable[list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups.values()

@@ -1,0 +1,111 @@
+"""The findings that mean data is not there: the report's losses, and what a copy lacks."""
+
+from collections.abc import Iterator
+
+from tfrecordfs.index.base.text import amount, count
+from tfrecordfs.index.catalog import Catalog
+from tfrecordfs.index.classify.sets import kin_of, set_of
+from tfrecordfs.index.file_report import FileReport
+from tfrecordfs.index.limits import how_many
+from tfrecordfs.index.records.segments import CONTENT_REASONS
+from tfrecordfs.index.report import Report
+from tfrecordfs.index.sources.tree import Tree
+from tfrecordfs.index.storage.rows import Row
+
+from .findings import RESTORE, Code, Finding, sentence
+
+_IF_MEANT = "If it is meant to be missing, name it with --exclude."
+
+
+def of_report(report: Report, catalog: Catalog, allow_empty: bool) -> Iterator[Finding]:
+    filled = {set_of(each.name) for each in report.sets if each.records}
+    for file in report.problems:
+        if (
+            file.size
+            or file.absent_bytes
+            or file.kind == "unreadable"
+            or report.written_records(file.path)
+        ):
+            yield from _of_file(file)
+    for path in sorted(catalog.rows.where("records", (0).__eq__) if not allow_empty else ()):
+        row = catalog.rows[path]
+        is_unexplained = row.is_shard and report.written_records(path) is None
+        # Pipelines write empty side outputs, under names that say nothing of training.
+        if (
+            is_unexplained
+            and not row.size + row.known_size
+            and (set_of(path) in filled or kin_of(path).purposes)
+        ):
+            fix = f"{RESTORE} If its writer left it empty, pass --allow-empty."
+            yield Finding(Code.EMPTY_SHARD, path, "It is empty, as a failed copy may be.", fix)
+    for path in report.missing:
+        yield Finding(Code.MISSING_SHARD, path, "It is missing.", f"{RESTORE} {_IF_MEANT}")
+    if more := report.totals.missing_shards - len(report.missing):
+        problem = f"It lacks {count(more, 'more shard')}, beyond those that are listed."
+        yield Finding(Code.MISSING_SHARD, ".", problem, "Fetch the dataset again.")
+    for folder, records in report.short_datasets.items():
+        problem = f"This saved dataset lacks {count(records, 'record')} that its metadata counts."
+        yield Finding(Code.MISSING_RECORDS, folder, problem, "Copy all of it again.")
+    if not (report.totals.records or report.totals.lost_bytes or allow_empty):
+        problem, fix = "There are no TFRecord records here.", "Check the path and --exclude."
+        if report.strays:
+            fix += " `tfrecordfs report` says what each file is."
+        yield Finding(Code.NO_RECORDS, ".", problem, fix)
+
+
+def _of_file(file: FileReport) -> Iterator[Finding]:
+    failed = [skip for skip in file.skipped if skip.reason in CONTENT_REASONS]
+    lost = how_many(file.lost_records - len(failed), not file.uncounted_loss)
+    lost = "no record" if lost == "0 records" else lost
+    what = sentence(file.diagnosis) if file.diagnosis else ""
+    if file.kind == "unreadable":
+        fix = "Check its permissions and its storage, or name it with --exclude."
+        yield Finding(Code.UNREADABLE, file.path, f"It is {file.diagnosis}.", fix)
+    elif file.kind != "shard":
+        problem = f"It has no valid record: {file.diagnosis}."
+        yield Finding(Code.DAMAGED, file.path, problem, sentence(file.advice))
+    elif ranges := [skip for skip in file.skipped if skip.reason not in CONTENT_REASONS]:
+        where = f"{'decompressed ' * ranges[0].decompressed}byte {ranges[0].offset}"
+        problem = (
+            f"It is damaged in {count(len(ranges), 'place')} from {where}, and has lost {lost}."
+        )
+        fix = sentence(file.advice) if file.content else RESTORE
+        yield Finding(Code.DAMAGED, file.path, f"{problem} {what}".rstrip(), fix)
+    elif file.damaged:
+        fix = RESTORE + (" If that was meant, pass --accept-changes." * ("shrank" in what))
+        yield Finding(Code.MISSING_RECORDS, file.path, f"It lacks {lost}. {what}".rstrip(), fix)
+    if failed:
+        problem = f"The content checks drop {count(len(failed), 'record')} of it, "
+        problem += f"starting with record {failed[0].record} ({failed[0].detail})."
+        fix = "Write it again without them, or train through `tfrecordfs run` with these checks."
+        yield Finding(Code.BAD_CONTENT, file.path, problem, fix)
+
+
+def of_count(found: int, expected: int | None) -> Iterator[Finding]:
+    if expected not in (None, found):
+        problem = f"It has {count(found, 'valid record')}, and --expect-records is {expected:,}."
+        fix = "Compare its shards with those of the origin. `tfrecordfs report` counts each set."
+        yield Finding(Code.WRONG_COUNT, ".", problem, fix)
+
+
+def against(published: dict[str, Row], catalog: Catalog, tree: Tree) -> Iterator[Finding]:
+    """Map blocks are named by the checksums of the records, so equal names mean equal records."""
+    ours = {row.path: row for row in catalog.unchecked.every()}
+    for path in sorted(published.keys() | ours.keys()):
+        mine, theirs = ours.get(path), published.get(path)
+        if not (theirs and theirs.is_shard):
+            if mine and mine.is_shard:
+                fix = "Remove it, or publish the index again if it belongs here."
+                yield Finding(Code.NOT_IN_INDEX, path, "The index has no such shard.", fix)
+        elif mine and _content(mine) != _content(theirs):
+            sizes = (f"{count(r.records, 'record')} in {amount(r.size)}" for r in (mine, theirs))
+            problem = "It has other bytes than the index describes: {} here, and {} there."
+            fix = "Copy it again from the source of the index."
+            yield Finding(Code.DIFFERS_FROM_INDEX, path, problem.format(*sizes), fix)
+        elif not (mine or path in catalog.failures or tree.excludes(path) or tree.only):
+            problem = "It is in the index, and is missing here."
+            yield Finding(Code.MISSING_SHARD, path, problem, f"Copy it again. {_IF_MEANT}")
+
+
+def _content(row: Row) -> tuple[int, str, str]:
+    return row.size, row.map_blocks, row.file_crcs

@@ -1,0 +1,91 @@
+"""The findings about files that describe shards, and are wrong about them."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+
+from tfrecordfs.index.base.paths import join, split, within
+from tfrecordfs.index.base.text import count, quote
+from tfrecordfs.index.classify.diagnoses import diagnosis_of
+from tfrecordfs.index.classify.names import is_companion
+from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.records.window import read
+from tfrecordfs.index.sidecars import pairing
+from tfrecordfs.index.sources.file import SourceFile
+from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.storage.segment_map import SegmentMap
+
+from .findings import Code, Finding, sentence
+
+_HADOOP_HEADER = 8
+
+
+def unfit_sidecars(dataset: Dataset, found: Snapshot) -> Iterator[Finding]:
+    """A sidecar that is right about what a damaged shard once was is not at fault."""
+    for check in (_failed_copies, _tfds, _offset_indexes, _hadoop_checksums):
+        yield from (Finding(Code.UNFIT_SIDECAR, *each) for each in check(dataset, found))
+
+
+def _failed_copies(dataset: Dataset, found: Snapshot) -> Iterator[tuple[str, str, str]]:
+    for row in found.catalog.spoilt:
+        if row.size and not row.is_shard and is_companion(row.path):
+            name, advice = diagnosis_of(row.content)[:2]
+            yield row.path, f"It is {name}.", sentence(advice)
+
+
+def _tfds(dataset: Dataset, found: Snapshot) -> Iterator[tuple[str, str, str]]:
+    fix = "Fetch it again, or write it again with `tfds.folder_dataset.write_metadata`."
+    for path, why in found.report.unusable_tfds.items():
+        yield path, f"TFDS can't use it: {why}.", fix
+    for shard, stated in found.corrections.stated.items():
+        if (row := found.catalog.unchecked.get(shard)) and row.records > stated:
+            above = [p for p in found.corrections.tfds if within(f"/{shard}", f"/{split(p)[0]}")]
+            problem = f"It gives {quote(shard)} {count(stated, 'record')}, and not {row.records:,}."
+            yield max(above, key=len, default=shard), problem, fix
+
+
+def _offset_indexes(dataset: Dataset, found: Snapshot) -> Iterator[tuple[str, str, str]]:
+    """The report compares only the totals, which stay the same when a shard is shuffled."""
+    catalog, unfit = found.catalog, set(found.report.unfit_indexes)
+    indexes = sorted(filter(pairing.is_index, {*catalog.offset_indexes, *catalog.spoilt}))
+    damaged = set(found.report.damaged_paths())
+    for index, shard in pairing.pair(indexes, catalog.unchecked.every()) if indexes else ():
+        if index.path in unfit if shard.path in damaged else not _lists(dataset, index, shard):
+            problem = f"It does not list the offsets of the records in {quote(shard.path)}."
+            yield index.path, problem, "Make it again, as with `tfrecord2idx`."
+
+
+def _lists(dataset: Dataset, index: Row, shard: Row) -> bool:
+    sizes = SegmentMap(shard, dataset.map_block).sizes()
+    wanted = [n for pair in zip(accumulate(sizes, initial=0), sizes, strict=False) for n in pair]
+    with suppress(OSError, ValueError):
+        text = Path(dataset.tree.locate(index.path)).read_text("utf-8-sig")
+        return list(map(int, text.split())) == wanted
+    return False
+
+
+def _hadoop_checksums(dataset: Dataset, found: Snapshot) -> Iterator[tuple[str, str, str]]:
+    """Hadoop refuses a file that its `.NAME.crc` does not fit."""
+    catalog, damaged = found.catalog, set(found.report.damaged_paths())
+    for path in sorted(catalog.rows.where("content", "hadoop_crc".__eq__)):
+        folder, name = split(path)
+        shard = catalog.rows.get(join(folder, name[1:].removesuffix(".crc")))
+        if shard and shard.is_shard and shard.path not in damaged:
+            with suppress(OSError):
+                if not _sums_fit(*map(dataset.tree.locate, (path, shard.path))):
+                    problem = f"It has the checksums of another version of {quote(shard.path)}."
+                    yield path, problem, "Delete it, as Hadoop reads the shard without it."
+
+
+def _sums_fit(sums_at: str, shard_at: str) -> bool:
+    """It has a CRC-32 for each chunk. The first, the last and their number tell a stale file."""
+    with SourceFile(sums_at) as sums, SourceFile(shard_at) as shard:
+        chunk = min(int.from_bytes(read(sums, 4, 4), "big"), shard.size) or 1
+        chunks = -(-shard.size // chunk)
+        return sums.size == _HADOOP_HEADER + 4 * chunks and all(
+            read(sums, _HADOOP_HEADER + 4 * number, 4)
+            == zlib.crc32(read(shard, number * chunk, chunk)).to_bytes(4, "big")
+            for number in ({0, chunks - 1} if chunks else ())
+        )

@@ -1,0 +1,50 @@
+"""Gathers all the findings of `check` about a source that has just been read."""
+
+import os
+from contextlib import closing
+from itertools import chain
+
+from tfrecordfs.index.classify.sets import place_in_series
+from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.storage.stores import PublishedStore
+
+from . import layout, losses
+from .findings import Code, Finding
+from .sidecars import unfit_sidecars
+
+
+def published_rows(folder: str) -> dict[str, Row]:
+    with closing(PublishedStore(os.path.realpath(folder), b"")) as store:
+        return {row.path: row for row in store.load(lambda: None)[0].rows.every()}
+
+
+def findings_of(
+    dataset: Dataset, found: Snapshot, published: dict[str, Row] | None, records: int | None
+) -> list[Finding]:
+    """`published` and `records` are what --against and --expect-records say should be there."""
+    catalog, _, report = found
+    shards = [row for row in catalog.unchecked.every() if row.is_shard]
+    stale = list(layout.stale_series(shards))
+    every = chain(
+        losses.of_report(report, catalog, dataset.options.allow_empty),
+        stale,
+        layout.of_shards(shards),
+        layout.strays(report, catalog, shards),
+        unfit_sidecars(dataset, found),
+        losses.against(published, catalog, dataset.tree) if published is not None else (),
+        losses.of_count(sum(row.records for row in shards), records),
+    )
+    # Nobody should be told to complete a series that is to be thrown away.
+    unwanted = {_series(each.path) for each in stale}
+    distinct: dict[tuple[int, str], Finding] = {}
+    for each in every:
+        if not (each.code == Code.MISSING_SHARD and _series(each.path) in unwanted):
+            distinct.setdefault((list(Code).index(each.code), each.path), each)
+    return [distinct[key] for key in sorted(distinct)]
+
+
+def _series(path: str) -> tuple[str, ...] | None:
+    """Its stem and its total."""
+    place = place_in_series(path)
+    return place and place[::3]

@@ -1,0 +1,198 @@
+"""`repair`, through the installed command."""
+
+import hashlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from driver import cli, digests, report
+from kit import compress, examples, flip, parse, rot, shard, spoil, without, write
+
+NAMES = [f"train-{n:05}-of-00006" for n in range(6)]
+PAYLOADS = {name: examples(50, first=100 * n) for n, name in enumerate(NAMES)}
+WHOLE = {name: shard(payloads) for name, payloads in PAYLOADS.items()}
+
+
+def pointer(data):
+    digest = hashlib.sha256(data).hexdigest()
+    lines = ["version https://git-lfs.github.com/spec/v1", f"oid sha256:{digest}"]
+    return "\n".join([*lines, f"size {len(data)}\n"]).encode()
+
+
+def files_in(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def repair(source, *copies, flags=(), code=0):
+    words = [word for copy in copies for word in ("--from", copy)]
+    found = json.loads(cli("repair", source, *words, *flags, "--json", code=code).stdout)
+    return found | {"by_path": {each["path"]: each for each in found["shards"]}}
+
+
+@pytest.fixture
+def backup(tmp_path):
+    return write(tmp_path / "backup", WHOLE)
+
+
+def test_every_sort_of_loss_comes_back_and_the_originals_are_kept(tf, data, backup):
+    damaged = {
+        NAMES[0]: spoil(PAYLOADS[NAMES[0]], 0),
+        NAMES[1]: WHOLE[NAMES[1]][:-1000],
+        NAMES[2]: pointer(WHOLE[NAMES[2]]),
+        NAMES[3]: b"<html>Access denied</html>",
+    }
+    before = {**damaged, NAMES[5]: WHOLE[NAMES[5]], "label_map.pbtxt": b"item {}"}
+    write(data, before)
+    untouched = (data / NAMES[5]).stat()
+    assert "DataLossError" in tf.read(data / "train*")[1]
+
+    plan = cli("repair", data, "--from", backup, "--dry-run").stdout
+    assert f"{NAMES[0]}: would be repaired from {backup / NAMES[0]}" in plan
+    assert files_in(data) == before and not (data.parent / ".tfrecordfs-originals").exists()
+
+    output = cli("repair", data, "--from", backup).stdout
+    assert files_in(data) == {**WHOLE, "label_map.pbtxt": b"item {}"}
+    assert tf.read(data / "train*") == (digests(parse(b"".join(WHOLE.values()))), None)
+    kept = Path(output.partition("originals are kept in ")[2].splitlines()[0])
+    assert files_in(kept) == damaged and data not in kept.parents
+    assert (data / NAMES[5]).stat().st_ctime_ns == untouched.st_ctime_ns
+    assert files_in(backup) == WHOLE
+    cli("check", data)
+    assert "nothing to repair" in cli("repair", data, "--from", backup).stdout
+    shutil.rmtree(backup)
+    assert report(data.parent, "--exclude", "cache")["totals"]["shards"] == 6  # with no originals
+
+
+def test_damage_since_indexing_is_found_unless_the_index_is_trusted(data, backup):
+    cli("index", write(data, WHOLE))
+    rot(data / NAMES[2], 500)
+    assert repair(data, backup, flags=["--quick"])["shards"] == []
+    assert repair(data, backup)["by_path"][NAMES[2]]["records_back"] == 1
+    assert files_in(data) == WHOLE and report(data)["totals"]["records"] == 300
+
+
+@pytest.mark.parametrize("encoding", ["none", "gzip"])
+def test_every_copy_is_damaged_in_another_place(tmp_path, data, encoding):
+    original = compress(WHOLE[NAMES[0]], encoding)
+    copies = [
+        write(tmp_path / "a", {"x.tfrecord": flip(flip(original, 1000), 5000)}),
+        write(tmp_path / "b", {"x.tfrecord": flip(original, 3000)[:4000]}),
+    ]
+    write(data, {"x.tfrecord": flip(flip(original, 1000), 3000)})
+    found = repair(data, *copies)["shards"][0]
+    assert (found["state"], len(found["used"])) == ("repaired", 2)
+    assert files_in(data) == {"x.tfrecord": original}
+
+
+def test_what_no_copy_has_is_named_and_the_rest_comes_back(data, backup):
+    payloads = PAYLOADS[NAMES[1]]
+    write(data, {**WHOLE, NAMES[1]: spoil(payloads, 3, 7), NAMES[2]: flip(WHOLE[NAMES[2]], 99)})
+    write(backup, {NAMES[1]: spoil(payloads, 7, 9)})
+    (backup / NAMES[2]).unlink()
+    for flags in (["--dry-run"], []):
+        result = cli("repair", data, "--from", backup, *flags, code=3)
+        assert f"in {NAMES[1]}, {NAMES[2]}." in result.stderr
+        assert "partly repaired" in result.stdout and "it is missing" in result.stdout
+    assert (data / NAMES[1]).read_bytes() == spoil(payloads, 7)
+    assert parse(cli("cat", data / NAMES[1], text=False).stdout) == without(payloads, 7)
+
+
+@pytest.mark.parametrize("how", ["damaged", "missing", "pointer", "zeros", "empty"])
+def test_another_version_of_the_dataset_is_never_taken(tmp_path, data, backup, how):
+    other = {name: shard(examples(50, first=5000 + n)) for n, name in enumerate(NAMES)}
+    old, original = write(tmp_path / "old", other), WHOLE[NAMES[1]]
+    left = {"damaged": flip(original, 99), "pointer": pointer(original), "zeros": bytes(999)}
+    write(data, {**WHOLE, NAMES[1]: left.get(how, b"")})
+    if how == "missing":
+        (data / NAMES[1]).unlink()
+    before = files_in(data)
+    (why,) = repair(data, old, code=3)["shards"][0]["passed_over"].values()
+    assert "another version" in why and files_in(data) == before
+    assert repair(data, old, backup)["shards"][0]["used"] == [str(backup / NAMES[1])]
+    assert files_in(data) == WHOLE
+
+
+def test_a_missing_shard_must_be_the_one_that_the_index_knew(data, backup):
+    cli("index", write(data, WHOLE))
+    (data / NAMES[1]).unlink()
+    write(backup, {NAMES[1]: shard(examples(50, first=7000))})
+    assert "the index knew" in str(repair(data, backup, code=3)["shards"][0]["passed_over"])
+
+
+def test_copies_that_disagree_with_each_other_are_both_refused(tmp_path, data):
+    copies = [write(tmp_path / n, {"a.tfrecord": WHOLE[n]}) for n in NAMES[:2]]
+    found = repair(write(data, {"a.tfrecord": b""}), *copies, code=3)
+    assert "differ from each other" in found["shards"][0]["problem"]
+
+
+def test_a_copy_in_another_encoding_is_passed_over(data, backup):
+    write(backup, {NAMES[0]: compress(WHOLE[NAMES[0]], "gzip")})
+    found = repair(write(data, {**WHOLE, NAMES[0]: flip(WHOLE[NAMES[0]], 99)}), backup, code=3)
+    assert "its encoding is gzip" in str(found["shards"][0]["passed_over"])
+
+
+def test_a_cut_between_records_is_repaired_only_if_something_shows_it(data, backup):
+    write(data, {**WHOLE, NAMES[1]: (cut := shard(PAYLOADS[NAMES[1]][:20]))})
+    found = repair(data, backup)
+    assert found["shards"] == [] and "is larger" in found["doubts"][NAMES[1]]
+    cli("index", write(data, WHOLE))
+    write(data, {NAMES[1]: cut})
+    assert repair(data, backup)["shards"][0]["records_back"] == 30
+    assert files_in(data) == WHOLE
+    cli("check", data)
+
+
+def test_shards_whose_names_give_no_total_and_empty_side_outputs(tmp_path, data):
+    whole = {f"sub/part-{n}.tfrecord": WHOLE[name] for n, name in enumerate(NAMES)}
+    backup = write(tmp_path / "backup", whole | {"discarded.tfrecord": b""})
+    write(data, {name: whole[name] for name in without([*whole], 2, 5)})
+    found = repair(write(data, {"discarded.tfrecord": b""}), backup)
+    assert [*found["by_path"]] == ["sub/part-2.tfrecord"]
+    assert [*found["doubts"]] == ["sub/part-5.tfrecord"]
+
+
+def test_one_shard_as_the_source_a_link_and_an_awkward_name(tmp_path, data):
+    name, original = os.fsdecode(b"a\x1b[2J\xff\n.tfrecord"), WHOLE[NAMES[0]]
+    blobs = write(tmp_path / "blobs", {"1": flip(original, 99), "good": original})
+    (data / name).symlink_to(blobs / "1")
+    assert "\x1b" not in cli("repair", data / name, "--from", blobs / "good").stdout
+    assert (data / name).is_symlink() and (blobs / "1").read_bytes() == original
+    assert os.listdir(data) == [name]
+
+
+def test_a_saved_dataset_loads_whole_again(tf2, tmp_path, data):
+    tf2.ask("save_pairs", folder=data, count=100)
+    shutil.copytree(data, tmp_path / "backup")
+    rot(next(data.rglob("*.snapshot")), 615)
+    assert tf2.ask("load_pairs", folder=data)[1]
+    repair(data, tmp_path / "backup")
+    assert tf2.ask("load_pairs", folder=data)[:2] == [
+        [[n, n + 1000, n % 2] for n in range(100)],
+        None,
+    ]
+
+
+def test_wrong_usage(tmp_path, data, backup):
+    write(data, WHOLE)
+    assert "--from DIR" in cli("repair", data, code=2).stderr
+    assert "nowhere" in cli("repair", data, "--from", tmp_path / "nowhere", code=2).stderr
+    assert "is one file" in cli("repair", data, "--from", backup / NAMES[0], code=2).stderr
+    assert "inside" in cli("repair", data, "--from", backup, "--keep", data / "old", code=2).stderr
+    assert "URL" in cli("repair", data, "--from", "s3://bucket/data", code=1).stderr
+
+
+def test_report_publish_and_mount_say_when_a_repair_would_help(tmp_path, data, backup, mount):
+    write(data, {**WHOLE, NAMES[0]: (damaged := spoil(PAYLOADS[NAMES[0]], 1, 5))})
+    same = write(tmp_path / "same", {NAMES[0]: damaged})
+    offer = f"would bring back 2 records, in 1 shard: tfrecordfs repair {data} --from {backup}\n"
+    for replica, helps in ((backup, True), (same, False)):
+        flags, index = ["--replica", replica], tmp_path / "index"
+        outputs = [cli("report", data, *flags), cli("publish", data, index, *flags)]
+        for more in ([], ["--frozen", "--index", index]):
+            mount(data, *flags, *more)
+            outputs.append(mount.result)
+        assert [offer in each.stdout for each in outputs] == [helps] * 4
+        assert any("repair " in each.stdout for each in outputs) == helps
+    assert report(data, "--replica", backup)["repairable"] == [{"path": NAMES[0], "records": 2}]

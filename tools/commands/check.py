@@ -1,0 +1,50 @@
+"""The command `check`: a gate that fails unless the raw files are whole and fit to read."""
+
+import json
+import sys
+from argparse import Namespace
+from itertools import groupby
+
+from tfrecordfs.index.base.errors import LossError
+from tfrecordfs.index.base.text import amount, count, quote
+from tfrecordfs.index.gate.findings import Finding
+from tfrecordfs.index.gate.verdict import findings_of, published_rows
+from tfrecordfs.tools.common import open_dataset, update
+from tfrecordfs.tools.output.terminal import Terminal
+from tfrecordfs.tools.settings import Settings
+
+_MOST_SHOWN = 20  # of one code
+
+
+def check(args: Namespace, settings: Settings) -> int:
+    published = published_rows(args.against) if args.against else None
+    settings = settings._replace(rescan=True)
+    with open_dataset(args.source, settings) as dataset:
+        found = update(dataset, settings)
+        findings = findings_of(dataset, found, published, args.expect_records)
+    source, totals, out = found.report.source, found.report.totals, Terminal(sys.stdout)
+    kept = f"{count(totals.records, 'record')} in {count(totals.shards, 'shard')}"
+    kept += f" ({amount(totals.shard_bytes)})"
+    if args.json:
+        listed = [{**each._asdict(), "code": each.code.value} for each in findings]
+        rest = {"passed": not findings, "findings": listed, "totals": totals._asdict()}
+        print(json.dumps({"format": 1, "source": source, **rest}))
+    elif findings:
+        _say_findings(findings, out, None if settings.verbose else _MOST_SHOWN)
+        problems = count(len(findings), "finding")
+        out.say(f"{quote(source)} fails the check, with {problems}. It has {kept}.", style="red")
+    elif not settings.quiet:
+        out.say(f"{quote(source)} passes the check. It has {kept}.", style="green")
+    return LossError.exit_code if findings else 0
+
+
+def _say_findings(findings: list[Finding], out: Terminal, most: int | None) -> None:
+    """Neighbours that have the same fix share one line for it."""
+    for code, alike in groupby(findings, lambda each: each.code):
+        listed = list(alike)
+        for fix, same in groupby(listed[:most], lambda each: each.fix):
+            for each in same:
+                out.say(f"{quote(each.path)} [{code.value}]: {each.problem}")
+            out.say(f"Fix: {fix}", 2, "dim")
+        if more := len(listed[most:]) if most else 0:
+            out.say(f"... and {more:,} more of [{code.value}], which -v lists", 0, "dim")

@@ -1,0 +1,153 @@
+"""The command `repair`: puts the original bytes of damaged shards back."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from typing import Literal, NamedTuple
+
+from tfrecordfs.index.base.errors import Error, LossError, UsageError, cause_of
+from tfrecordfs.index.base.text import count, quote, some_names
+from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.repair.copies import Replica
+from tfrecordfs.index.repair.planning import Plan, Planner
+from tfrecordfs.index.repair.replacing import Originals, replace, sole_repairer
+from tfrecordfs.tools.common import open_dataset, update
+from tfrecordfs.tools.output.progress import Meter
+from tfrecordfs.tools.output.terminal import Terminal
+from tfrecordfs.tools.settings import Settings
+
+
+class _Outcome(NamedTuple):
+    """Of one shard. The fields are public, as those of the JSON."""
+
+    path: str
+    state: Literal["repaired", "improved", "damaged", "failed"]
+    records: int  # that it has now
+    records_back: int = 0
+    used: tuple[str, ...] = ()
+    passed_over: dict[str, str] = {}  # noqa: RUF012
+    problem: str = ""
+    original: str | None = None
+
+
+def repair(args: Namespace, settings: Settings) -> None:
+    if not (folders := vars(args)["from"]):
+        raise UsageError(
+            None, "repair needs another copy of the source", "Name it with --from DIR."
+        )
+    replicas = [Replica(folder, "--from", settings.jobs) for folder in folders]
+    settings, out = settings._replace(rescan=not args.quick), Terminal(sys.stdout)
+    is_text, outcomes = not (args.json or settings.quiet), []
+    with open_dataset(args.source, settings) as dataset:
+        tree = dataset.tree
+        if single := next((each for each in replicas if each.is_one_file and not tree.only), None):
+            advice = "Give --from a folder, or give the one shard as the source."
+            raise UsageError(single.path, "this is one file, and the source is a folder", advice)
+        originals = Originals(tree, args.keep)
+        with nullcontext() if args.dry_run else sole_repairer(tree):
+            planner = Planner(dataset, found := update(dataset, settings), replicas)
+            for path in planner.damaged:
+                with planner.plan(path) as plan:
+                    outcome = _predicted(plan)
+                    if plan.result and not args.dry_run:
+                        outcome = _carry_out(plan, dataset, planner, originals, settings.quiet)
+                outcomes.append(outcome)
+                if is_text:
+                    _say_outcome(outcome, args.dry_run, out)
+        doubts = dict(planner.doubts())
+    if args.json:
+        shards = [each._asdict() for each in outcomes]
+        rest = {"dry_run": args.dry_run, "originals": originals.folder, "doubts": doubts}
+        print(json.dumps({"format": 1, "source": tree.source, "shards": shards, **rest}))
+    elif is_text:
+        for path in out.some([*doubts], None if settings.verbose else 10, 0, "such shard"):
+            out.say(
+                f"{quote(path)}: left alone; {doubts[path]}. If that is right, copy it by hand."
+            )
+        for line in _closing_lines(outcomes, originals, args.dry_run):
+            out.say(line)
+    _require_whole(found, outcomes, args.dry_run)
+
+
+def _predicted(plan: Plan) -> _Outcome:
+    found = _Outcome(plan.path, "damaged", plan.records, 0, (), plan.passed_over, plan.problem)
+    if not plan.result:
+        return found
+    return found._replace(
+        state="repaired" if plan.result.is_whole else "improved",
+        records=len(plan.result.keys),
+        records_back=plan.gain,
+        used=tuple(plan.used),
+    )
+
+
+def _carry_out(
+    plan: Plan, dataset: Dataset, planner: Planner, originals: Originals, quiet: bool
+) -> _Outcome:
+    size = plan.result.data.size if plan.result else 0
+    with closing(Meter(sys.stderr)) as meter:
+
+        def progress(done: int) -> None:
+            if not quiet:
+                meter("repairing", done, size)
+
+        try:
+            kept = replace(dataset.tree, plan, planner.model_for(plan.path), originals, progress)
+        except OSError as error:
+            return _predicted(plan._replace(result=None, problem=cause_of(error)))._replace(
+                state="failed"
+            )
+    return _predicted(plan)._replace(original=kept)
+
+
+def _say_outcome(outcome: _Outcome, is_plan: bool, out: Terminal) -> None:
+    back = f"which brings back {count(outcome.records_back, 'record')}"
+    how = f"from {' and '.join(map(quote, outcome.used))}, {back}"
+    state = {
+        "repaired": f"{'would be ' * is_plan}repaired {how}",
+        "improved": f"{'would be ' * is_plan}partly repaired {how}; no copy has the rest",
+        "damaged": f"can't be repaired{': ' * bool(outcome.problem)}{outcome.problem}",
+        "failed": f"was left as it is: {outcome.problem}",
+    }[outcome.state]
+    style = None if outcome.state == "repaired" else "yellow"
+    out.say(f"{quote(outcome.path)}: {state}.", style=style)
+    for name, why in outcome.passed_over.items():
+        out.say(f"{quote(name)} is not used, as {why}.", 2)
+
+
+def _closing_lines(outcomes: list[_Outcome], originals: Originals, is_plan: bool) -> Iterator[str]:
+    written = [each for each in outcomes if each.state in ("repaired", "improved")]
+    shards = count(len(written), "shard")
+    records = count(sum(each.records_back for each in written), "record")
+    if not outcomes:
+        yield "No shard is damaged, so there is nothing to repair."
+    elif is_plan and written:
+        yield f"Nothing was changed. A repair would write {shards}, and bring back {records}."
+        yield f"It would keep the damaged originals under {quote(originals.parent)}"
+    elif written:
+        yield f"Wrote {shards}, and brought back {records}."
+        if any(each.original for each in written) and originals.folder:
+            yield f"The damaged originals are kept in {quote(originals.folder)}"
+        yield "Running mounts go on. `tfrecordfs reload` gives them all the records."
+        yield "If you have published an index of this source, publish it again."
+
+
+def _require_whole(found: Snapshot, outcomes: list[_Outcome], is_plan: bool) -> None:
+    report = found.report
+    if failed := [each for each in outcomes if each.state == "failed"]:
+        cause = f"{some_names([each.path for each in failed])} can't be written"
+        advice = "Nothing is lost. Put that right, and run the command again."
+        raise Error(report.source, f"{cause} ({failed[0].problem})", advice)
+    left = [each.path for each in outcomes if each.state != "repaired"]
+    if left := [*left, *report.short_datasets]:
+        cause = f"damage {'would remain' if is_plan else 'remains'} in {some_names(left)}"
+        advice = "Give --from another copy, or fetch it again. `tfrecordfs report` has the details."
+        raise LossError(report.source, cause, advice)
+    if more := report.totals.missing_shards - len(report.missing):
+        cause = f"{count(more, 'more shard')} of a series are missing than one run takes on"
+        raise LossError(report.source, cause, "Run the command again.")
+    if not (report.totals.records or outcomes):
+        advice = "Check the path. To fill an empty folder, copy the dataset into it."
+        raise LossError(report.source, "there are no TFRecord records here", advice)
