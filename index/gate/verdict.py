@@ -25,18 +25,21 @@ def findings_of(
     """`published` and `records` are what --against and --expect-records say should be there."""
     catalog, _, report = found
     shards = [row for row in catalog.unchecked.every() if row.is_shard]
-    stale = list(layout.stale_series(shards))
-    every = chain(
-        losses.of_report(report, catalog, dataset.options.allow_empty),
-        stale,
-        layout.of_shards(shards),
-        layout.strays(report, catalog, shards),
-        unfit_sidecars(dataset, found),
-        losses.against(published, catalog, dataset.tree) if published is not None else (),
-        losses.of_count(sum(row.records for row in shards), records),
-    )
-    # Nobody should be told to complete a series that is to be thrown away.
-    unwanted = {_series(each.path) for each in stale}
+    every = [
+        *chain(
+            losses.of_report(report, catalog, dataset.options.allow_empty),
+            layout.stale_series(shards),
+            layout.of_shards(shards),
+            layout.strays(report, catalog, shards),
+            unfit_sidecars(dataset, found),
+            losses.against(published, catalog, dataset.tree) if published is not None else (),
+            losses.of_count(sum(row.records for row in shards), records),
+        )
+    ]
+    # Nobody should be told to complete a series that is only there to be thrown away.
+    spare = {each.path for each in every if each.code in (Code.STALE_SERIES, Code.IDENTICAL_SHARDS)}
+    unwanted = set(map(_series, spare)) - {_series(r.path) for r in shards if r.path not in spare}
+    unwanted.discard(None)
     distinct: dict[tuple[int, str], Finding] = {}
     for each in every:
         if not (each.code == Code.MISSING_SHARD and _series(each.path) in unwanted):
@@ -45,6 +48,6 @@ def findings_of(
 
 
 def _series(path: str) -> tuple[str, ...] | None:
-    """Its stem and its total."""
+    """The text before and after its number."""
     place = place_in_series(path)
-    return place and place[::3]
+    return place and place[::2]

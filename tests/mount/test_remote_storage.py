@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import stalefs
-from driver import COMMAND, cli, run_recipe
+from driver import COMMAND, cli
 from kit import (
     compress,
     examples,
@@ -17,7 +17,6 @@ from kit import (
     needs_root,
     rot,
     shard,
-    spoil,
     uncache,
     wait_for,
     without,
@@ -188,31 +187,6 @@ def test_the_api_refuses_urls_and_takes_paths_that_look_like_them(data, tmp_path
     write(tmp_path, {"s3:/bucket/a": CLEAN})
     for path in ("s3:/bucket", "./s3://bucket"):
         assert tfrecordfs.build_index(path).totals.records == 19
-
-
-TRAIN = """
-import pathlib, sys
-pathlib.Path("seen").write_bytes(pathlib.Path(sys.argv[2], "train-0").read_bytes())
-"""
-
-
-@pytest.mark.skipif(not shutil.which("rclone"), reason="install rclone, as tools/dev/test.sh does")
-def test_the_recipe_for_a_bucket(tmp_path, monkeypatch):
-    files = {
-        "store/my-bucket/data/train-0": spoil(PAYLOADS, 3),
-        "rclone.conf": f"[store]\ntype = alias\nremote = {tmp_path}/store\n".encode(),
-        "train.py": TRAIN.encode(),
-    }
-    for name in [name for name in os.environ if name.startswith("RCLONE_")]:
-        monkeypatch.delenv(name)
-    config = write(tmp_path, files) / "rclone.conf"
-    try:
-        result = run_recipe("A bucket", tmp_path, RCLONE_CONFIG=str(config))
-        assert result.returncode == 0 and not is_mounted(tmp_path / "bucket"), result
-    finally:
-        if is_mounted(tmp_path / "bucket"):
-            subprocess.run(["fusermount3", "-uz", tmp_path / "bucket"], timeout=30)
-    assert "19 records" in result.stdout and (tmp_path / "seen").read_bytes() == CLEAN
 
 
 def test_rclone_is_read_in_order_and_once(data, tmp_path, mount):

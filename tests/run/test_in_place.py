@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from driver import COMMAND, READERS, cli, digests, run_recipe, started, status
+from driver import COMMAND, READERS, cli, digests, started, status
 from kit import (
     example,
     examples,
@@ -37,28 +37,28 @@ def source(data, tmp_path, monkeypatch):
     return write(data, {"train-0": RAW, "train.txt": b"a stray file"})
 
 
-def with_python(tf, folder):
-    """A PATH on which `python` has this TensorFlow."""
-    write(folder, {"bin/python": f'#!/bin/sh\nexec {tf.python} "$@"\n'.encode()})
-    (folder / "bin/python").chmod(0o755)
-    return f"{folder}/bin:{Path(COMMAND).parent}:{os.environ['PATH']}"
-
-
 def mounts_under(folder):
     return [line for line in Path("/proc/mounts").read_text().splitlines() if str(folder) in line]
 
 
-def test_the_recipe_for_a_legacy_script_trains_resumes_and_rotates(tf1, data, tmp_path):
+def test_a_legacy_script_trains_resumes_and_rotates(tf1, data, tmp_path):
     payloads = [example(x=number % 10, y=3 * (number % 10)) for number in range(100)]
     write(data, {"train-0": spoil(payloads, 0, 50), "train-1": shard(payloads)[:-3]})
     write(data, {"train_test_split.txt": b"0001 train\n0002 test\n"})
     shutil.copy(READERS / "train.py", tmp_path)
-    command = [tf1.python, "train.py", "--tfrecords", *sorted(data.glob("train*"))]
+    command = [
+        tf1.python,
+        "train.py",
+        "--tfrecords",
+        *sorted(f"data/{p.name}" for p in data.iterdir()),
+    ]
     raw = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert raw.returncode == 1 and "DataLossError" in raw.stderr
     for steps in (2 * 197, 4 * 197):
-        result = run_recipe("A legacy train.py", tmp_path, PATH=with_python(tf1, tmp_path))
-        assert (result.returncode, result.stdout) == (0, f"steps={steps} weight=3.00\n"), result
+        result = cli(
+            "run", "--in-place", "data", "--", *command, "--logdir", "data/ckpt", cwd=tmp_path
+        )
+        assert result.stdout == f"steps={steps} weight=3.00\n", result
         assert "Took 1 stray out of the command's shards: data/train_test_split" in result.stderr
         assert result.stderr.endswith("tfrecordfs: about 3 records dropped.\n")
         saved = sorted(path.name for path in data.glob("ckpt/model*"))
@@ -68,19 +68,16 @@ def test_the_recipe_for_a_legacy_script_trains_resumes_and_rotates(tf1, data, tm
     assert (data / "train-0").read_bytes() == spoil(payloads, 0, 50)
 
 
-def test_the_recipe_for_resuming_keeps_its_place_across_rot(tf1, data, tmp_path):
+def test_a_published_index_keeps_an_iterator_in_its_place_across_damage(tf1, data, tmp_path):
     payloads = examples(200, 50)
     write(data, {"train-0": spoil(payloads, 3)})
     served = digests(without(payloads, 3))
-    script = f"import runpy; runpy.run_path({str(READERS / 'resume.py')!r})"
-    write(
-        tmp_path, {"train.py": f"import sys; sys.argv[1:] = 'data', 'out', 80; {script}".encode()}
-    )
     (tmp_path / "out").mkdir()
+    cli("publish", data, index := tmp_path / "data.index")
+    command = [tf1.python, READERS / "resume.py", data, tmp_path / "out", 80]
 
     def records():
-        result = run_recipe("Resuming", tmp_path, PATH=with_python(tf1, tmp_path))
-        assert result.returncode == 0, result
+        result = cli("run", "--in-place", data, "--index", index, "--frozen", "--", *command)
         return list(map(int, result.stdout.splitlines()[-1].split())), result.stderr
 
     assert records()[0] == served[:80]

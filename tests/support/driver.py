@@ -6,7 +6,6 @@ import fcntl
 import json
 import os
 import pty
-import re
 import signal
 import struct
 import subprocess
@@ -68,16 +67,6 @@ def started(*args, prefix=(), **options):
         finally:
             if job.poll() is None:
                 os.killpg(job.pid, signal.SIGKILL)
-
-
-def run_recipe(title, folder, **env):
-    """Run the first shell block under a heading of docs/recipes.md."""
-    section = (READERS.parents[2] / "docs/recipes.md").read_text().partition(f"\n## {title}\n")[2]
-    recipe = re.search(r"```sh\n(.*?)```", section, re.S)[1]
-    env = {**os.environ, "PATH": f"{Path(COMMAND).parent}:{os.environ['PATH']}", **env}
-    return subprocess.run(
-        ["sh", "-ec", recipe], cwd=folder, env=env, capture_output=True, text=True, timeout=120
-    )
 
 
 def report(source, *args, **options):

@@ -19,7 +19,7 @@ def parse(record):
     kinds = {"label": tf.int64, "xmax": tf.float32}
     features = {key: tf.FixedLenFeature([], kind) for key, kind in kinds.items()}
     found = tf.parse_single_example(record, features)
-    tf.debugging.assert_less_equal(found["xmax"], 1.0, "a box is outside its image")
+    tf.debugging.assert_less_equal(found["xmax"], 1.0, message="a box is outside its image")
     return tf.gather(tf.range(CLASSES), found["label"])
 
 def in_range(record):

@@ -124,7 +124,7 @@ def status(args: Namespace, settings: Settings) -> None:
         donor = f"record {each['donor_record']} of {quote(each['donor_shard'])}"
         out.say(f"{quote(each['shard'])} record {each['record']}, replaced by {donor}", 2)
     hit = [*state.get("dropped_by_shard", ()), *(each["shard"] for each in state["substitutions"])]
-    for line in about_evaluation(state["source"], hit, "has gone bad under this mount"):
+    for line in about_evaluation(state["source"], hit, "was damaged under this mount"):
         out.say(line)
     if state.get("preload") and not state["private"]:
         out.offer(_TO_PRELOAD, _preloading(state["preload"]), "dim")

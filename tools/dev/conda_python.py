@@ -1,4 +1,4 @@
-"""`conda_python.py VERSION FOLDER` installs conda-forge's Python, with no need for conda."""
+"""`conda_python.py VERSION FOLDER [PACKAGE...]` installs conda-forge's Python, without conda."""
 
 import asyncio
 import os
@@ -7,9 +7,11 @@ import sys
 from rattler import VirtualPackage, install, solve
 
 
-async def main(version: str, folder: str) -> None:
+async def main(version: str, folder: str, *more: str) -> None:
     packages = await solve(
-        ["conda-forge"], [f"python {version}.*", "pip"], virtual_packages=VirtualPackage.detect()
+        ["conda-forge"],
+        [f"python {version}.*", "pip", *more],
+        virtual_packages=VirtualPackage.detect(),
     )
     await install(packages, folder, show_progress=False)
 

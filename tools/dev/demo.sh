@@ -4,15 +4,16 @@
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 
-step() { printf '\n== %s\n' "$*"; }
+step() {
+    printf '\n$ %s\n' "$*"
+    eval "$*"
+}
 
 if (($#)); then
     need_project
     point=${2:-$(mktemp -d -t tfrecordfs-XXXXXX)}
-    step "tfrecordfs report"
-    tfrecordfs report -- "$1"
-    step "tfrecordfs mount"
-    tfrecordfs mount -q -- "$1" "$point"
+    step "tfrecordfs report -- $(printf %q "$1")"
+    step "tfrecordfs mount -q -- $(printf '%q %q' "$1" "$point")"
     printf 'Point your training job at %q. To finish:\n  %q unmount %q\n' \
         "$point" "$root/.venv/bin/tfrecordfs" "$point"
     exit
@@ -21,12 +22,10 @@ fi
 need_project tf
 cd "$(mktemp -d)"
 trap 'rm -rf "$PWD"' EXIT
-export TFRECORDFS_INDEX=$PWD/index
-python "$root/tools/dev/demo.py" make data
-step "TensorFlow reads data/train*"
-python "$root/tools/dev/demo.py" read data 2>/dev/null || true
-step "tfrecordfs report data"
-tfrecordfs report data
-step "The same code, through the mount: tfrecordfs run --in-place data -- python demo.py read data"
-tfrecordfs run -q --in-place data -- sh -c 'python "$0" read data 2>/dev/null' "$root/tools/dev/demo.py"
-printf '\nThe command is %q\n' "$root/.venv/bin/tfrecordfs"
+export XDG_CACHE_HOME=$PWD/cache
+python "$root/tools/dev/practice_data.py" .
+echo "The folder data had 1,000 training records. It has a flipped bit, a zeroed page, a cut end and a stray file."
+step 'python train.py --tfrecords data/train*' || true
+step 'python train.py --tfrecords data/train* --ignore-errors'
+step 'tfrecordfs run --in-place data -- python train.py --tfrecords data/train*'
+printf '\nTo have the command tfrecordfs in your shell: source %q\n' "$root/.venv/bin/activate"

@@ -5,6 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 export NO_GCE_CHECK=true TF_CPP_MIN_LOG_LEVEL=3 PIP_DISABLE_PIP_VERSION_CHECK=1
 export TF1_PYTHON=${TF1_PYTHON:-$root/.venv-tf1/bin/python}
 export CONDA_FORGE_PYTHON=$root/.venv-conda/bin/python
+export TORCH_PYTHON=$root/.venv-torch/bin/python
 # Modules are compiled when they are first imported. With this set, every process would do so anew.
 unset PYTHONDONTWRITEBYTECODE
 base_python=${PYTHON:-/usr/bin/python3}
@@ -52,10 +53,15 @@ need_project() {
     need_packages "${project_packages[@]}"
     [[ -x $root/.venv/bin/pip ]] || "$base_python" -m venv "$root/.venv"
     echo "Installing tfrecordfs${1:+[$1]} in $root/.venv" >&2
-    rm -rf "$root/build" # setuptools would reuse what an earlier build left there
-    quietly "$root/.venv/bin/pip" install --no-compile "$root${1:+[$1]}"
-    rm -rf "$root/build" "$root/tfrecordfs.egg-info"
+    install_project "$root/.venv/bin/python" "$root${1:+[$1]}"
     PATH=$root/.venv/bin:$PATH
+}
+
+# install_project PYTHON REQUIREMENT... It builds in the checkout, so only one may run at a time.
+install_project() {
+    rm -rf "$root/build" # setuptools would reuse what an earlier build left there
+    quietly "$1" -m pip install --no-compile "${@:2}"
+    rm -rf "$root/build" "$root/tfrecordfs.egg-info"
 }
 
 # TensorFlow 1.15 needs Python 3.7: pyenv's if there is one, or else conda-forge's.
@@ -89,7 +95,15 @@ print(*found["build-system"]["requires"], *found["project"]["dependencies"], sep
         mfusepy==3.1.0 # the oldest that we accept; the other environment has the newest
 }
 
-# conda_python VERSION FOLDER The installer gets its own environment, so several can run at once.
+# PyTorch, for its guide. conda-forge has a build without CUDA, which is gigabytes smaller.
+need_torch() {
+    local folder=$root/.venv-torch
+    echo "Installing PyTorch in $folder" >&2
+    [[ -x $TORCH_PYTHON ]] || conda_python 3.12 "$folder" pytorch-cpu 'libblas * *openblas'
+}
+
+# conda_python VERSION FOLDER [PACKAGE...]
+# The installer gets its own environment, so several can run at once.
 conda_python() {
     local installer=$2-installer
     "$base_python" -m venv "$installer"

@@ -7,16 +7,17 @@ cd "$root"
 need_packages "${project_packages[@]}" \
     libfuse2 acl nginx-light samba smbclient systemd util-linux mount gzip rclone
 
-# The three environments share no files, so they are installed side by side.
+# The environments share no files, so they are installed side by side.
 trap wait EXIT # a failure must leave no install running
 need_tensorflow_1 &
 tensorflow_1=$!
-need_conda_python &
+(need_conda_python; need_torch) &
 conda=$!
 need_project dev
 tools/dev/lint.sh
 wait "$tensorflow_1"
 wait "$conda"
+install_project "$TORCH_PYTHON" "$root" tfrecord
 
 # The tests mostly wait for processes to start, so a worker more than there are cores pays.
 exec pytest --numprocesses "$(($(nproc) > 4 ? 4 : $(nproc) + 1))" --dist worksteal "$@"

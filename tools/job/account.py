@@ -76,9 +76,9 @@ class Account:
         assert self.totals
         state = self.state or _EVENTS
         hit = [*state["dropped_by_shard"], *(group.shard for group in self.stand_ins)]
-        yield from about_evaluation(self.fields["source"], hit, "has gone bad during the run")
+        yield from about_evaluation(self.fields["source"], hit, "was damaged during the run")
         if failed := state["exact_failures"]:
-            yield f"--exact allows no loss, and {some_names(failed)} went bad during the run."
+            yield f"--exact allows no loss, and {some_names(failed)} got damaged during the run."
         if code and (refused := state.get("refused_write")):
             yield f"A write to {quote(refused['path'])} was refused. " + (
                 "It belongs to the dataset. If it is an earlier run's output, name its folder "

@@ -17,22 +17,29 @@ class Meter:
         self._stream = stream
         self._label, self._done = "", 0
         self._started = self._due = 0.0
+        self._first = 0.0, 0  # when the work first moved, and how far
         self._bar: Progress | None = None
 
     def __call__(self, label: str, done: int, total: int) -> None:
+        """The rate leaves out the start, in which helpers may take long to import TensorFlow."""
         now = time.monotonic()
-        is_new, self._done = label != self._label or done < self._done, done
-        if is_new:
+        if label != self._label or done < self._done:
             self._label, self._started, self._due = label, now, now + _QUIET_SECONDS
+            self._first = now, 0
+        self._done = done
+        if not self._first[1]:
+            self._first = now, done
         if now < self._due:
             return
-        rate = done / (now - self._started)
-        left = _clock(round((total - done) / rate)) if rate else "?"
-        figures = f"{amount(done)} of {amount(total)}, {amount(rate)}/s, {left} left"
+        figures = f"{amount(done)} of {amount(total)}, starting"
+        if moved := done - self._first[1]:
+            rate = moved / (now - self._first[0])
+            left = _clock(round((total - done) / rate))
+            figures = f"{amount(done)} of {amount(total)}, {amount(rate)}/s, {left} left"
         if self._stream.isatty():
             self._draw(label, done / max(total, 1), figures)
             self._due = now + 0.1
-        else:
+        elif moved or now - self._started > _LINE_SECONDS:
             print(f"{label}: {figures}", file=self._stream, flush=True)
             self._due = now + _LINE_SECONDS
 

@@ -95,7 +95,7 @@ def describe(skip: Skip) -> str:
     if skip.record is not None:
         named = f" ({quote(skip.filename)})" if skip.filename else ""
         return f"record {skip.record}{named}: {why}"
-    where = "inflated byte" if skip.decompressed else "byte"
+    where = "decompressed byte" if skip.decompressed else "byte"
     size = f", {amount(skip.length)}" if skip.length else ""
     return f"at {where} {skip.offset}{size}: {why}"
 

@@ -70,7 +70,7 @@ class Replicas:
                 log.warning("%s: the replica %s was not used: %s.", path, quote(replica), cause)
                 continue
             if bad.extent.matches(data):
-                return Recovered(data, "a replica; the source's copy needs mending")
+                return Recovered(data, "a replica; the source's copy needs `tfrecordfs repair`")
             bad.copies.append(data)
         return None
 

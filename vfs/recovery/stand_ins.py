@@ -154,7 +154,7 @@ class StandIns:
                     return part
             except BadDonor:
                 pass
-            raise Unservable("the donor of a stand-in has gone bad too")
+            raise Unservable("the donor of a stand-in is damaged too")
 
         return self._outages.persist(patch.gifts[0].lender.path, copy_again)
 
