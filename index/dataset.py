@@ -11,18 +11,18 @@ import os
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import NamedTuple
 
 from .base.errors import Error, IndexDamaged, LossError, UsageError
 from .base.text import quote
+from .build.checking import Checking
 from .build.comparison import Comparison, compare, examine_jobs, scan_jobs
-from .build.jobs import CheckJob, Job, ScanJob
+from .build.jobs import Job, ScanJob
 from .build.runners import runner_for
 from .build.schedule import Progress, Result, Run, Schedule
 from .catalog import Catalog, Failure, History
-from .classify.names import is_saved_shard
-from .content import schema
-from .content.schema import Schema
+from .content.schema import learn
 from .options import IndexOptions
 from .records.segments import Reason, Skip
 from .report import Report
@@ -32,7 +32,6 @@ from .sources.listing import Listing, list_source
 from .sources.tree import Cover, Tree
 from .storage import location
 from .storage.map_blocks import pack_all
-from .storage.migration import basis_of
 from .storage.publish import publish
 from .storage.rows import CheckResult, Row, SuspectMark, Value, block_names, now
 from .storage.segment_map import SegmentMap
@@ -161,14 +160,9 @@ class Dataset:
         former = {path: stored[path] for path in lacking if path in stored}
         return Catalog(compared.listing, rows, failures, History(scanned, former, gone), checks)
 
-    def _stored_checks(
-        self, compared: Comparison, results: Mapping[str, Result]
-    ) -> tuple[dict[str, Row], dict[str, CheckResult]]:
-        """The shards to which content checks apply, and the stored results that are of those."""
+    def _checking(self, compared: Comparison, results: Mapping[str, Result]) -> Checking:
         rows = self._catalog(compared, results).unchecked.every() if self.options.checks else ()
-        shards = {row.path: row for row in rows if _is_checked(row)}
-        stored = filter(None, map(compared.stored.checks.get, shards))
-        return shards, {e.path: e for e in stored if e.basis == basis_of(shards[e.path])}
+        return Checking(rows, compared.stored.checks)
 
     def _snapshot(self, catalog: Catalog) -> Snapshot:
         self._check_results = catalog.checks
@@ -196,13 +190,12 @@ class FrozenDataset(Dataset):
             if row.is_shard and not self.tree.excludes(row.path):
                 cause = "it is in the index, but not in the source"
                 failures[row.path] = Failure(row.path, row.size, "absent", cause, True)
-        shards, checks = self._stored_checks(compared, failures)
-        if len(checks) < len(shards):
+        if (checking := self._checking(compared, failures)).unchecked():
             cause = "this index was not published with these content checks"
             if function := self.options.checks.function:
                 cause += f", or with this version of {quote(function.path)}"
             raise Error(self.options.folder, cause, "Give `tfrecordfs publish` the same checks.")
-        catalog = self._catalog(compared, failures, checks)
+        catalog = self._catalog(compared, failures, checking.results)
         self._published = catalog.rows
         snapshot = self._snapshot(catalog)
         self._damaged = set(snapshot.report.damaged_paths())
@@ -215,9 +208,9 @@ class FrozenDataset(Dataset):
         old = self._published.get(old.path, old)
         if self.signature(old).matches(found.signature):
             return old._replace(mtime=found.mtime)
-        row = (
-            self._scan_in_memory(old, found) if old.is_shard and old.path in self._damaged else None
-        )
+        if old.path not in self._damaged:
+            return _differing(old, found)
+        row = self._scan_in_memory(old, found)
         return (isinstance(row, Row) and self.as_before(old, row)) or _differing(old, found)
 
     def salvage(self, old: Row, found: Stat) -> Row | Failure:
@@ -301,9 +294,11 @@ class LiveDataset(Dataset):
         results = self._run("scanning", scan_jobs(compared, options), run)
         scanned = len(results)
         results |= self._run("examining", examine_jobs(compared, results.keys()), run)
-        checks = self._check_all(compared, results, run)
+        checking = self._checking(compared, results)
+        checking.finish(partial(self._run, run=run))
+        results |= checking.rescanned
         gone = [path for path in compared.absent if self._is_gone(path, listing)]
-        snapshot = self._snapshot(self._catalog(compared, results, checks, scanned, gone))
+        snapshot = self._snapshot(self._catalog(compared, results, checking.results, scanned, gone))
         try:
             snapshot.report.enforce()
         except LossError:  # the storage may simply not be mounted, so nothing is forgotten
@@ -318,61 +313,15 @@ class LiveDataset(Dataset):
             log.warning("%s Its old rows are kept.", error)
         return snapshot
 
-    def _check_all(
-        self, compared: Comparison, results: dict[str, Result], run: Run
-    ) -> dict[str, CheckResult]:
-        """Shards that have to be scanned again on the way are added to `results`.
-
-        A round may change the schemas, and then some shards need another.
-        """
-        shards, checks = self._stored_checks(compared, results)
-        while True:
-            schemas = schema.learn(checks.values())
-            due = [row for path, row in shards.items() if path not in checks]
-            due = due or [shards[p] for p, e in checks.items() if not schema.is_current(e, schemas)]
-            if not due:
-                return checks
-            checked, rescanned = self._check(due, schemas, run)
-            results |= rescanned
-            for path, found in rescanned.items():
-                checks.pop(path, None)
-                if path in checked and isinstance(found, Row):
-                    shards[path] = found
-                else:
-                    del shards[path]
-            checks |= checked
-
-    def _check(
-        self, shards: list[Row], schemas: Mapping[str, Schema], run: Run
-    ) -> tuple[dict[str, CheckResult], dict[str, Result]]:
-        """Returns the results of the content checks, and what else they made known.
-
-        A check may be the first read of a shard since its scan, and so the first to meet rot. A
-        shard whose check fails is scanned again, and then checked once more.
-        """
-
-        def check(rows: list[Row]) -> dict[str, Result]:
-            jobs = [CheckJob(r.path, r.size, r, schema.rules_for(r.path, schemas)) for r in rows]
-            return self._run("checking", jobs, run)
-
-        results = check(shards)
-        failed = [row for row in shards if isinstance(results[row.path], Failure)]
-        again = self._run("scanning", [ScanJob(r.path, r.size, r, fresh=True) for r in failed], run)
-        shards = [row for row in again.values() if isinstance(row, Row) and _is_checked(row)]
-        results |= check(shards)
-        again |= {r.path: results[r.path] for r in shards if isinstance(results[r.path], Failure)}
-        return {p: each for p, each in results.items() if isinstance(each, CheckResult)}, again
-
     def _index_again(self, old: Row, size: int) -> Row | Failure:
         run, path = Run(self._commit_or_warn), old.path
         found = self._run("scanning", [ScanJob(path, size, old)], run)[path]
-        checks: dict[str, CheckResult] = {}
-        if isinstance(found, Row) and _is_checked(found) and self.options.checks:
-            schemas = schema.learn(self._check_results.values())
-            checks, rescanned = self._check([found], schemas, run)
-            found = rescanned.get(path, found)
+        checking = Checking([found] if isinstance(found, Row) and self.options.checks else [], {})
+        if rows := checking.unchecked():
+            checking.check(rows, learn(self._check_results.values()), partial(self._run, run=run))
+        found, result = checking.rescanned.get(path, found), checking.results.get(path)
         assert not isinstance(found, CheckResult)
-        return checks[path].applied_to(found) if checks and isinstance(found, Row) else found
+        return result.applied_to(found) if result and isinstance(found, Row) else found
 
     def _run(self, label: str, jobs: Sequence[Job], run: Run) -> dict[str, Result]:
         if not jobs:
@@ -406,11 +355,6 @@ class LiveDataset(Dataset):
 
 def _differing(old: Row, found: Stat) -> Failure:
     return Failure(old.path, found.size, "unindexed", "it differs from the frozen index")
-
-
-def _is_checked(row: Row) -> bool:
-    """Whether content checks apply. A saved dataset holds tensors, and not Examples."""
-    return row.kind == "shard" and not is_saved_shard(row.path)
 
 
 def open_dataset(source: str, options: IndexOptions, cover: Cover | None = None) -> Dataset:

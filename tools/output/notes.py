@@ -120,14 +120,14 @@ def _about_indexes(report: Report) -> Iterator[str]:
 
 
 def age(found: Snapshot, frozen: bool, always: bool = False) -> str:
-    """How old the verdict is, unless this run has read every file. Rot changes no size or mtime."""
+    """How old the verdict is, unless this run has scanned every file. Damage may change no mtime."""
     times, read = found.catalog.scan_times(), found.catalog.scanned
     if not times or (read >= len(times) and not always):
         return ""
     since = time.strftime("%Y-%m-%d %H:%M", time.localtime(min(times) // 1000))
     days = int(time.time() - min(times) / 1000) // 86400
-    line = f"This run read {min(read, len(times)):,} of {count(len(times), 'file')}. "
-    line += f"The least recently verified was read on {since}"
+    line = f"This run scanned {min(read, len(times)):,} of {count(len(times), 'file')}. "
+    line += f"The oldest scan was on {since}"
     line += f", {count(days, 'day')} ago." if days > 0 else "."
     if always:
         return line
