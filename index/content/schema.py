@@ -12,7 +12,7 @@ whether all its records keep the rules.
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.base.text import count, shorten
@@ -21,14 +21,10 @@ from tfrecordfs.index.records.segments import Reason
 from tfrecordfs.index.storage.rows import CheckResult
 
 from .checks import Fault
+from .traits import TEXT, Shape, Trait
 
 AGREEMENT = 95  # percent
-TEXT = "text"  # the format of short strings, such as names
-
-# Of the traits in which a feature differs, only the first is reported: the rest follow from it.
-Trait = Literal["kind", "type", "steps", "values", "format", "bytes"]
 _ORDER = get_args(Trait)
-Shape = dict[tuple[str, Trait], int | str | None]  # None where a feature's values differ in a trait
 
 # A census leaves out the facts of less than an eighth of its shard, so it stays small. That can
 # only make a fact seem rarer than it is, by at most 0.7% of a set in which it reaches 95%.

@@ -4,12 +4,11 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf import descriptor_pb2, message, message_factory
 
-if TYPE_CHECKING:
-    from .schema import Shape
+from .traits import TEXT, Shape
 
 T = TypeVar("T")
 
@@ -59,7 +58,7 @@ def _sequence_example() -> Any:
 _SequenceExample = _sequence_example()
 
 
-def shape_of(payload: bytes) -> "Shape":
+def shape_of(payload: bytes) -> Shape:
     """It is empty for a payload that does not parse. Of two entries for a key, the last counts."""
     try:
         example = _SequenceExample.FromString(payload)
@@ -88,7 +87,7 @@ def filename_in(payload: bytes) -> str:
     return ""
 
 
-def _add_feature_list(shape: "Shape", key: str, steps: Sequence[Any]) -> None:
+def _add_feature_list(shape: Shape, key: str, steps: Sequence[Any]) -> None:
     shape[key, "kind"], shape[key, "steps"] = "feature list", len(steps)
     kinds = [step.WhichOneof("type") for step in steps]
     lists = [getattr(s, kind).values if kind else () for s, kind in zip(steps, kinds, strict=True)]
@@ -101,7 +100,7 @@ def _add_feature_list(shape: "Shape", key: str, steps: Sequence[Any]) -> None:
         _add_values(shape, key, _common(typed), values)
 
 
-def _add_values(shape: "Shape", key: str, kind: str | None, values: Sequence[Any]) -> None:
+def _add_values(shape: Shape, key: str, kind: str | None, values: Sequence[Any]) -> None:
     if kind:
         shape[key, "type"] = kind
     if kind == "bytes" and (values := list(values)):
@@ -115,7 +114,7 @@ def _format_of(value: bytes) -> str | None:
     # Raw pixels of one shade can look like a letter that is repeated.
     if len(value) <= _LONGEST_TEXT and (len(value) < 4 or value.strip(value[:1])):
         with suppress(UnicodeDecodeError):
-            return "text" if value.decode().isprintable() else None
+            return TEXT if value.decode().isprintable() else None
     return None
 
 

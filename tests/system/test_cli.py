@@ -66,7 +66,7 @@ def test_a_terminal_gets_a_progress_bar_and_no_binary(data, faulty):
     source, inject = faulty
     write(data, {"a": shard(PAYLOADS), "b": shard(PAYLOADS)})
     inject({"name": "b", "fault": "stall", "seconds": 1.5, "times": 1})
-    assert re.search(r"scanning .*━.* left", on_terminal("index", source))
+    assert re.search(r"scanning .*━.* of 19.0 kB", on_terminal("index", source))
     assert "Redirect it" in on_terminal("cat", data / "a", code=2)
 
 

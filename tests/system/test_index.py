@@ -204,7 +204,7 @@ def test_a_scrub_takes_the_least_recently_verified_first(data):
         found = report(data, "--rescan", "--time-budget", "0s")
         assert "".join(file["path"][0] for file in found["files"] if file["skipped"]) == done
     assert scanned(data, "--rescan", "--time-budget", "1h") == 3
-    assert "read 1 of 3 files" in cli("index", data, "--rescan", "--time-budget", "0s").stdout
+    assert "scanned 1 of 3 files" in cli("index", data, "--rescan", "--time-budget", "0s").stdout
     cli("index", data, "--time-budget", "1h", code=2)
 
 

@@ -140,7 +140,7 @@ def test_many_indexers_at_once(source):
     indexers = [subprocess.Popen(command, stdout=-1, stderr=-2, text=True) for _ in range(6)]
     for indexer in indexers:
         output = indexer.communicate(timeout=100)[0]
-        assert "1,960 records in 40 shards" in output and "damaged" not in output
+        assert "1,960 records in 40 shards" in output and "rebuilding" not in output
     assert report(source)["totals"]["scanned_files"] == 0
 
 

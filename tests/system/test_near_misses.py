@@ -91,7 +91,7 @@ def test_a_verdict_says_how_old_it_is(data, tmp_path):
         (["index", data, *frozen], "use `tfrecordfs publish --rescan`"),
     ):
         text = cli(*args).stdout
-        assert re.search(rf"was read on {time.strftime('%Y')}-.*{advice}", text)
+        assert re.search(rf"oldest scan was on {time.strftime('%Y')}-.*{advice}", text)
     assert "Lost: 1 record (" in cli("index", data, "--rescan").stdout
 
 

@@ -137,7 +137,7 @@ def test_with_no_room_in_the_spool_stand_ins_are_copied_again(data, monkeypatch,
         lender, donor = check_stand_ins(view, payloads, 1, parse(first := read(view, "p-1")))[0]
         assert read(view, "p-1") == first
         rot(data / lender, start_of(payloads[int(lender[2:])], donor) + 30)
-        with raises_eio("donor of a stand-in has gone bad"):
+        with raises_eio("donor of a stand-in is damaged"):
             read(view, "p-1")
 
 

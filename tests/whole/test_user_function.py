@@ -140,4 +140,4 @@ def test_a_file_as_editors_save_it_and_paths_from_the_working_folder(tmp_path, d
 def test_progress_moves_within_one_small_shard(data, checking):
     write(data, {"a": shard(examples(3000, 10))})
     output = on_terminal("index", data, *checking("import time\ndef check(r): time.sleep(0.001)"))
-    assert len(set(re.findall(r"checking .*?([0-9.]+) kB of", output))) > 3
+    assert len(set(re.findall(r"checking .*?([0-9.]+) kB of .* left", output))) > 3

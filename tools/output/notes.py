@@ -120,7 +120,7 @@ def _about_indexes(report: Report) -> Iterator[str]:
 
 
 def age(found: Snapshot, frozen: bool, always: bool = False) -> str:
-    """How old the verdict is, unless this run has scanned every file. Damage may change no mtime."""
+    """How old the verdict is, unless this run has scanned every file."""
     times, read = found.catalog.scan_times(), found.catalog.scanned
     if not times or (read >= len(times) and not always):
         return ""

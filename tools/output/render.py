@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from itertools import islice
 
 from tfrecordfs.index.base.text import amount, count, quote, some_names
-from tfrecordfs.index.content.schema import AGREEMENT, Trait
+from tfrecordfs.index.content.schema import AGREEMENT
+from tfrecordfs.index.content.traits import Trait
 from tfrecordfs.index.file_report import FileReport
 from tfrecordfs.index.limits import how_many
 from tfrecordfs.index.records.segments import Reason, Skip

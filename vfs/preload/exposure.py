@@ -47,8 +47,8 @@ class Exposure:
         is_inside = any(run.start < offset < run.stop for run in fragile)
         if is_inside and not goes_on and not self._starts_a_record(offset):
             raise Unservable(
-                f"the record around byte {offset:,} is damaged, and a reader may have part of "
-                "it; read it again from its start"
+                f"the record around byte {offset:,} is damaged, and a reader may have had "
+                "part of it; read it again from its start"
             )
         if any(given.stop < run.stop for run in fragile):
             self._ends[descriptor] = given.stop

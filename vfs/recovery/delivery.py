@@ -167,6 +167,6 @@ class WholeRecords:
                 self._safe.discard(record)
         if not allowed:
             raise Unservable(
-                f"the record at byte {record.start:,} is damaged, and a reader may have part of "
-                "it; read it again from its start"
+                f"the record at byte {record.start:,} is damaged, and a reader may have had "
+                "part of it; read it again from its start"
             )
