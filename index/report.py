@@ -1,6 +1,6 @@
 """What was kept and lost, as plain values. Text and JSON are both made from these."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import chain
@@ -15,7 +15,7 @@ from .catalog import Catalog, Failure
 from .classify.diagnoses import DIAGNOSES
 from .classify.leftovers import is_inside
 from .classify.parts import parts_from
-from .classify.sets import set_of
+from .classify.sets import family_of, set_of
 from .content.schema import Schema, learn
 from .evidence import Evidence
 from .file_report import FileReport, is_harmless, report_failure, report_row
@@ -141,9 +141,11 @@ class Report:
     @cached_property
     def schemas(self) -> dict[str, Schema]:
         """What --check-schema has learned, by the name of each set."""
-        learned = learn(self._catalog.checks.values())
-        names = zip(self.sets, self._sets, strict=True)
-        return {shown.name: learned[each.name] for shown, each in names if each.name in learned}
+        members = defaultdict(list)
+        for path in self._catalog.checks:
+            members[family_of(path)].append(path)
+        learned = sorted(learn(self._catalog.checks.values()).items())
+        return {name if members[name][1:] else members[name][0]: each for name, each in learned}
 
     def damaged_paths(self) -> list[str]:
         """The shards of which a better copy would give more, missing ones included."""

@@ -14,7 +14,7 @@ from tfrecordfs.index.base.errors import Error, UsageError
 from tfrecordfs.index.base.paths import refuse_urls
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.classify.leftovers import finished_names
-from tfrecordfs.index.classify.sets import set_of
+from tfrecordfs.index.classify.sets import family_of
 from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.sources.listing import list_source
 from tfrecordfs.index.storage.rows import Row
@@ -199,7 +199,9 @@ def _open(recipe: _Recipe) -> Shard:
         only = [name, *finished_names(name)]
         if settings.check_schema and path is not None:  # a schema is learned from the whole set
             only += (
-                each for each in list_source(dataset.tree).files if set_of(each) == set_of(name)
+                each
+                for each in list_source(dataset.tree).files
+                if family_of(each) == family_of(name)
             )
         found = dataset.update(only=set(only))
         if not ((row := found.catalog.rows.get(name)) and row.is_shard):

@@ -26,7 +26,7 @@ from .settings import Settings
 
 log = logging.getLogger(__name__)
 
-_BRIEF_SECONDS = 2.0
+_BRIEF_SECONDS, _BRIEF_BYTES = 2.0, 1 << 30
 _SHAPE_THE_REPORT = (
     "index",
     "frozen",
@@ -91,21 +91,25 @@ def repairable(opened: Dataset, found: Snapshot, settings: Settings, is_brief: b
     from tfrecordfs.index.repair.planning import Planner
 
     replicas = [Replica(path, "--replica", settings.jobs) for path in settings.replica]
-    planner, gains, started = Planner(opened, found, replicas), {}, time.monotonic()
-    paths = planner.damaged if found.report.damaged_paths() else []
-    for path in paths:
+    planner, gains = Planner(opened, found, replicas), {}
+    deadline, budget, is_complete = time.monotonic() + _BRIEF_SECONDS, _BRIEF_BYTES, True
+    for path in planner.damaged if found.report.damaged_paths() else ():
+        if is_brief and (
+            time.monotonic() > deadline or (budget := budget - planner.cost(path)) < 0
+        ):
+            is_complete = False
+            break
         with planner.plan(path) as plan:
             if plan.result:
                 gains[path] = plan.gain
-        if is_brief and path != paths[-1] and time.monotonic() - started > _BRIEF_SECONDS:
-            return Outlook(gains, is_complete=False)
-    return Outlook(gains)
+    return Outlook(gains, is_complete)
 
 
 def offer_repair(outlook: Outlook, source: str, settings: Settings, out: Terminal) -> None:
     flags = as_flags({"from": settings.replica, "exclude": settings.exclude})
     if purpose := notes.about_repair(outlook):
-        out.offer(purpose, " ".join(["tfrecordfs repair", quote(source), *flags]))
+        words = ["tfrecordfs repair", quote(source), *flags] + ["--dry-run"] * (not outlook.gains)
+        out.offer(purpose, " ".join(words))
 
 
 def summarise(opened: Dataset, found: Snapshot, settings: Settings, stream: IO[str]) -> None:

@@ -1,7 +1,8 @@
-"""Carries what the index knew of a shard over to its new row, if the shard has since been cut.
+"""Carries what the index knew of a shard over to its new row, if it has since been cut or damaged.
 
 A cut at a record boundary leaves an intact file, so the old row is the only evidence of the loss.
 It stays on the row until the shard is whole again, holds other records, or the change is accepted.
+So does the identity of the whole shard, by which `repair` knows the true copy.
 """
 
 from typing import NamedTuple
@@ -32,6 +33,18 @@ def known_before(job: ScanJob) -> Known:
 
 
 def with_memory(row: Row, job: ScanJob, store: Store) -> Row:
+    row, before = _with_former_size(row, job, store), job.before
+    if not before or job.accept or not (row.lost or row.known_size):
+        return row
+    # With another mtime it may have been written anew, unless it is known to have been cut.
+    is_the_same_file = row.known_size or (row.size, row.mtime) == (before.size, before.mtime)
+    was_whole = before.records and not (before.skips or before.known_size)
+    return (
+        row._replace(was=before.identity if was_whole else before.was) if is_the_same_file else row
+    )
+
+
+def _with_former_size(row: Row, job: ScanJob, store: Store) -> Row:
     known, before = known_before(job), job.before
     if not (known.known_size or row.known_size):
         return row

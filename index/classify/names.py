@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 _COMPRESSED = r"(?:\.(?:gz|gzip|z|zz|zlib|deflate|snappy|sz|zst|zstd|bz2|xz|lz4))?"
-_EXTENSION = r"\.(?:tfrecords?|tfrec|record)"
+_EXTENSION = r"\.(?:tf_?records?|tfrec|record)"
 _SHARD = re.compile(rf"(?:{_EXTENSION}|-\d+-of-\d+){_COMPRESSED}\Z", re.I)
 _SAYS_TFRECORD = re.compile(rf"{_EXTENSION}[^/]*\Z", re.I)
 _SERIES = re.compile(r"-\d+-of-\d+\Z")
@@ -54,7 +54,8 @@ def first_word(name: str) -> str:
 
 def resembles_shards(name: str, first_words: Iterable[str]) -> bool:
     """Whether `train*`, `*.tfrecord*` or `*.record` would match it, as it does the shards."""
-    return name.startswith(tuple(first_words)) or ".tfrec" in name.lower() or is_shard_name(name)
+    is_named_so = ".tfrec" in name.lower().replace(".tf_", ".tf") or is_shard_name(name)
+    return is_named_so or name.startswith(tuple(first_words))
 
 
 def without_compression(path: str) -> str:

@@ -17,7 +17,7 @@ from .names import is_partial_download
 _Part = tuple[tuple[str, str], dict[int, str]]
 
 _MOST_MISSING = 1000  # of one series
-_SERIES = re.compile(r"(.*-)([0-9]{1,9})(-of-([0-9]{1,9})(?![0-9]).*)", re.I | re.S)
+_SERIES = re.compile(r"(.*[-_])([0-9]{1,9})([-_]of[-_]([0-9]{1,9})(?![0-9]).*)", re.I | re.S)
 _DIGITS = re.compile(r"[0-9]+")
 _HEXADECIMAL = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4})*", re.I)
 _PURPOSE = re.compile(r"train|trn|test|tst|eval|val|dev|holdout|tune")
@@ -32,6 +32,23 @@ def set_of(path: str) -> str:
     """The set that a shard belongs to: its path, with # for each number in its name."""
     cut = path.rfind("/") + 1
     return path[:cut] + _DIGITS.sub("#", path[cut:])
+
+
+def without_hashes(path: str) -> str:
+    """With # for each hash or UUID in the name. Digits alone may be a date, and stay."""
+    folder, name = split(path)
+    return join(folder, _HEXADECIMAL.sub(lambda m: m[0] if m[0].isdigit() else "#", name))
+
+
+def family_of(path: str) -> str:
+    """As `set_of`, but the same for shards whose names differ by a hash or a UUID too."""
+    return set_of(without_hashes(path))
+
+
+def purposes_of(path: str) -> frozenset[str]:
+    """The words of a path that name training, validation or test data."""
+    words = (word.lower() for word in _WORD.findall(path))
+    return frozenset(word for word in words if "train" in word or _EVALUATION.fullmatch(word))
 
 
 def numbers_in(path: str) -> list[int]:

@@ -16,7 +16,7 @@ from typing import NamedTuple, get_args
 
 from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.base.text import count, shorten
-from tfrecordfs.index.classify.sets import set_of
+from tfrecordfs.index.classify.sets import family_of
 from tfrecordfs.index.records.segments import Reason
 from tfrecordfs.index.storage.rows import CheckResult
 
@@ -64,24 +64,26 @@ class _Census(NamedTuple):
 
     def open_rules(self, rules: Iterable[Fact]) -> str:
         """The rules that some record may break, as `CheckResult.enforced` has them."""
-        doubted = [rule for rule in rules if self.facts.get(rule, 0) < self.records]
+        doubted = [
+            r for r in rules if self.facts.get(r, 0) < _concerned(r, self.facts, self.records)
+        ]
         return json.dumps(doubted, separators=(",", ":")) if doubted else ""
 
 
 def learn(results: Iterable[CheckResult]) -> dict[str, Schema]:
-    """The schema of each set, by `set_of`. Results that have no census add nothing."""
+    """The schema of each set, by `family_of`. Results that have no census add nothing."""
     records: Counter[str] = Counter()
     facts = defaultdict[str, Counter[Fact]](Counter)
     for result in results:
         if result.census:
-            census, name = _Census.of(result), set_of(result.path)
+            census, name = _Census.of(result), family_of(result.path)
             records[name] += census.records
             facts[name].update(census.facts)
     return {name: Schema(records[name], _rules(facts[name], records[name])) for name in facts}
 
 
 def rules_for(path: str, schemas: Mapping[str, Schema]) -> list[Fact]:
-    schema = schemas.get(set_of(path))
+    schema = schemas.get(family_of(path))
     return schema.rules if schema else []
 
 
@@ -92,8 +94,17 @@ def is_current(result: CheckResult, schemas: Mapping[str, Schema]) -> bool:
     return result.enforced == _Census.of(result).open_rules(rules_for(result.path, schemas))
 
 
+def _concerned(fact: Fact, facts: Mapping[Fact, int], records: int) -> int:
+    """How many records a fact could be true of. A wrong type is fatal even in an optional key."""
+    return facts.get(Fact(fact.key, "typed", 1), records) if fact.trait == "type" else records
+
+
 def _rules(facts: Counter[Fact], records: int) -> list[Fact]:
-    agreed = [fact for fact, number in facts.items() if 100 * number >= AGREEMENT * records]
+    agreed = [
+        fact
+        for fact, number in facts.items()
+        if fact.trait != "typed" and 100 * number >= AGREEMENT * _concerned(fact, facts, records)
+    ]
     has_format = {fact.key for fact in agreed if fact.trait == "format"}
 
     def matters(fact: Fact) -> bool:
@@ -120,12 +131,12 @@ class SchemaChecker:
         for number, payload in payloads.items():
             shape = self._shapes.shape_of(payload)
             self._facts.update(shape.items())
+            if len(self._facts) > _MOST_COUNTED:  # such as the sizes of a million different images
+                self._facts = Counter(dict(self._facts.most_common(_MOST_COUNTED // 2)))
             if how := "; ".join(_differences(shape, self._rules)):
                 how = shorten(how, 300) if shape else "it is not an Example, or has no features"
                 found[number] = Fault(Reason.OFF_SCHEMA, how, self._shapes.filename_in(payload))
         self._records += len(payloads)
-        if len(self._facts) > _MOST_COUNTED:  # such as the sizes of a million different images
-            self._facts = Counter(dict(self._facts.most_common(_MOST_COUNTED // 2)))
         return found
 
     def noted_in(self, result: CheckResult) -> CheckResult:

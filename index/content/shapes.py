@@ -18,6 +18,7 @@ _IMAGE = re.compile(
     rb"|(?P<BMP>BM....\0\0\0\0)|(?P<TIFF>II\*\0|MM\0\*)|(?P<AVIF>....ftypavif)",
     re.S,
 )
+_CONTROL = re.compile(r"[\0-\x08\x0e-\x1f]")
 _LONGEST_TEXT = 255
 # The fields of each message, numbered from 1. A star marks one that repeats. On the wire, a map is
 # a list of entries, and an Example is a SequenceExample that has only a context.
@@ -94,7 +95,7 @@ def _add_feature_list(shape: Shape, key: str, steps: Sequence[Any]) -> None:
     if steps:
         shape[key, "values"] = _common(map(len, lists))
     if len(typed := set(filter(None, kinds))) > 1:
-        shape[key, "type"] = None
+        shape[key, "typed"], shape[key, "type"] = 1, None
     else:
         values = [value for each in lists for value in each] if "bytes" in typed else ()
         _add_values(shape, key, _common(typed), values)
@@ -102,7 +103,7 @@ def _add_feature_list(shape: Shape, key: str, steps: Sequence[Any]) -> None:
 
 def _add_values(shape: Shape, key: str, kind: str | None, values: Sequence[Any]) -> None:
     if kind:
-        shape[key, "type"] = kind
+        shape[key, "typed"], shape[key, "type"] = 1, kind
     if kind == "bytes" and (values := list(values)):
         shape[key, "bytes"] = _common(map(len, values))
         shape[key, "format"] = _common(map(_format_of, values))
@@ -114,7 +115,7 @@ def _format_of(value: bytes) -> str | None:
     # Raw pixels of one shade can look like a letter that is repeated.
     if len(value) <= _LONGEST_TEXT and (len(value) < 4 or value.strip(value[:1])):
         with suppress(UnicodeDecodeError):
-            return TEXT if value.decode().isprintable() else None
+            return None if _CONTROL.search(value.decode()) else TEXT
     return None
 
 

@@ -3,7 +3,8 @@
 from typing import Literal
 
 # Of the traits in which a feature differs, only the first is reported: the rest follow from it.
-Trait = Literal["kind", "type", "steps", "values", "format", "bytes"]
+# "typed" is never a rule. It only counts the features that have a type.
+Trait = Literal["kind", "typed", "type", "steps", "values", "format", "bytes"]
 # By a feature's key and a trait. It is None where the feature's own values differ in that trait.
 Shape = dict[tuple[str, Trait], int | str | None]
 

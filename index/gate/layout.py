@@ -1,7 +1,11 @@
 """The findings that mean a stock reader would fail or be misled, though no record is lost."""
 
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
 
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.base.text import count, quote
@@ -13,13 +17,21 @@ from tfrecordfs.index.classify.names import (
     resembles_shards,
     without_compression,
 )
-from tfrecordfs.index.classify.sets import kin_of, place_in_series, set_of
+from tfrecordfs.index.classify.sets import (
+    family_of,
+    kin_of,
+    place_in_series,
+    purposes_of,
+    without_hashes,
+)
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.sidecars import tfds
+from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.rows import Row
 
 from .findings import Code, Finding
 
+_ANY_WRAPPER = 32 + zlib.MAX_WBITS  # gzip or zlib
 _ENCODINGS = {"none": "not compressed", "gzip": "gzip", "zlib": "zlib"}
 
 
@@ -41,28 +53,36 @@ def of_shards(shards: list[Row]) -> Iterator[Finding]:
 
 
 def stale_series(shards: list[Row]) -> Iterator[Finding]:
-    """A writer that is run again with another number of shards leaves the old ones behind."""
-    in_series = [(place, row) for row in shards if (place := place_in_series(row.path))]
-    by_stem = defaultdict[str, dict[int, list[Row]]](dict)
-    for place, row in in_series:
-        by_stem[place[0]].setdefault(int(place[3]), []).append(row)
-    for series in by_stem.values():
-        times = {total: max(row.mtime for row in rows) for total, rows in series.items()}
-        newest = max(series, key=lambda total: (times[total], total))
-        for total in series.keys() - {newest}:
-            problem = (
-                f"It is of a series of {total:,}, beside one of {newest:,} that was changed later. "
-                "A glob would read both."
-            )
-            fix = "Move the series that you don't want out of the folder."
-            yield from (Finding(Code.STALE_SERIES, row.path, problem, fix) for row in series[total])
+    """A writer that is run again leaves behind the old shards that it does not write over."""
+    series = defaultdict[tuple[str, str], list[tuple[int, int, Row]]](list)
+    for row in shards:
+        if place := place_in_series(row.path):
+            stem, number, ending, total = place
+            key = stem, without_hashes(ending.partition(total)[2])
+            series[key].append((int(total), int(number), row))
+    fix = "Move the shards that you don't want out of the folder."
+    for members in series.values():
+        members.sort(key=lambda each: (each[2].mtime, each[0]), reverse=True)
+        newest = members[0][0]
+        first = 0 if any(each[:2] == (newest, 0) for each in members) else 1
+        taken: dict[int, Row] = {}
+        for total, number, row in members:
+            if total != newest:
+                why = f"It is of a series of {total:,}, beside a newer one of {newest:,}"
+            elif number >= first + total:
+                why = f"Its number is past the end of its series of {total:,}"
+            elif taken.setdefault(number, row) is not row:
+                why = f"It has the same place in its series as {quote(taken[number].path)}"
+            else:
+                continue
+            yield Finding(Code.STALE_SERIES, row.path, f"{why}, and a glob would read it too.", fix)
 
 
 def _identical(shards: list[Row]) -> Iterator[Finding]:
     """Not only within a set, since a glob also matches `train (1).tfrecord` or a backup."""
 
     def likeness(row: Row) -> Hashable:
-        return row.map_blocks, split(row.path)[0], kin_of(row.path).purposes
+        return row.map_blocks, split(row.path)[0], purposes_of(row.path)
 
     for group in _grouped((row for row in shards if not is_saved_shard(row.path)), likeness):
         first, *rest = sorted((row.path for row in group), key=lambda path: (len(path), path))
@@ -73,8 +93,11 @@ def _identical(shards: list[Row]) -> Iterator[Finding]:
 
 def _mixed_encodings(shards: list[Row]) -> Iterator[Finding]:
     # A compressed shard that has lost its start can look plain, and it has its own finding.
-    known = (row for row in shards if not row.headless)
-    for group in _grouped(known, lambda row: set_of(without_compression(row.path))):
+    known = [row for row in shards if not row.headless]
+    families = _grouped(known, lambda row: family_of(without_compression(row.path)))
+    # Two names of one length are alike by chance, but more are a set whose names differ by letters.
+    lettered = (group for group in _grouped(known, lambda row: kin_of(row.path)) if group[2:])
+    for group in chain(families, lettered) if len({r.outward_encoding for r in known}) > 1 else ():
         usual = Counter(row.outward_encoding for row in group).most_common(1)[0][0]
         others = count(sum(row.outward_encoding == usual for row in group), "other shard")
         for row in (row for row in group if row.outward_encoding != usual):
@@ -86,7 +109,7 @@ def _mixed_encodings(shards: list[Row]) -> Iterator[Finding]:
             yield Finding(Code.MIXED_ENCODINGS, row.path, problem, fix)
 
 
-def strays(report: Report, catalog: Catalog, shards: list[Row]) -> Iterator[Finding]:
+def strays(tree: Tree, report: Report, catalog: Catalog, shards: list[Row]) -> Iterator[Finding]:
     """What is no shard, and would be matched by `train*` or `*.tfrecord*` beside the shards."""
     words = defaultdict[str, Counter[str]](Counter)  # by folder
     for folder, name in (split(row.path) for row in shards):
@@ -96,7 +119,9 @@ def strays(report: Report, catalog: Catalog, shards: list[Row]) -> Iterator[Find
     fix = "Move it out of the folder. If no glob of yours matches it, name it with --exclude."
     for file in report.strays if shards else ():
         folder, name = split(file.path)
-        if resembles_shards(name, words[folder]):
+        if resembles_shards(name, words[folder]) and not _reads_as_empty(
+            tree, file.path, file.size
+        ):
             problem = (
                 f"It is no shard ({file.diagnosis}), and a glob for the shards would match it."
             )
@@ -114,6 +139,15 @@ def strays(report: Report, catalog: Catalog, shards: list[Row]) -> Iterator[Find
         if folder in catalog.shard_folders and resembles_shards(name, several):
             problem = "It is a folder, and a glob for the shards beside it would match it."
             yield Finding(Code.STRAY, path, problem, fix)
+
+
+def _reads_as_empty(tree: Tree, path: str, size: int) -> bool:
+    """Whether a reader finds no record and no error in it, as in a partition that got no data."""
+    with suppress(OSError, zlib.error):
+        return not size or (
+            size < 100 and not zlib.decompress(Path(tree.locate(path)).read_bytes(), _ANY_WRAPPER)
+        )
+    return False
 
 
 def _grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> Iterable[list[Row]]:

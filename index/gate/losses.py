@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from tfrecordfs.index.base.text import amount, count
+from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.catalog import Catalog
-from tfrecordfs.index.classify.sets import kin_of, set_of
+from tfrecordfs.index.classify.diagnoses import diagnosis_of
+from tfrecordfs.index.classify.names import is_companion
+from tfrecordfs.index.classify.sets import family_of, purposes_of
 from tfrecordfs.index.file_report import FileReport
 from tfrecordfs.index.limits import how_many
 from tfrecordfs.index.records.segments import CONTENT_REASONS
@@ -18,7 +20,6 @@ _IF_MEANT = "If it is meant to be missing, name it with --exclude."
 
 
 def of_report(report: Report, catalog: Catalog, allow_empty: bool) -> Iterator[Finding]:
-    filled = {set_of(each.name) for each in report.sets if each.records}
     for file in report.problems:
         if (
             file.size
@@ -27,17 +28,8 @@ def of_report(report: Report, catalog: Catalog, allow_empty: bool) -> Iterator[F
             or report.written_records(file.path)
         ):
             yield from _of_file(file)
-    for path in sorted(catalog.rows.where("records", (0).__eq__) if not allow_empty else ()):
-        row = catalog.rows[path]
-        is_unexplained = row.is_shard and report.written_records(path) is None
-        # Pipelines write empty side outputs, under names that say nothing of training.
-        if (
-            is_unexplained
-            and not row.size + row.known_size
-            and (set_of(path) in filled or kin_of(path).purposes)
-        ):
-            fix = f"{RESTORE} If its writer left it empty, pass --allow-empty."
-            yield Finding(Code.EMPTY_SHARD, path, "It is empty, as a failed copy may be.", fix)
+    yield from _failed_downloads(catalog)
+    yield from () if allow_empty else _empty_shards(report, catalog)
     for path in report.missing:
         yield Finding(Code.MISSING_SHARD, path, "It is missing.", f"{RESTORE} {_IF_MEANT}")
     if more := report.totals.missing_shards - len(report.missing):
@@ -48,9 +40,29 @@ def of_report(report: Report, catalog: Catalog, allow_empty: bool) -> Iterator[F
         yield Finding(Code.MISSING_RECORDS, folder, problem, "Copy all of it again.")
     if not (report.totals.records or report.totals.lost_bytes or allow_empty):
         problem, fix = "There are no TFRecord records here.", "Check the path and --exclude."
-        if report.strays:
-            fix += " `tfrecordfs report` says what each file is."
+        if file := max(report.strays, key=lambda each: each.size, default=None):
+            problem += f" The largest file, {quote(file.path)}, is {file.diagnosis}."
         yield Finding(Code.NO_RECORDS, ".", problem, fix)
+
+
+def _failed_downloads(catalog: Catalog) -> Iterator[Finding]:
+    """The report counts these only under a shard's name, but under any name data is missing."""
+    for row in catalog.spoilt:
+        is_page = row.content == "html" and ".htm" not in row.path.lower()
+        if is_page or row.content in ("lfs_pointer", "xml_error"):
+            name, advice = diagnosis_of(row.content)[:2]
+            code = Code.UNFIT_SIDECAR if is_companion(row.path) else Code.DAMAGED
+            yield Finding(code, row.path, f"It is {name}.", sentence(advice))
+
+
+def _empty_shards(report: Report, catalog: Catalog) -> Iterator[Finding]:
+    """Pipelines write empty side outputs, but under names that say nothing of training."""
+    filled = set(map(family_of, catalog.rows.where("records")))
+    fix = f"{RESTORE} If its writer left it empty, pass --allow-empty."
+    for row in map(catalog.rows.__getitem__, catalog.rows.where("content", "empty".__eq__)):
+        if not row.known_size and report.written_records(row.path) is None:
+            if family_of(row.path) in filled or (row.is_shard and purposes_of(row.path)):
+                yield Finding(Code.EMPTY_SHARD, row.path, "It is empty, as a failed copy is.", fix)
 
 
 def _of_file(file: FileReport) -> Iterator[Finding]:
@@ -89,7 +101,7 @@ def of_count(found: int, expected: int | None) -> Iterator[Finding]:
 
 
 def against(published: dict[str, Row], catalog: Catalog, tree: Tree) -> Iterator[Finding]:
-    """Map blocks are named by the checksums of the records, so equal names mean equal records."""
+    """`published` has the rows of the index, by path."""
     ours = {row.path: row for row in catalog.unchecked.every()}
     for path in sorted(published.keys() | ours.keys()):
         mine, theirs = ours.get(path), published.get(path)
@@ -97,7 +109,7 @@ def against(published: dict[str, Row], catalog: Catalog, tree: Tree) -> Iterator
             if mine and mine.is_shard:
                 fix = "Remove it, or publish the index again if it belongs here."
                 yield Finding(Code.NOT_IN_INDEX, path, "The index has no such shard.", fix)
-        elif mine and _content(mine) != _content(theirs):
+        elif mine and (mine.size, mine.identity) != (theirs.size, theirs.identity):
             sizes = (f"{count(r.records, 'record')} in {amount(r.size)}" for r in (mine, theirs))
             problem = "It has other bytes than the index describes: {} here, and {} there."
             fix = "Copy it again from the source of the index."
@@ -105,7 +117,3 @@ def against(published: dict[str, Row], catalog: Catalog, tree: Tree) -> Iterator
         elif not (mine or path in catalog.failures or tree.excludes(path) or tree.only):
             problem = "It is in the index, and is missing here."
             yield Finding(Code.MISSING_SHARD, path, problem, f"Copy it again. {_IF_MEANT}")
-
-
-def _content(row: Row) -> tuple[int, str, str]:
-    return row.size, row.map_blocks, row.file_crcs

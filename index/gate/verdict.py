@@ -30,7 +30,7 @@ def findings_of(
             losses.of_report(report, catalog, dataset.options.allow_empty),
             layout.stale_series(shards),
             layout.of_shards(shards),
-            layout.strays(report, catalog, shards),
+            layout.strays(dataset.tree, report, catalog, shards),
             unfit_sidecars(dataset, found),
             losses.against(published, catalog, dataset.tree) if published is not None else (),
             losses.of_count(sum(row.records for row in shards), records),
@@ -41,8 +41,15 @@ def findings_of(
     unwanted = set(map(_series, spare)) - {_series(r.path) for r in shards if r.path not in spare}
     unwanted.discard(None)
     distinct: dict[tuple[int, str], Finding] = {}
+    failed = {each.path for each in every if each.code in (Code.DAMAGED, Code.UNFIT_SIDECAR)}
     for each in every:
-        if not (each.code == Code.MISSING_SHARD and _series(each.path) in unwanted):
+        # Nor is anyone told to convert a spare file, or to move one that has to be fetched again.
+        is_moot = (
+            (each.code == Code.MISSING_SHARD and _series(each.path) in unwanted)
+            or (each.code == Code.MIXED_ENCODINGS and each.path in spare)
+            or (each.code == Code.STRAY and each.path in failed)
+        )
+        if not is_moot:
             distinct.setdefault((list(Code).index(each.code), each.path), each)
     return [distinct[key] for key in sorted(distinct)]
 

@@ -8,6 +8,8 @@ record. Every choice that is still open is a *trial*.
 import re
 from collections.abc import Iterator, Sequence
 from copy import copy
+from heapq import nlargest
+from itertools import chain, pairwise
 from typing import Any
 
 from zlib_ng import zlib_ng
@@ -21,7 +23,7 @@ from .pieces import Piece
 
 _MOST_TRIALS = 64
 _SECTOR = 512
-_LONGEST_SPLIT = 128 << 10
+_MOST_PARTS = 128  # in each MiB, since every part is tried with every trial
 _DIFFERING = re.compile(rb"[^\0](?:\0{0,7}[^\0])*")
 
 
@@ -53,7 +55,7 @@ def _side_by_side(copies: Sequence[Piece]) -> Iterator[tuple[int, dict[int, byte
     """Each offset with the bytes that the copies have there, by copy.
 
     Where they differ, a part is one run of differing bytes. The run is split into sectors, since
-    two copies may be damaged side by side, unless it is so long that this would be slow.
+    two copies may be damaged side by side. Where there would be too many parts, they are longer.
     """
     offset = 0
     for end in sorted({each.size for each in copies}):
@@ -72,17 +74,23 @@ def _side_by_side(copies: Sequence[Piece]) -> Iterator[tuple[int, dict[int, byte
             offset += size
 
 
-def _borders(chunks: list[bytes], size: int) -> Iterator[int]:
-    if len(set(chunks)) > 1:
-        first, differences = int.from_bytes(chunks[0], "little"), 0
-        for chunk in chunks[1:]:
-            differences |= first ^ int.from_bytes(chunk, "little")
-        for run in _DIFFERING.finditer(differences.to_bytes(size, "little")):
-            yield run.start()
-            if run.end() - run.start() <= _LONGEST_SPLIT:
-                yield from range(run.start() // _SECTOR * _SECTOR + _SECTOR, run.end(), _SECTOR)
-            yield run.end()
-    yield size
+def _borders(chunks: list[bytes], size: int) -> list[int]:
+    """Where the parts of some chunks end."""
+    if len(set(chunks)) == 1:
+        return [size]
+    first, differences = int.from_bytes(chunks[0], "little"), 0
+    for chunk in chunks[1:]:
+        differences |= first ^ int.from_bytes(chunk, "little")
+    runs = [run.span() for run in _DIFFERING.finditer(differences.to_bytes(size, "little"))]
+    agreements = [(before[1], after[0]) for before, after in pairwise(runs)]
+    longest = nlargest(_MOST_PARTS, agreements, key=lambda each: each[1] - each[0])
+    borders = sorted([runs[0][0], *chain.from_iterable(longest), runs[-1][1]])
+    sectors = [
+        at
+        for start, stop in zip(borders[::2], borders[1::2], strict=True)
+        for at in range(start // _SECTOR * _SECTOR + _SECTOR, stop, _SECTOR)
+    ]
+    return sorted([*borders, *(sectors if len(sectors) <= _MOST_PARTS else ()), size])
 
 
 class _Trial:

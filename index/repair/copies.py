@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import Error, UsageError
+from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.dataset import Dataset, LiveDataset
 from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.index.records.inflate import Encoding, Inflated
@@ -17,7 +18,8 @@ from tfrecordfs.index.storage import map_blocks
 from tfrecordfs.index.storage.rows import Row, block_names
 from tfrecordfs.index.storage.stores import MemoryStore
 
-from .pieces import Gap, Piece, gap_of, pieces_of
+from .gaps import MISPLACED
+from .pieces import Piece, pieces_of
 
 
 class Copy(NamedTuple):
@@ -41,7 +43,7 @@ def open_copy(name: str, dataset: Dataset, row: Row, opened: ExitStack) -> Copy:
     """Raises OSError if the file is not as its row describes it."""
     file = opened.enter_context(SourceFile(dataset.tree.locate(row.path)))
     if not file.stat.signature.matches(dataset.signature(row)):
-        raise OSError("it has changed since it was scanned")
+        raise OSError("it has changed since it was scanned; run the command again")
     raw, is_compressed = RetryingReader(file), row.encoding != "none"
     found = list(
         map_blocks.items(dataset.map_block(row, each) for each in block_names(row.map_blocks))
@@ -49,10 +51,10 @@ def open_copy(name: str, dataset: Dataset, row: Row, opened: ExitStack) -> Copy:
     faults = [e for e in found if isinstance(e, Skip) and e.decompressed != is_compressed]
     inside = (e for e in found if not isinstance(e, Skip) or e.decompressed == is_compressed)
     pieces = pieces_of(_stream(raw, row.encoding), sorted(inside, key=lambda each: each.offset))
-    if row.content == "text_mode":  # its gaps have been rewritten, and so are no evidence
-        pieces = [piece._replace(gap=Gap()) if piece.gap else piece for piece in pieces]
+    if row.content == "text_mode":
+        pieces = [piece._replace(gap=MISPLACED) if piece.gap else piece for piece in pieces]
     elif not (pieces or is_compressed) and has_remains(row):
-        pieces = [gap_of(raw, Skip(0, row.size, Reason.NO_RECORDS))]
+        pieces = pieces_of(raw, [Skip(0, row.size, Reason.NO_RECORDS)])
     return Copy(name, row, Piece(raw, 0, row.size), pieces, faults)
 
 
@@ -91,6 +93,9 @@ class Replica:
     def name_of(self, path: str) -> str:
         return self.path if self.is_one_file else f"{self.path.rstrip('/')}/{path}"
 
+    def holds(self, real: str) -> bool:
+        return within(real, self._tree.source)
+
     def size_of(self, path: str) -> int | None:
         try:
             with SourceFile(self._tree.locate(self._tree.only or path)) as file:
@@ -114,8 +119,8 @@ class Replica:
             raise OSError(error.cause) from None
         if (row := found.catalog.rows.get(path)) and has_remains(row):
             return dataset, row
-        what = next((file.diagnosis or "empty" for file in found.report.files), "missing")
-        raise OSError(f"it is {what}")
+        what = next((file.diagnosis or "empty" for file in found.report.files), "")
+        raise OSError(f"it has no records ({what})" if what else "it is missing")
 
     def open(self, path: str, opened: ExitStack) -> Copy:
         return open_copy(self.name_of(path), *self.scan(path), opened)

@@ -9,11 +9,11 @@ stretches only where one has a gap. Any other difference shows two versions of t
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 
-from tfrecordfs.index.records.framing import FOOTER, OVERHEAD, claimed_length
-
-from .pieces import Gap, Piece, keys_of, size_of
+from .gaps import Gap, Trace
+from .pieces import Piece, keys_of, size_of
 
 Pieces = Sequence[Piece]
 
@@ -26,9 +26,18 @@ class OtherVersion(Exception):
 
 def merge(ours: Pieces, theirs: Pieces, may_grow: bool) -> list[Piece]:
     """Our pieces, with theirs in place of our gaps. `may_grow` says that our end may be missing."""
+    if size_of(ours) == size_of(theirs):  # then most likely nothing has moved
+        with suppress(OtherVersion):
+            return _merge(ours, theirs, may_grow, {})
+    in_ours, in_theirs = Counter(keys_of(ours)), Counter(keys_of(theirs))
+    unique = {p.key: j for j, p in enumerate(theirs) if in_ours[p.key] == in_theirs[p.key] == 1}
+    return _merge(ours, theirs, may_grow, unique)
+
+
+def _merge(ours: Pieces, theirs: Pieces, may_grow: bool, unique: dict[int, int]) -> list[Piece]:
     merged: list[Piece] = []
     i = j = 0
-    for pin_i, pin_j in _pins(ours, theirs):
+    for pin_i, pin_j in _pins(ours, theirs, unique):
         if pin_i > i or pin_j > j:
             merged += _between_pins(ours[i:pin_i], theirs[j:pin_j])
         merged.append(ours[pin_i])
@@ -38,46 +47,37 @@ def merge(ours: Pieces, theirs: Pieces, may_grow: bool) -> list[Piece]:
     return merged + _after_last_pin(ours[i:], theirs[j:], may_grow)
 
 
-def _pins(ours: Pieces, theirs: Pieces) -> Iterator[tuple[int, int]]:
+def _pins(ours: Pieces, theirs: Pieces, unique: dict[int, int]) -> Iterator[tuple[int, int]]:
     """The positions, in both lists, of records that are one and the same.
 
     A record is looked for as far from the last pin as it is in our copy. Failing that, bytes were
-    added or lost, and it may be anywhere: but then it must be the only one of its kind.
+    added or lost, and it may be anywhere: but then it must be the only one of its kind, and
+    `unique` has their position of those.
     """
     their_offsets = _offsets(theirs)
     at_offset = {offset: j for j, offset in enumerate(their_offsets[:-1])}
-    unique: dict[int, int] | None = None
     shift, last = 0, -1
     for i, (piece, offset) in enumerate(zip(ours, _offsets(ours), strict=False)):
         if not piece.key:
             continue
         j = at_offset.get(offset + shift, -1)
         if j < 0 or theirs[j].key != piece.key:
-            unique = _unique(ours, theirs) if unique is None else unique
             j = unique.get(piece.key, -1)
         if j > last:
             yield i, j
             shift, last = their_offsets[j] - offset, j
 
 
-def _unique(ours: Pieces, theirs: Pieces) -> dict[int, int]:
-    """Their position of each key that both have once. Copies of one size have not shifted."""
-    if size_of(ours) == size_of(theirs):
-        return {}
-    in_ours, in_theirs = Counter(keys_of(ours)), Counter(keys_of(theirs))
-    return {p.key: j for j, p in enumerate(theirs) if in_ours[p.key] == in_theirs[p.key] == 1}
-
-
 def _between_pins(ours: Pieces, theirs: Pieces) -> list[Piece]:
     if size_of(ours) == size_of(theirs):
-        return _overlay(ours, theirs, is_last=False)
+        return _overlay(ours, theirs)
     if shared := _shared_end(ours, theirs):
         return [*_between_pins(ours[:-shared], theirs[:-shared]), *ours[-shared:]]
     _compare_starts(ours, theirs)
-    if _is_one_gap(ours):
-        if _lacks_records(ours[0], theirs):
-            raise OtherVersion("it lacks records where the damaged ones stand")
-        return list(ours if _is_one_gap(theirs) else theirs)
+    if _is_one_gap(ours) and not _is_one_gap(theirs) and _may_replace(ours[0], theirs):
+        return list(theirs)
+    if _is_one_gap(ours) and not any(piece.gap for piece in theirs):
+        raise OtherVersion("it lacks records where the damaged ones stand")
     for whole, other in ((ours, theirs), (theirs, ours)):
         if keys_of(other) and not any(piece.gap for piece in whole):
             raise OtherVersion(OTHER_RECORDS)
@@ -88,30 +88,33 @@ def _after_last_pin(ours: Pieces, theirs: Pieces, may_grow: bool) -> list[Piece]
     """Either copy may have been cut here, or have junk after its end."""
     if size_of(ours) != size_of(theirs) and _shared_end(ours, theirs):
         return _between_pins(ours, theirs)
-    if _is_one_gap(theirs) and not ours and not _held_a_record(theirs[0]):
+    if _is_one_gap(theirs) and not ours and _may_replace(theirs[0], []):
         return []
     if _is_one_gap(ours) and size_of(ours) != size_of(theirs):
         _compare_starts(ours, theirs)
-        if theirs[-1].key if theirs else not _held_a_record(ours[0]):
+        if not (theirs and theirs[-1].gap) and _may_replace(ours[0], theirs):
             return list(theirs)
-    merged = _overlay(ours, theirs, is_last=True)
+    merged = _overlay(ours, theirs)
     ours_end = len(merged) if may_grow else bisect_left(_offsets(merged), size_of(ours))
     if keys_of(merged[ours_end:]):
         raise OtherVersion("it has more records after the last")
     return merged[:ours_end]
 
 
-def _lacks_records(gap: Piece, theirs: Pieces) -> bool:
+def _may_replace(gap: Piece, theirs: Pieces) -> bool:
     """A copy that was cleaned of damage, as an export is, would erase the evidence of a loss.
 
-    So less may take the place of a gap only if that is junk, or is one record with junk in it.
+    So less may take the place of a gap only if that may be junk, or is one record with junk in it.
     """
-    if any(piece.gap for piece in theirs) or size_of(theirs) > gap.size or not _held_a_record(gap):
-        return False
-    return not (len(theirs) == 1 and gap.gap and gap.gap.tail == _footer(theirs[0]))
+    assert gap.gap
+    if size_of(theirs) > gap.size or gap.gap.is_misplaced:
+        return True
+    if not theirs:
+        return not gap.gap.held_a_record
+    return len(theirs) == 1 and gap.gap.tail == theirs[0].footer
 
 
-def _overlay(ours: Pieces, theirs: Pieces, is_last: bool) -> list[Piece]:
+def _overlay(ours: Pieces, theirs: Pieces) -> list[Piece]:
     """For stretches in which no bytes were added or lost: every record that either has."""
     sides = [dict(zip(_offsets(side), side, strict=False)) for side in (ours, theirs)]
     end = max(size_of(ours), size_of(theirs))
@@ -122,8 +125,8 @@ def _overlay(ours: Pieces, theirs: Pieces, is_last: bool) -> list[Piece]:
         here = [side.get(offset) for side in sides]
         if here[0] and here[1]:
             _compare_starts([here[0]], [here[1]])
-            if not (is_last and offset + here[0].size == end):
-                _compare_footers(here[0], here[1])
+        for trace in here[0].gap.traces if here[0] and here[0].gap else ():
+            _compare_trace(trace, sides[1].get(offset + trace.at))
         record = next((piece for piece in here if piece and piece.key), None)
         if record or offset == end:
             if offset < done:
@@ -146,48 +149,24 @@ def _still_missing(gaps: list[tuple[int, Piece]], start: int, stop: int) -> list
         for at, piece in covering
         for file, offset in (piece[:2], *(piece.gap.others if piece.gap else ()))
     ]
-    heads = (piece.gap.head for at, piece in gaps if piece.gap and at == start)
-    head = max(heads, key=lambda each: claimed_length(each) is not None, default=b"")
-    return [Piece(*places[0], stop - start, gap=Gap(head, b"", tuple(places[1:])))]
+    held = any(piece.gap and piece.gap.held_a_record for _, piece in covering)
+    return [Piece(*places[0], stop - start, gap=Gap(held, others=tuple(places[1:])))]
 
 
 def _compare_starts(ours: Pieces, theirs: Pieces) -> None:
-    """Two stretches start with the same record, and a damaged one may still show its length."""
+    """Two stretches start with the same record."""
     if ours and theirs:
-        first, second = ours[0], theirs[0]
-        if first.key and second.key and first.key != second.key:
+        if ours[0].key and theirs[0].key and ours[0].key != theirs[0].key:
             raise OtherVersion(OTHER_RECORDS)
-        if len({_claimed_size(first), _claimed_size(second)} - {None}) > 1:
-            raise OtherVersion("a record has another length than the damaged one in its place")
+        if ours[0].gap and ours[0].gap.traces:
+            _compare_trace(ours[0].gap.traces[0], theirs[0])
 
 
-def _compare_footers(first: Piece, second: Piece) -> None:
-    """A record whose payload is damaged still has the CRC of the true payload after it.
-
-    A footer that is damaged itself differs in a byte or two, or has been filled with one value.
-    """
-    for damaged, valid in ((first, second), (second, first)):
-        if damaged.gap and valid.key and _claimed_size(damaged) == damaged.size == valid.size:
-            differing = sum(a != b for a, b in zip(_footer(valid), damaged.gap.tail, strict=False))
-            if differing > 2 and len(set(damaged.gap.tail)) > 1:
-                raise OtherVersion("a record has another CRC than the damaged one in its place")
-
-
-def _footer(record: Piece) -> bytes:
-    return (record.key & 0xFFFFFFFF).to_bytes(FOOTER, "little")
-
-
-def _claimed_size(piece: Piece) -> int | None:
-    if not piece.gap:
-        return piece.size
-    length = claimed_length(piece.gap.head)
-    return None if length is None else length + OVERHEAD
-
-
-def _held_a_record(piece: Piece) -> bool:
-    """Whether a gap is more than junk. Zeros that end in something else have torn a record."""
-    head, tail, _ = piece.gap or Gap()
-    return _claimed_size(piece) is not None or (not any(head) and any(tail))
+def _compare_trace(trace: Trace, theirs: Piece | None) -> None:
+    if theirs and theirs.key and theirs.size != trace.size:
+        raise OtherVersion("a record has another length than the damaged one in its place")
+    if theirs and theirs.key and not trace.fits(theirs.footer):
+        raise OtherVersion("a record has another CRC than the damaged one in its place")
 
 
 def _is_one_gap(stretch: Pieces) -> bool:

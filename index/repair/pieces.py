@@ -5,19 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from tfrecordfs.index.records.framing import FOOTER, HEADER
+from tfrecordfs.index.records.framing import FOOTER
 from tfrecordfs.index.records.segments import Reason, Segment, Skip, load, whole_records
-from tfrecordfs.index.records.window import ByteSource, read
+from tfrecordfs.index.records.window import ByteSource
 
-Place = tuple[ByteSource, int]  # a file, and an offset in it
-
-
-class Gap(NamedTuple):
-    """What is left of whatever stood in a range that has no usable record."""
-
-    head: bytes = b""  # its first and last bytes, if they may be a record's header and footer
-    tail: bytes = b""
-    others: tuple[Place, ...] = ()  # where other copies have the same range, damaged too
+from .gaps import MISPLACED, Gap, read_gap
 
 
 class Piece(NamedTuple):
@@ -29,21 +21,32 @@ class Piece(NamedTuple):
     key: int = 0  # a record's size and CRC as one number, which stands for its bytes
     gap: Gap | None = None
 
+    @property
+    def footer(self) -> bytes:
+        return (self.key & 0xFFFFFFFF).to_bytes(FOOTER, "little")
+
 
 def pieces_of(stream: ByteSource, found: Iterable[Segment | Skip]) -> list[Piece]:
     """From what a scan found, in order. Raises OSError if the records are no longer as scanned."""
     pieces: list[Piece] = []
+    # The gaps by position, and whether they have copies, whose bytes belong somewhere else.
+    gaps: dict[int, bool] = {}
     for whole in whole_records(found):
         if isinstance(whole, Skip):
-            pieces.append(
-                gap_of(stream, whole, pieces.pop() if pieces and pieces[-1].gap else None)
-            )
+            start = pieces.pop().offset if len(pieces) - 1 in gaps else whole.offset
+            gaps[len(pieces)] = gaps.get(len(pieces)) or whole.reason == Reason.COPY
+            pieces.append(Piece(stream, start, whole.offset + whole.length - start, gap=MISPLACED))
             continue
         data, start = load(stream, whole), whole[0].offset
         for offset, size, _ in whole[0].records():
             end = offset - start + size
             key = size << 32 | int.from_bytes(data[end - FOOTER : end], "little")
             pieces.append(Piece(stream, offset, size, key))
+    sizes = {piece.size for piece in pieces if piece.key} if gaps else set()
+    for at in (at for at, has_copies in gaps.items() if not has_copies):
+        start, size = pieces[at][1:3]
+        gap = read_gap(stream, start, start + size, at == len(pieces) - 1, sizes)
+        pieces[at] = pieces[at]._replace(gap=gap)
     return pieces
 
 
@@ -55,17 +58,6 @@ def is_among(some: Iterable[int], keys: Iterable[int]) -> bool:
     """Whether all of `some` occur in `keys`, in the same order."""
     rest = iter(keys)
     return all(key in rest for key in some)
-
-
-def gap_of(stream: ByteSource, skip: Skip, before: Piece | None = None) -> Piece:
-    """The gap that a skip makes, together with the one just `before` it."""
-    start, end = before.offset if before else skip.offset, skip.offset + skip.length
-    # A download that began again has left bytes that belong somewhere else.
-    if skip.reason == Reason.COPY or (before and before.gap == Gap()):
-        return Piece(stream, start, end - start, gap=Gap())
-    head = bytes(read(stream, start, min(HEADER, end - start)))
-    tail = bytes(read(stream, last := max(start, end - FOOTER), end - last))
-    return Piece(stream, start, end - start, gap=Gap(head, tail))
 
 
 class Joined:

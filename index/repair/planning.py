@@ -9,13 +9,14 @@ from itertools import chain, product
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import cause_of
-from tfrecordfs.index.base.paths import join, split
+from tfrecordfs.index.base.paths import join, split, within
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.classify.names import is_in_series
 from tfrecordfs.index.classify.sets import numbers_in, set_of
 from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.storage.segment_map import SegmentMap
 
 from .copies import Copy, Replica, has_remains, open_copy
 from .merging import OtherVersion
@@ -23,6 +24,7 @@ from .rebuilding import Rebuild, Result
 from .versions import Known, stated_digest
 
 _MOST_FELLOWS = 3
+_COST_OF_A_RECORD = 2000
 _AMBIGUOUS = (
     "its copies differ from each other, and nothing shows which is the original; give only one"
 )
@@ -36,6 +38,7 @@ class Plan(NamedTuple):
     passed_over: dict[str, str]  # the copies that can't be used, and why
     problem: str = ""  # what else is in the way
     scanned: Stat | None = None  # the source's file that it was made for; None if that is missing
+    removed: int = 0  # bytes, if all that it does is to take out what the copy does not have
 
     @property
     def gain(self) -> int:
@@ -46,6 +49,7 @@ class Planner:
     def __init__(self, dataset: Dataset, found: Snapshot, replicas: Sequence[Replica]) -> None:
         self._dataset = dataset
         self._catalog = found.catalog
+        self._corrections = found.corrections
         self._report = found.report
         self._replicas = replicas
 
@@ -53,6 +57,10 @@ class Planner:
     def damaged(self) -> list[str]:
         """The shards to repair. A numbered shard that a copy has between two of ours is missing."""
         found = {path for path in self._report.damaged_paths() if not self._is_meant_empty(path)}
+        for index, shard, _ in self._corrections.indexes:
+            if shard.path in self._cut_by_index:  # else it may be the index that is out of date
+                sizes = (each.size_of(shard.path) for each in self._replicas)
+                found.update([shard.path] * (index.listed_bytes in sizes))
         for path in self._only_in_copies:
             numbers = [numbers_in(each) for each in self._sets[set_of(path)]]
             if min(numbers) < numbers_in(path) < max(numbers) and not is_in_series(path):
@@ -69,6 +77,14 @@ class Planner:
                 row = self._catalog.rows.get(path)
                 plan = Plan(path, row.records if row else 0, None, [], {}, cause_of(error))
             yield plan._replace(scanned=self._catalog.listing.files.get(path))
+
+    def cost(self, path: str) -> int:
+        """Roughly what it takes to plan for a shard, as bytes to read."""
+        size = max(each.size_of(path) or 0 for each in self._replicas)
+        own = self._catalog.rows.get(path)
+        row = own if own and own.records else next(iter(self._fellows(path)), None)
+        records = size * row.records // max(1, row.size - row.lost) if row else 0
+        return (size + records * _COST_OF_A_RECORD) * (1 + len(self._replicas))
 
     def model_for(self, path: str) -> Stat | None:
         """The attributes of a shard, or if it is missing, those of a fellow."""
@@ -93,13 +109,14 @@ class Planner:
                 yield row.path, f"it looks whole, but {quote(other.name_of(row.path))} is larger"
 
     def _plan(self, path: str, opened: ExitStack) -> Plan:
+        self._refuse_link_into_copy(path)
         ours = self._open_ours(path, opened)
         known, records = self._known(path, ours), ours.row.records if ours else 0
         rebuild = Rebuild(ours if ours and has_remains(ours.row) else None, known)
         for replica in self._replicas:
             with rebuild.trying(replica.name_of(path)):
                 copy = replica.open(path, opened)
-                if not records:
+                if not (records or known.is_original(copy)):
                     known.require_same_origin(copy, replica)
                 self._require_encoding(path, ours, copy)
                 rebuild.copies.append(copy)
@@ -114,7 +131,14 @@ class Planner:
         files = {each.file for each in result.data.ranges}
         used = [copy.name for copy in rebuild.copies if copy.whole.file in files]
         # A copy that only shows some bytes to be junk lends none of its own.
-        return Plan(path, records, result, used or names[:1], rebuild.passed_over)
+        removed = 0 if used or not ours else ours.row.size - result.data.size
+        return Plan(path, records, result, used or names[:1], rebuild.passed_over, removed=removed)
+
+    def _refuse_link_into_copy(self, path: str) -> None:
+        tree = self._dataset.tree
+        real = tree.real(path) if path in self._catalog.rows else tree.root
+        if not within(real, tree.root) and any(each.holds(real) for each in self._replicas):
+            raise OSError(f"it is a link to {quote(real)}, and copies are never written to")
 
     def _open_ours(self, path: str, opened: ExitStack) -> Copy | None:
         """None if the file is missing, or its storage gives none of its bytes."""
@@ -129,14 +153,29 @@ class Planner:
         return None
 
     def _known(self, path: str, ours: Copy | None) -> Known:
-        former = self._catalog.former.get(path)
-        is_pointer = ours and ours.row.content == "lfs_pointer"
-        return Known(
-            self._report.written_records(path),
-            stated_digest(ours.whole.file) if ours and is_pointer else "",
-            former if former and former.intact else None,
-            self._fellows(path),
-        )
+        records = self._report.written_records(path) or self._cut_by_index.get(path)
+        known = Known(records)
+        if ours and ours.row.records:
+            return known._replace(original=ours.row.was)
+        if former := self._catalog.former.get(path):
+            is_whole = former.intact and not former.known_size
+            known = known._replace(original=former.identity if is_whole else former.was)
+        elif ours and ours.row.content == "lfs_pointer":
+            known = known._replace(digest=stated_digest(ours.whole.file))
+        elif ours:
+            size = ours.row.size if ours.row.content == "zeros" else 0
+            known = known._replace(original=ours.row.was, least_size=size)
+        maps = {row.path: SegmentMap(row, self._dataset.map_block) for row in self._fellows(path)}
+        return known._replace(fellows=maps)
+
+    @cached_property
+    def _cut_by_index(self) -> dict[str, int]:
+        """The shards whose offset index goes on past their end, and how many records it lists."""
+        return {
+            shard.path: index.listed_records
+            for index, shard, _ in self._corrections.indexes
+            if shard.encoding == "none" and index.listed_bytes > shard.size
+        }
 
     def _require_encoding(self, path: str, ours: Copy | None, copy: Copy) -> None:
         """The shard's reader takes only one."""

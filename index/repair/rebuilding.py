@@ -37,12 +37,20 @@ class Rebuild:
         try:
             yield
         except OtherVersion as error:
-            self.passed_over[name] = f"it is another version of the file: {error}"
+            self.passed_over[name] = f"it may be another version, as {error}"
         except OSError as error:
             self.passed_over[name] = cause_of(error)
 
     def run(self) -> Result | None:
         """Raises OtherVersion if two copies each fit the source, and do not fit each other."""
+        for copy in self.copies:
+            with self.trying(copy.name):
+                if self._known.is_original(copy):
+                    return Result(
+                        Joined([copy.whole]), copy.row.encoding, keys_of(copy.pieces), True
+                    )
+        self.copies = [copy for copy in self.copies if copy.name not in self.passed_over]
+        self.copies.sort(key=lambda copy: not copy.is_whole)
         if not self.copies:
             return None
         every = [each for each in (self._ours, *self.copies) if each]
@@ -116,7 +124,7 @@ class Rebuild:
 
     def _accepted(self, data: Joined, encoding: Encoding, pieces: list[Piece]) -> Result:
         if self._ours:
-            require_same_stream(self._ours, data, pieces, encoding)
+            require_same_stream(self._ours, data, pieces)
         self._known.require_count(len(pieces), True)
         self._known.require_digest(data)
         return Result(data, encoding, keys_of(pieces), True)

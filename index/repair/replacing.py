@@ -19,6 +19,7 @@ from typing import IO
 from tfrecordfs.index.base.cachedir import name_for
 from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.paths import DRAFT, ORIGINALS
+from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.records.window import Window
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.sources.file import RetryingReader, SourceFile
@@ -42,8 +43,8 @@ class Originals:
         if chosen:
             self.parent = os.path.realpath(chosen)
             refuse_inside(tree.root, self.parent, "the damaged originals")
-        elif name and os.access(above, os.W_OK):
-            self.parent = os.path.join(above, ORIGINALS, name)
+        elif name and _can_make(beside := os.path.join(above, ORIGINALS, name)):
+            self.parent = beside
         else:
             self.parent = os.path.join(
                 user_state_dir("tfrecordfs"), "originals", name_for(tree.root)
@@ -64,6 +65,18 @@ class Originals:
                 _sync(kept)
         _sync(os.path.dirname(kept))
         return kept
+
+
+def _can_make(folder: str) -> bool:
+    """Whether it can be written to, or made if it is missing."""
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return os.access(folder, os.W_OK)
+
+
+def require_writable(tree: Tree, path: str) -> None:
+    if not _can_make(folder := os.path.dirname(_target(tree, path))):
+        raise OSError(errno.EACCES, f"{quote(folder)} is read-only, or is not yours to write to")
 
 
 @contextmanager
@@ -111,7 +124,7 @@ def replace(
         try:
             kept = originals.keep(target, path) if scanned else None
         except OSError as error:
-            cause = f"its original can't be kept in {originals.parent} ({cause_of(error)})"
+            cause = f"its original can't be kept in {quote(originals.parent)} ({cause_of(error)})"
             raise OSError(error.errno, f"{cause}; choose another folder with --keep") from None
         if location != draft:
             _link(location, draft)

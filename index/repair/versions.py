@@ -5,25 +5,23 @@ Each test raises `OtherVersion`.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
 
 from tfrecordfs.index.base.text import count, quote
-from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.records.segments import Reason
-from tfrecordfs.index.records.window import ByteSource, Window, read
-from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.records.window import WINDOW, ByteSource, Window, read
+from tfrecordfs.index.storage.segment_map import SegmentMap
 
 from .copies import Copy, Replica
 from .merging import OTHER_RECORDS, OtherVersion, merge
 from .pieces import Joined, Piece, is_among, keys_of
 
 _LFS_DIGEST = re.compile(rb"^oid sha256:([0-9a-f]{64})\s*$", re.M)
-_TRAILER = {"gzip": 8, "zlib": 4}
-_AT_THE_END = (Reason.UNCLOSED_STREAM, Reason.TRAILING_DATA)
-_COMPARED = 32  # bytes
+_TRAILER = 8  # bytes; those of zlib have only four
+_END = 32
 
 
 class Known(NamedTuple):
@@ -31,14 +29,16 @@ class Known(NamedTuple):
 
     records: int | None = None
     digest: str = ""  # the SHA-256 that a Git LFS pointer states
-    former: Row | None = None  # its row from before it went missing, if it was intact then
-    fellows: Sequence[Row] = ()  # intact shards of the same set, or else of the same source
+    original: str = ""  # its `Row.identity` when it was indexed whole
+    least_size: int = 0
+    # A few intact shards, by path: of the same set, or else of the same source.
+    fellows: Mapping[str, SegmentMap] = {}
 
     def require_count(self, records: int, is_whole: bool) -> None:
         if self.records is not None and (
             records > self.records or (is_whole and records < self.records)
         ):
-            raise OtherVersion(f"it has {count(records, 'record')}, and not {self.records:,}")
+            raise OtherVersion(f"it has {count(records, 'record')} instead of {self.records:,}")
 
     def require_digest(self, data: Joined) -> None:
         if self.digest:
@@ -48,19 +48,23 @@ class Known(NamedTuple):
             if digest.hexdigest() != self.digest:
                 raise OtherVersion("its SHA-256 is not the one that the Git LFS pointer states")
 
+    def is_original(self, copy: Copy) -> bool:
+        """Whether the index vouches for a copy, so that nothing else has to."""
+        if self.original and copy.is_whole and copy.row.identity != self.original:
+            raise OtherVersion("its records are not those that the index knew")
+        return bool(self.original) and copy.is_whole
+
     def require_same_origin(self, copy: Copy, replica: Replica) -> None:
         """For a shard with no record left. Its fellows show what version a folder holds."""
-        if self.former and copy.is_whole and copy.row.map_blocks != self.former.map_blocks:
-            raise OtherVersion("its records are not those that the index knew")
-        for fellow in () if self.digest or replica.is_one_file else self.fellows:
-            try:
-                theirs = replica.scan(fellow.path)[1]
-            except OSError:
-                continue
-            if theirs.map_blocks == fellow.map_blocks:
-                return
-            if theirs.records and not theirs.skips:
-                raise OtherVersion(f"the {quote(fellow.path)} beside it has other records")
+        if copy.is_whole and copy.row.size < self.least_size:
+            raise OtherVersion("it is smaller than the damaged file")
+        for path, ours in () if self.digest or replica.is_one_file else self.fellows.items():
+            with suppress(OSError):
+                dataset, row = replica.scan(path)
+                if SegmentMap(row, dataset.map_block).places_in(ours) is None:
+                    raise OtherVersion(f"the {quote(path)} beside it has other records")
+                if row.records:
+                    return
 
 
 def stated_digest(pointer: ByteSource) -> str:
@@ -68,28 +72,40 @@ def stated_digest(pointer: ByteSource) -> str:
     return match[1].decode() if match else ""
 
 
-def require_same_stream(
-    ours: Copy, theirs: Joined, pieces: Sequence[Piece], encoding: Encoding
-) -> None:
+def require_same_stream(ours: Copy, theirs: Joined, pieces: Sequence[Piece]) -> None:
     """Compare a damaged compressed shard with a whole one, whose `pieces` are given."""
-    # Up to a cut, or to junk after its end, a stream gives the bytes that its writer gave it.
-    is_sound = all(fault.reason in _AT_THE_END for fault in ours.faults)
-    if is_sound and ours.row.records and ours.row.encoding != "none":
+    our_keys, their_keys = keys_of(ours.pieces), keys_of(pieces)
+    has_no_gap = ours.row.repeated or len(our_keys) == len(ours.pieces)
+    is_inflated = all(fault.reason != Reason.BAD_DEFLATE for fault in ours.faults)
+    if our_keys == their_keys and has_no_gap and is_inflated and ours.row.encoding != "none":
+        return  # only the wrapping is damaged, or the download began again
+    # Up to a cut, a stream gives the bytes that its writer gave it, as a plain shard does.
+    is_sound = all(fault.reason == Reason.UNCLOSED_STREAM for fault in ours.faults)
+    if is_sound and 0 < len(our_keys) < len(their_keys) and ours.row.encoding != "none":
         with suppress(OtherVersion):
             may_grow = bool(ours.faults or ours.pieces[-1].gap) or not ours.row.skips
-            if [each.key for each in merge(ours.pieces, pieces, may_grow)] == keys_of(pieces):
+            if [each.key for each in merge(ours.pieces, pieces, may_grow)] == their_keys:
                 return
-    if not is_among(keys_of(ours.pieces), keys_of(pieces)):
+    if not is_among(our_keys, their_keys):
         raise OtherVersion(OTHER_RECORDS)
-    # Only the first few records may have survived, so the compressed bytes have to fit as well.
-    raw, size, trailer = ours.whole.file, ours.whole.size, _TRAILER[encoding]
-    is_cut = size < theirs.size and _before(raw, size, _COMPARED) == _before(
-        theirs, size, _COMPARED
+    if not _ends_fit(ours.whole.file, ours.whole.size, theirs):
+        raise OtherVersion("its compressed bytes end differently")
+
+
+def _ends_fit(ours: ByteSource, size: int, theirs: Joined) -> bool:
+    """Only the first records may have survived. But a change to any would alter the last bytes."""
+    our_end, their_end = (
+        bytes(read(file, max(0, end - _END), _END))
+        for file, end in ((ours, size), (theirs, theirs.size))
     )
-    has_trailer = _before(raw, size, trailer) == _before(theirs, theirs.size, trailer)
-    if not (size == theirs.size or is_cut or has_trailer):
-        raise OtherVersion("it has another size and another checksum")
+    if size == theirs.size:
+        # A checksum that differs all alone is that of other records. Damage takes more, or less.
+        differing = [at for at in range(-len(our_end), 0) if our_end[at] != their_end[at]]
+        is_filled = len(set(our_end[-_TRAILER // 2 :])) == 1
+        return len(differing) <= 2 or differing[0] < -_TRAILER or is_filled
+    is_cut = len(set(our_end)) > 1 and _contains(theirs, theirs.size, our_end)
+    return is_cut or _contains(ours, size, their_end[-_TRAILER:])
 
 
-def _before(source: ByteSource, end: int, size: int) -> bytearray:
-    return read(source, max(0, end - size), min(size, end))
+def _contains(file: ByteSource, size: int, wanted: bytes) -> bool:
+    return any(wanted in read(file, at, WINDOW + len(wanted)) for at in range(0, size, WINDOW))

@@ -24,7 +24,7 @@ def pair(indexes: list[Row], rows: Iterable[Row]) -> Iterator[tuple[Row, Row]]:
     """Each offset index with its shard: the nearest whose name it has, less an ending or two."""
     by_stem: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
-        for stem in _stems(split(row.path)[1]) if row.is_shard else ():
+        for stem in stems_of(split(row.path)[1]) if row.is_shard else ():
             by_stem[stem].append(row)
     for index in indexes:
         folder, name = split(index.path)
@@ -47,7 +47,8 @@ def sizes_agree(index: Row, head: bytes, sizes: list[int]) -> bool:
     return agreeing > min(len(words), index.listed_records) // 3
 
 
-def _stems(name: str) -> set[str]:
+def stems_of(name: str) -> set[str]:
+    """What the offset index of a shard may be called, without its ending."""
     shorter = os.path.splitext(name)[0]
     return {name, shorter, os.path.splitext(shorter)[0], name.replace(".tfrecord", "")}
 

@@ -11,6 +11,7 @@ import sys
 import time
 from array import array
 from collections.abc import Iterable, Sequence
+from hashlib import blake2b
 from itertools import repeat
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -61,6 +62,7 @@ class Row(NamedTuple):
     known_size: int = 0  # if the shard has shrunk: the size that it had; see `build.memory`
     known_records: int = 0  # and its `written_records` then
     opaque: bool = False  # plain shards: its first record is known not to be a protobuf message
+    was: str = ""  # if it was damaged after it was indexed whole: its `identity` then
 
     @property
     def is_shard(self) -> bool:
@@ -76,6 +78,11 @@ class Row(NamedTuple):
     def intact(self) -> bool:
         """Whether the file can be served as it is: nothing skipped, and at most one member."""
         return self.kind == "shard" and not self.skips and self.members == (self.encoding != "none")
+
+    @property
+    def identity(self) -> str:
+        """The same for files with the same bytes, as far as their checksums tell."""
+        return blake2b(f"{self.map_blocks} {self.file_crcs}".encode(), digest_size=8).hexdigest()
 
     @property
     def written_records(self) -> int:

@@ -1,17 +1,20 @@
 """The command `check`: a gate that fails unless the raw files are whole and fit to read."""
 
 import json
+import logging
 import sys
 from argparse import Namespace
 from itertools import groupby
 
 from tfrecordfs.index.base.errors import LossError
-from tfrecordfs.index.base.text import amount, count, quote
+from tfrecordfs.index.base.text import amount, count, quote, some_names
 from tfrecordfs.index.gate.findings import Finding
 from tfrecordfs.index.gate.verdict import findings_of, published_rows
 from tfrecordfs.tools.common import open_dataset, update
 from tfrecordfs.tools.output.terminal import Terminal
 from tfrecordfs.tools.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _MOST_SHOWN = 20  # of one code
 
@@ -25,6 +28,8 @@ def check(args: Namespace, settings: Settings) -> int:
     source, totals, out = found.report.source, found.report.totals, Terminal(sys.stdout)
     kept = f"{count(totals.records, 'record')} in {count(totals.shards, 'shard')}"
     kept += f" ({amount(totals.shard_bytes)})"
+    if gone := [p for p in found.report.gone if found.catalog.former[p].records]:
+        log.warning("These shards were here when it was last indexed: %s.", some_names(gone))
     if args.json:
         listed = [{**each._asdict(), "code": each.code.value} for each in findings]
         rest = {"passed": not findings, "findings": listed, "totals": totals._asdict()}

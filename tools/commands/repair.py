@@ -1,6 +1,7 @@
 """The command `repair`: puts the original bytes of damaged shards back."""
 
 import json
+import logging
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -8,15 +9,22 @@ from contextlib import closing, nullcontext
 from typing import Literal, NamedTuple
 
 from tfrecordfs.index.base.errors import Error, LossError, UsageError, cause_of
-from tfrecordfs.index.base.text import count, quote, some_names
+from tfrecordfs.index.base.text import amount, count, quote, some_names
 from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.repair.copies import Replica
 from tfrecordfs.index.repair.planning import Plan, Planner
-from tfrecordfs.index.repair.replacing import Originals, replace, sole_repairer
+from tfrecordfs.index.repair.replacing import Originals, replace, require_writable, sole_repairer
 from tfrecordfs.tools.common import open_dataset, update
 from tfrecordfs.tools.output.progress import Meter
 from tfrecordfs.tools.output.terminal import Terminal
 from tfrecordfs.tools.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_ONLY_REMOVES = (
+    "%s: the repair only takes out %s that the copy does not have. If that copy was itself cleaned "
+    "of damage, as an export is, those bytes were records, and you should keep the original."
+)
 
 
 class _Outcome(NamedTuple):
@@ -50,9 +58,9 @@ def repair(args: Namespace, settings: Settings) -> None:
             planner = Planner(dataset, found := update(dataset, settings), replicas)
             for path in planner.damaged:
                 with planner.plan(path) as plan:
-                    outcome = _predicted(plan)
-                    if plan.result and not args.dry_run:
-                        outcome = _carry_out(plan, dataset, planner, originals, settings.quiet)
+                    outcome = _carry_out(
+                        plan, dataset, planner, None if args.dry_run else originals, settings.quiet
+                    )
                 outcomes.append(outcome)
                 if is_text:
                     _say_outcome(outcome, args.dry_run, out)
@@ -84,9 +92,12 @@ def _predicted(plan: Plan) -> _Outcome:
 
 
 def _carry_out(
-    plan: Plan, dataset: Dataset, planner: Planner, originals: Originals, quiet: bool
+    plan: Plan, dataset: Dataset, planner: Planner, originals: Originals | None, quiet: bool
 ) -> _Outcome:
-    size = plan.result.data.size if plan.result else 0
+    """With no `originals`, it is a dry run."""
+    if not plan.result:
+        return _predicted(plan)
+    size, kept = plan.result.data.size, None
     with closing(Meter(sys.stderr)) as meter:
 
         def progress(done: int) -> None:
@@ -94,11 +105,16 @@ def _carry_out(
                 meter("repairing", done, size)
 
         try:
-            kept = replace(dataset.tree, plan, planner.model_for(plan.path), originals, progress)
+            require_writable(dataset.tree, plan.path)
+            if originals:
+                kept = replace(
+                    dataset.tree, plan, planner.model_for(plan.path), originals, progress
+                )
         except OSError as error:
-            return _predicted(plan._replace(result=None, problem=cause_of(error)))._replace(
-                state="failed"
-            )
+            unchanged = _predicted(plan._replace(result=None))
+            return unchanged._replace(state="failed", problem=cause_of(error))
+    if plan.removed:
+        log.warning(_ONLY_REMOVES, quote(plan.path), amount(plan.removed))
     return _predicted(plan)._replace(original=kept)
 
 
@@ -109,12 +125,12 @@ def _say_outcome(outcome: _Outcome, is_plan: bool, out: Terminal) -> None:
         "repaired": f"{'would be ' * is_plan}repaired {how}",
         "improved": f"{'would be ' * is_plan}partly repaired {how}; no copy has the rest",
         "damaged": f"can't be repaired{': ' * bool(outcome.problem)}{outcome.problem}",
-        "failed": f"was left as it is: {outcome.problem}",
+        "failed": f"can't be written: {outcome.problem}",
     }[outcome.state]
     style = None if outcome.state == "repaired" else "yellow"
     out.say(f"{quote(outcome.path)}: {state}.", style=style)
     for name, why in outcome.passed_over.items():
-        out.say(f"{quote(name)} is not used, as {why}.", 2)
+        out.say(f"{quote(name)} is not used: {why}.", 2)
 
 
 def _closing_lines(outcomes: list[_Outcome], originals: Originals, is_plan: bool) -> Iterator[str]:
@@ -122,7 +138,7 @@ def _closing_lines(outcomes: list[_Outcome], originals: Originals, is_plan: bool
     shards = count(len(written), "shard")
     records = count(sum(each.records_back for each in written), "record")
     if not outcomes:
-        yield "No shard is damaged, so there is nothing to repair."
+        yield "No shard is known to be damaged, so there is nothing to repair."
     elif is_plan and written:
         yield f"Nothing was changed. A repair would write {shards}, and bring back {records}."
         yield f"It would keep the damaged originals under {quote(originals.parent)}"

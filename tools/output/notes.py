@@ -30,7 +30,7 @@ def about_repair(outlook: Outlook) -> str:
         return f"A repair from the replicas would bring back {number}, in {shards}"
     if outlook.gains:
         return f"A repair from the replicas would make {shards} whole"
-    return "" if outlook.is_complete else "To see whether the replicas can help, add --dry-run to"
+    return "" if outlook.is_complete else "To see whether a repair would bring records back"
 
 
 def notes(report: Report, encoding: str, new_counts: bool) -> list[Note]:

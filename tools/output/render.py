@@ -85,6 +85,8 @@ def full(report: Report, out: Terminal, everything: bool) -> None:
         records = count(schema.records, "record")
         title = f"Schema of {quote(name)}, which at least {AGREEMENT}% of its {records} have"
         lines = [f"{quote(key)}: {_feature(rules)}" for key, rules in schema.features().items()]
+        if schema.records * (100 - AGREEMENT) < 100:
+            lines.append("That is too few records for any to stand out, so none is dropped.")
         _section(out, title, lines or [_NO_SCHEMA], None if everything else 40)
     if found := notes(report, "keep", new_counts=False):
         out.write()
