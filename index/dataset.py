@@ -295,6 +295,8 @@ class LiveDataset(Dataset):
         scanned = len(results)
         results |= self._run("examining", examine_jobs(compared, results.keys()), run)
         checking = self._checking(compared, results)
+        if options.rescan and options.checks.function:  # what it reads or imports may have changed
+            checking.forget(results)
         checking.finish(partial(self._run, run=run))
         results |= checking.rescanned
         gone = [path for path in compared.absent if self._is_gone(path, listing)]

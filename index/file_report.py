@@ -68,9 +68,7 @@ def report_row(
         diagnosis = "every record fails the content checks"
         advice = f"check the key that you gave: {keys}"
         if Reason.REJECTED in reasons:
-            advice = (
-                "check that your function is meant for this shard, or leave it out with --exclude"
-            )
+            advice = "check that your function is meant for this shard; --rescan calls it again"
         elif Reason.OFF_SCHEMA in reasons:
             advice = "write it again like the other shards of its set"
         elif not keys_seen and Reason.BAD_EXAMPLE in reasons:

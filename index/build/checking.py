@@ -25,6 +25,10 @@ class Checking:
     def unchecked(self) -> list[Row]:
         return [row for path, row in self._shards.items() if path not in self.results]
 
+    def forget(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self.results.pop(path, None)
+
     def finish(self, run: RunJobs) -> None:
         """A round of checks may change the schemas, and then some shards need another."""
         while True:

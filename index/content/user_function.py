@@ -10,13 +10,16 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
+from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.base.helper import Helper, HelperDied
+from tfrecordfs.index.base.process import is_dying
 from tfrecordfs.index.base.text import duration, gist, quote
 from tfrecordfs.index.records.segments import Reason
 
@@ -44,7 +47,9 @@ class FunctionChecker:
                 _kept.helper.close()
             _kept.function, _kept.helper = function, Helper()
             with self._watched(lambda: "as its file was loaded", _SLOWER_TO_LOAD):
-                _kept.helper.send(_load, function)
+                # A scanning helper works for its parent, which a Dask worker does not.
+                callers = [os.getpid(), os.getppid()][: 1 + allocator.is_our_process]
+                _kept.helper.send(_load, function, callers)
                 _kept.helper.receive()
 
     def faults(self, payloads: dict[int, bytes]) -> dict[int, Fault]:
@@ -90,7 +95,7 @@ _loaded: list[tuple[UserFunction, Callable[[bytes], object]]] = []
 
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """SIGALRM ends the process even inside a library's C code, and even if its caller is gone."""
+    """SIGALRM ends the process even inside a library's C code."""
     signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield
@@ -98,10 +103,26 @@ def _time_limit(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def _load(function: UserFunction) -> None:
+def _start_guard(callers: list[int]) -> None:
+    """Fork a process that ends this one's whole group, as soon as this one or a caller has ended.
+
+    The user's code may hang, or leave processes of its own that hold the pipe to the caller open.
+    """
+    watched = os.getpid(), *callers
+    if not os.fork():
+        try:
+            os.closerange(0, 256)
+            while not any(map(is_dying, watched)):
+                time.sleep(0.1)
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+
+def _load(function: UserFunction, callers: list[int]) -> None:
     """Run the file as an import would, so that it can import the modules beside it."""
+    _start_guard(callers)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", NO_GCE_CHECK="true")
     with suppress(OSError):  # a Dask worker may have no such folder
         os.chdir(function.folder)
@@ -121,16 +142,15 @@ def _load(function: UserFunction) -> None:
     if problem := _unusable(found):
         advice = "Name a function of this file that takes one record, as bytes."
         raise Error(function.reference, problem, advice)
-    _require_eager_execution(function)
+    if tf := _graph_mode():
+        with suppress(ValueError):  # it is too late once a graph has been built
+            tf.compat.v1.enable_eager_execution()
     _loaded.append((function, found))  # type: ignore[arg-type]
 
 
 def _unusable(found: object) -> str:
     if not callable(found):
         return "there is no such function"
-    lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
-    if any(is_lazy(found) for is_lazy in lazy):
-        return "it is a generator or a coroutine, so calling it would check nothing"
     try:
         with suppress(ValueError):  # a built-in function may not tell its signature
             inspect.signature(found).bind(b"")
@@ -139,16 +159,21 @@ def _unusable(found: object) -> str:
     return ""
 
 
-def _require_eager_execution(function: UserFunction) -> None:
-    """Old scripts turn it off. A parser would then only build a graph, and accept every record."""
+def _graph_mode() -> Any:
+    """TensorFlow, if old code has turned eager execution off. A parser then only builds a graph."""
     tf: Any = sys.modules.get("tensorflow")
-    if tf and not tf.executing_eagerly():
-        try:
-            tf.compat.v1.enable_eager_execution()
-        except ValueError:
-            cause = "it builds a TensorFlow graph as it is loaded, so a parser would not be run"
-            advice = "Put the function in a file that leaves eager execution on."
-            raise Error(function.path, cause, advice) from None
+    return tf if tf and not tf.executing_eagerly() else None
+
+
+def _require_work_done(function: UserFunction, result: object) -> None:
+    """A result that only describes work would let every record pass."""
+    if _graph_mode():
+        cause = "it builds a TensorFlow graph, and so would check nothing"
+        advice = "Put the function in a file that leaves eager execution on."
+        raise Error(function.reference, cause, advice)
+    if isinstance(result, Iterator | AsyncIterator | Awaitable) or hasattr(result, "element_spec"):
+        cause = f"it returns a {type(result).__name__}, and so would check nothing"
+        raise Error(function.reference, cause, "Make it do its work before it returns.")
 
 
 def _judge_all(emit: Callable[[str], None], payloads: list[bytes]) -> None:
@@ -157,19 +182,22 @@ def _judge_all(emit: Callable[[str], None], payloads: list[bytes]) -> None:
     for payload in payloads:
         with _time_limit(function.timeout):
             try:
-                verdict = f"{function.name} returned False" if _is_false(call(payload)) else ""
-            except ImportError as error:  # it is no verdict on a record, and must not be stored
+                result = call(payload)
+            except (ImportError, MemoryError) as error:  # these are no verdict on a record
                 cause = f"the function can't run ({_in_words(error)})"
-                advice = "Install what it imports in the Python of tfrecordfs."
+                advice = "It runs in the Python of tfrecordfs, so give it what it needs there."
                 raise Error(function.reference, cause, advice) from None
             except Exception as error:
                 verdict = _in_words(error)
+            else:
+                _require_work_done(function, result)
+                verdict = f"{function.name} returned False" if _is_false(result) else ""
         emit(verdict)
 
 
 def _is_false(result: Any) -> bool:
     """NumPy, TensorFlow and PyTorch each have their own False. None and a label of 0 are not it."""
-    is_truth_value = "bool" in str(getattr(result, "dtype", "")) and result.shape == ()
+    is_truth_value = "bool" in str(getattr(result, "dtype", "")) and set(result.shape) <= {1}
     return (is_truth_value or isinstance(result, bool)) and not result
 
 

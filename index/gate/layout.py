@@ -57,9 +57,8 @@ def stale_series(shards: list[Row]) -> Iterator[Finding]:
     series = defaultdict[tuple[str, str], list[tuple[int, int, Row]]](list)
     for row in shards:
         if place := place_in_series(row.path):
-            stem, number, ending, total = place
-            key = stem, without_hashes(ending.partition(total)[2])
-            series[key].append((int(total), int(number), row))
+            key = place[0], without_hashes(place[2].partition(place[3])[2])
+            series[key].append((int(place[3]), int(place[1]), row))
     fix = "Move the shards that you don't want out of the folder."
     for members in series.values():
         members.sort(key=lambda each: (each[2].mtime, each[0]), reverse=True)

@@ -40,8 +40,8 @@ def of_report(report: Report, catalog: Catalog, allow_empty: bool) -> Iterator[F
         yield Finding(Code.MISSING_RECORDS, folder, problem, "Copy all of it again.")
     if not (report.totals.records or report.totals.lost_bytes or allow_empty):
         problem, fix = "There are no TFRecord records here.", "Check the path and --exclude."
-        if file := max(report.strays, key=lambda each: each.size, default=None):
-            problem += f" The largest file, {quote(file.path)}, is {file.diagnosis}."
+        if largest := max(report.strays, key=lambda each: each.size, default=None):
+            problem += f" The largest file, {quote(largest.path)}, is {largest.diagnosis}."
         yield Finding(Code.NO_RECORDS, ".", problem, fix)
 
 

@@ -44,12 +44,12 @@ def read_gap(
     head = bytes(read(stream, start, min(HEADER, end - start)))
     tail = bytes(read(stream, at := max(start, end - FOOTER), end - at))
     traces = tuple(_traces(stream, start, end, is_last))
-    length = int.from_bytes(head[:8], "little")
+    length = int.from_bytes(head[:4], "little")
     signs = (
         traces,
         not any(head) and any(tail),  # zeros have torn a record
         len(sizes) == 1 and not (end - start) % min(sizes),
-        FOOTER <= len(head) < HEADER and 0 < length < 2 * max(sizes, default=0),  # a cut header
+        len(head) > 1 and 0 < length < 2 * max(sizes, default=0),  # a part of a header
     )
     return Gap(any(signs), traces, tail)
 

@@ -4,7 +4,20 @@ import random
 from contextlib import closing
 
 import pytest
-from kit import compress, examples, flip, is_subsequence, overwrite, parse, shard, texts, write
+from kit import (
+    compress,
+    examples,
+    flip,
+    is_subsequence,
+    overwrite,
+    parse,
+    shard,
+    spoil,
+    start_of,
+    texts,
+    without,
+    write,
+)
 
 from tfrecordfs.index.dataset import LiveDataset
 from tfrecordfs.index.options import IndexOptions
@@ -147,3 +160,49 @@ def test_a_copy_that_was_cleaned_of_a_zeroed_page_is_passed_over(tmp_path):
         ours = overwrite(shard(payloads), at, bytes(4096))
         cleaned = shard([each for each in payloads if shard([each]) in ours])
         assert planned(tmp_path, ours, cleaned)[1] is None
+
+
+def test_a_short_copy_does_not_hide_the_rest_of_a_zeroed_tail(tmp_path):
+    payloads = PAYLOADS["one size"]
+    original = shard(payloads)
+    for at in (start_of(payloads, 50), start_of(payloads, 50) + 30):
+        ours = original[:at].ljust(len(original), b"\0")
+        assert planned(tmp_path, ours, shard(payloads[:50]))[1] is None
+        plan, result = planned(tmp_path, ours, shard(payloads[:55]))
+        assert result == shard(payloads[:55]).ljust(len(original), b"\0")
+        assert not plan.result.is_whole
+    assert (
+        planned(tmp_path, original[: start_of(payloads, 50) + 5], shard(payloads[:50]))[1] is None
+    )
+    assert planned(tmp_path, bytes(len(original)), shard(payloads[:50]))[1] is None
+
+
+def test_a_cleaned_copy_of_a_compressed_shard_or_of_part_of_a_gap_is_not_taken(tmp_path):
+    original = compress(shard(payloads := PAYLOADS["texts"]), "gzip")
+    ours = original[:3000].ljust(len(original), b"\0")
+    survivors = planned(tmp_path, ours, original)[0].records
+    assert planned(tmp_path, ours, compress(shard(payloads[:survivors]), "gzip"))[1] is None
+    assert (
+        planned(tmp_path, spoil(payloads, 50, 51, 52), spoil(without(payloads, 51), 51))[1] is None
+    )
+
+
+def test_the_crcs_of_damaged_records_tell_the_true_copy(tmp_path):
+    payloads = PAYLOADS["one size"]
+    original, other = (
+        shard(payloads),
+        shard([*payloads[:50], *examples(3, 100, 5000), *payloads[53:]]),
+    )
+    assert planned(tmp_path, spoil(payloads, 50, 51, 52), other)[1] is None
+    stored = compress(spoil(payloads, 50), "gzip", 0)[:-8] + compress(original, "gzip", 0)[-8:]
+    other = shard([*payloads[:50], *examples(1, 100, 5000), *payloads[51:]])
+    assert planned(tmp_path, stored, compress(other, "gzip", 0))[1] is None
+    bad_footer = overwrite(original, start_of(payloads, 51) - 4, b"oops")
+    assert planned(tmp_path, bad_footer, original)[1] == original
+    assert planned(tmp_path, spoil(payloads, 9), bad_footer, original)[1] == original
+
+
+def test_copies_that_have_gained_as_many_bytes_in_other_places(tmp_path):
+    original = shard(PAYLOADS["varied"])
+    copies = [original[:at] + b"junk" + original[at:] for at in (1000, 15_000)]
+    assert planned(tmp_path, *copies)[1] == original

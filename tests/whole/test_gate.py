@@ -51,12 +51,15 @@ def test_a_healthy_folder_passes_with_all_that_belongs_beside_shards(tf, data):
         f"idx/{A}.idx": b"\xef\xbb\xbf" + offset_lines(PAYLOADS[A], "\r\n"),
         "discarded-00000-of-00001": b"",
         "validation-00000-of-00001.gz": compress(shard(examples(5, first=900)), "gzip"),
+        "train.done": b"",
+        "train-empty.gz": compress(b"", "gzip"),
+        "index.html": b"<html>About</html>",
         "images/train_1.jpg": b"\xff\xd8\xff\xe0",
     }
     result = cli("check", write(data, WHOLE | beside), "--expect-records", 65)
     assert "passes the check. It has 65 records in 4 shards" in result.stdout
     assert cli("check", data, "-q").stdout == ""
-    assert tf.read(data / "train-*", parse=True)[1] is None
+    assert tf.read(data / "train-0*", parse=True)[1] is None
 
 
 OTHER = shard(examples(20, first=700))
@@ -66,6 +69,35 @@ FAULTS = {
     "padding": ({B: WHOLE[B] + bytes(99)}, "damaged", B),
     "an error page": ({B: b"<html>404</html>"}, "damaged", B),
     "a missing shard": ({B: None}, "missing_shard", B),
+    "a series as TF-slim names it": (
+        {"val_00000-of-00002.tfrecord": OTHER},
+        "missing_shard",
+        "val_00001-of-00002.tfrecord",
+    ),
+    "an empty shard in val": ({"val/data.tfrecord": b""}, "empty_shard", "val/data.tfrecord"),
+    "an empty part": ({"x/part-0": OTHER, "x/part-1": b""}, "empty_shard", "x/part-1"),
+    "an error page under any name": ({"val/part": b"<Error>Denied</Error>"}, "damaged", "val/part"),
+    "zeros, as BERT names it": ({"eval.tf_record": bytes(99)}, "damaged", "eval.tf_record"),
+    "a checksum file that is left": (
+        {"x/part-0": OTHER, "x/.part-1.crc": hadoop_sums(OTHER)},
+        "unfit_sidecar",
+        "x/.part-1.crc",
+    ),
+    "an offset index that is left": (
+        {"x/part-0": OTHER, "x/part-1.idx": b"0 99\n"},
+        "unfit_sidecar",
+        "x/part-1.idx",
+    ),
+    "a number past the total": (
+        {A.replace("00000", "00003"): OTHER},
+        "stale_series",
+        A.replace("00000", "00003"),
+    ),
+    "gzip among hashed names": (
+        {"x/0a1b2c3d": OTHER, "x/ffeeddcc": compress(WHOLE[A], "gzip")},
+        "mixed_encodings",
+        "x/ffeeddcc",
+    ),
     "an empty shard": ({B: b""}, "empty_shard", B),
     "an empty validation set": ({"val.tfrecord": b""}, "empty_shard", "val.tfrecord"),
     "the same shard twice": ({C: WHOLE[A]}, "identical_shards", C),
@@ -128,6 +160,19 @@ def test_a_stale_series_is_the_older_one_and_need_not_be_completed(data):
     assert findings(data) == [("stale_series", name) for name in old]
 
 
+def test_series_are_told_apart_by_their_endings_but_not_by_hashes(data):
+    names = [
+        "d-0-of-2.train",
+        "d-1-of-2.train",
+        "d-0-of-1.val",
+        "h-0-of-1-0a1b2c3d",
+        "h-0-of-1-ffeeddcc",
+    ]
+    write(data, {name: shard(examples(3, first=n)) for n, name in enumerate(names)})
+    os.utime(data / names[3], (1, 1))
+    assert findings(data) == [("stale_series", names[3])]
+
+
 def test_counts_and_emptiness(data):
     assert findings(data) == [("no_records", ".")]
     assert findings(write(data, WHOLE), "--expect-records", 61) == [("wrong_count", ".")]
@@ -150,8 +195,12 @@ def test_tfds_metadata_must_fit(tf2, tmp_path, data):
     ):
         write(folder, {names[1]: shard(payloads)})
         assert findings(folder) == [finding]
-    write(folder, {"dataset_info.json": b'{"name": "toy", "spl'})
-    assert findings(folder) == [("unfit_sidecar", "dataset_info.json")]
+    write(
+        folder, dict.fromkeys(sidecars := ["dataset_info.json", "features.json"], b'{"name": "to')
+    )
+    assert findings(folder) == [("unfit_sidecar", name) for name in sidecars]
+    (folder / "dataset_info.json").unlink()
+    assert findings(folder) == [("unfit_sidecar", name) for name in sidecars]
 
 
 def test_content_checks_can_be_part_of_it(data):

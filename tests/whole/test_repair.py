@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from driver import cli, digests, report
-from kit import compress, examples, flip, parse, rot, shard, spoil, without, write
+from kit import compress, examples, flip, offset_lines, parse, rot, shard, spoil, without, write
 
 NAMES = [f"train-{n:05}-of-00006" for n in range(6)]
 PAYLOADS = {name: examples(50, first=100 * n) for n, name in enumerate(NAMES)}
@@ -119,6 +119,46 @@ def test_a_missing_shard_must_be_the_one_that_the_index_knew(data, backup):
     (data / NAMES[1]).unlink()
     write(backup, {NAMES[1]: shard(examples(50, first=7000))})
     assert "the index knew" in str(repair(data, backup, code=3)["shards"][0]["passed_over"])
+
+
+def test_what_the_index_knew_of_a_shard_that_has_since_been_damaged_decides(tmp_path, data, backup):
+    cli("index", write(data, {NAMES[0]: WHOLE[NAMES[0]]}), *(only := ["--exclude", "*[1-5]-of-*"]))
+    rot(data / NAMES[0], 0, bytes(len(WHOLE[NAMES[0]])))
+    other = write(tmp_path / "other", {NAMES[0]: shard(examples(90, first=7000))})
+    for flags in (["--dry-run"], []):
+        found = repair(data, other, flags=only + flags, code=3)
+        assert "the index knew" in str(found["shards"][0]["passed_over"])
+    assert repair(data, other, backup, flags=only)["shards"][0]["records_back"] == 50
+
+
+def test_a_damaged_shard_beside_a_missing_one_still_shows_another_version(tmp_path, data):
+    names = ["t-0-of-2", "t-1-of-2"]
+    other = write(
+        tmp_path / "other", {names[0]: spoil(PAYLOADS[NAMES[4]], 3), names[1]: WHOLE[NAMES[5]]}
+    )
+    found = repair(write(data, {names[0]: WHOLE[NAMES[0]]}), other, code=3)
+    assert "beside it has other records" in str(found["shards"][0]["passed_over"])
+
+
+def test_an_offset_index_shows_a_cut(tmp_path, data):
+    payloads = PAYLOADS[NAMES[0]]
+    write(data, {"a.tfrecord": shard(payloads[:20]), "a.idx": offset_lines(payloads)})
+    assert "If the shard was cut short" in cli("check", data, code=3).stdout
+    copy = write(tmp_path / "copy", {"a.tfrecord": shard(payloads)})
+    assert repair(data, copy)["shards"][0]["records_back"] == 30
+    write(data, {"b.tfrecord": shard(payloads)[:999], "b.idx": offset_lines(payloads)})
+    repair(data, write(copy, {"b.tfrecord": shard(payloads[:40])}), code=3)
+
+
+def test_taking_out_junk_is_said_aloud_and_a_copy_is_never_written_to(tmp_path, data, backup):
+    write(data, {**WHOLE, NAMES[0]: WHOLE[NAMES[0]] + bytes(4096)})
+    assert "only takes out 4.1 kB" in cli("repair", data, "--from", backup, "-q").stderr
+    assert files_in(data) == WHOLE
+    other = write(tmp_path / "other", {NAMES[0]: (damaged := flip(WHOLE[NAMES[0]], 99))})
+    (data / NAMES[0]).unlink()
+    (data / NAMES[0]).symlink_to(other / NAMES[0])
+    assert "never written to" in repair(data, other, backup, code=3)["shards"][0]["problem"]
+    assert files_in(other) == {NAMES[0]: damaged}
 
 
 def test_copies_that_disagree_with_each_other_are_both_refused(tmp_path, data):

@@ -109,7 +109,8 @@ def test_a_full_disk_loses_nothing(tmp_path, data, small_disk):
 def test_a_source_that_is_a_disk_of_its_own_and_one_that_is_read_only(small_disk, backup):
     write(small_disk, {"a.tfrecord": DAMAGED})
     subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
-    assert "is read-only" in cli("repair", small_disk, "--from", backup, code=1).stderr
+    for flags in ([], ["--dry-run"]):
+        assert "is read-only" in cli("repair", small_disk, "--from", backup, *flags, code=1).stderr
     subprocess.run(["mount", "-o", "remount,rw", small_disk], check=True)
     (found,) = json.loads(cli("repair", small_disk, "--from", backup, "--json").stdout)["shards"]
     assert os.listdir(small_disk) == ["a.tfrecord"]

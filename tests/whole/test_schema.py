@@ -74,7 +74,7 @@ def test_what_varies_freely_or_harms_no_parser_is_left_alone(data):
         return example(
             tokens=list(range(n % 7)),
             image=PNG + bytes(99 if rare else 50),
-            name=b"horse" if rare else b"cat",
+            name=b"horse\n" if rare else b"cat\n",
             caption=b"at last" if rare else b"",
             positives=[1, 2] if rare else [],
             either=[WEBP, PNG][n % 2],
@@ -83,6 +83,14 @@ def test_what_varies_freely_or_harms_no_parser_is_left_alone(data):
         )
 
     assert dropped(write(data, {"a": shard(map(record, range(100)))})) == []
+
+
+def test_a_wrong_type_in_an_optional_key_and_shards_that_are_named_by_hashes(data):
+    payloads = [example(id=n, **({"weight": 0.5} if n % 2 else {})) for n in range(100)]
+    payloads[51] = example(id=51, weight=1)
+    names = [f"part-{random.Random(n).getrandbits(64) | 0xA << 60:x}" for n in range(10)]
+    write(data, {name: shard(payloads[10 * n :][:10]) for n, name in enumerate(names)})
+    assert dropped(data) == [(names[5], 1, "weight has int64 values, and the others have float")]
 
 
 def test_sequence_examples(data):

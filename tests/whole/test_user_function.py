@@ -1,10 +1,11 @@
 """--check-with, through the installed command."""
 
 import re
+import signal
 
 import pytest
-from driver import cli, on_terminal, report, without_tensorflow
-from kit import example, examples, parse, replace, shard, without, write
+from driver import cli, on_terminal, report, started, without_tensorflow
+from kit import example, examples, is_running, parse, replace, shard, wait_for, without, write
 
 import tfrecordfs
 
@@ -63,7 +64,7 @@ def test_the_trainers_own_parser_drops_what_would_kill_it(tmp_path, data, checki
 def test_only_an_exception_or_false_drops_a_record_and_tensorflow_is_not_needed(data, checking):
     flags = checking(f"""
 import numpy, sys
-results = [None, 0, "", {{}}, True, numpy.array([False, False]), False, numpy.False_]
+results = [None, 0, "", {{}}, True, numpy.array([False, False]), False, numpy.array([False])]
 def check(record):
     assert type(record) is bytes and "tensorflow" not in sys.modules
     print("noise")
@@ -107,6 +108,8 @@ BROKEN = {
     "def other(r): pass": "there is no such function",
     "def check(r, mode): pass": "can't be called with one argument",
     "def check(r): yield False": "would check nothing",
+    "def check(r): raise MemoryError": "can't run (MemoryError)",
+    "import os, time\nos.fork() or time.sleep(99)\ndef check(r): time.sleep(99)": "hung for 0.5s",
 }
 
 
@@ -116,6 +119,36 @@ def test_a_function_that_cannot_give_a_verdict_is_an_error(data, checking, code)
     for _ in range(2):  # so nothing was stored
         error = cli("index", data, *flags, "--check-timeout", 0.5, code=1).stderr
         assert "checks.py" in error and BROKEN[code] in error
+
+
+def test_a_parser_that_only_builds_a_graph_is_an_error(data, checking):
+    code = "def check(r):\n import tensorflow.compat.v1 as tf\n tf.disable_v2_behavior()"
+    assert "would check nothing" in cli("index", data, *checking(code), code=1).stderr
+
+
+def test_a_rescan_and_the_gate_call_it_again(tmp_path, data, checking):
+    flags = checking(f"def check(r): open({str(tmp_path / 'vocabulary')!r})")
+    assert "FileNotFoundError" in cli("report", data, *flags, code=3).stdout
+    (tmp_path / "vocabulary").touch()
+    cli("check", data, *flags)
+    assert dropped(data, flags) == {}
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_of_the_function_outlives_the_command(tmp_path, data, checking, how):
+    pids = tmp_path / "pids"
+    code = f"""
+import os, time
+def check(record):
+    child = os.fork()
+    if child:
+        open({str(pids)!r}, "w").write(f"{{child}} {{os.getpid()}} {{os.getppid()}}")
+    time.sleep(99)
+"""
+    with started("index", data, *checking(code), "--check-timeout", 0) as job:
+        left = wait_for(lambda: pids.exists() and pids.read_text().split())
+        job.send_signal(how)
+        wait_for(lambda: not any(map(is_running, left)), 20)
 
 
 def test_wrong_usage_and_a_function_that_rejects_everything(data, checking):
@@ -140,4 +173,4 @@ def test_a_file_as_editors_save_it_and_paths_from_the_working_folder(tmp_path, d
 def test_progress_moves_within_one_small_shard(data, checking):
     write(data, {"a": shard(examples(3000, 10))})
     output = on_terminal("index", data, *checking("import time\ndef check(r): time.sleep(0.001)"))
-    assert len(set(re.findall(r"checking .*?([0-9.]+) kB of .* left", output))) > 3
+    assert len(set(re.findall(r"([0-9.]+) kB of [^\r]* left", output))) > 3

@@ -1,7 +1,6 @@
 """The command `repair`: puts the original bytes of damaged shards back."""
 
 import json
-import logging
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -16,13 +15,11 @@ from tfrecordfs.index.repair.planning import Plan, Planner
 from tfrecordfs.index.repair.replacing import Originals, replace, require_writable, sole_repairer
 from tfrecordfs.tools.common import open_dataset, update
 from tfrecordfs.tools.output.progress import Meter
-from tfrecordfs.tools.output.terminal import Terminal
+from tfrecordfs.tools.output.terminal import Terminal, tell
 from tfrecordfs.tools.settings import Settings
 
-log = logging.getLogger(__name__)
-
 _ONLY_REMOVES = (
-    "%s: the repair only takes out %s that the copy does not have. If that copy was itself cleaned "
+    "{}: the repair only takes out {} that the copy does not have. If that copy was itself cleaned "
     "of damage, as an export is, those bytes were records, and you should keep the original."
 )
 
@@ -114,7 +111,7 @@ def _carry_out(
             unchanged = _predicted(plan._replace(result=None))
             return unchanged._replace(state="failed", problem=cause_of(error))
     if plan.removed:
-        log.warning(_ONLY_REMOVES, quote(plan.path), amount(plan.removed))
+        tell(_ONLY_REMOVES.format(quote(plan.path), amount(plan.removed)))
     return _predicted(plan)._replace(original=kept)
 
 

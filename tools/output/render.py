@@ -116,11 +116,9 @@ def _feature(rules: Mapping[Trait, int | str]) -> str:
         text += f" of {number_of('bytes', 'byte')}"
     if "format" in rules:
         text += f" in {rules['format']} format"
-    return (
-        text
-        if rules.get("kind") == "feature"
-        else f"{number_of('steps', 'step')}, each with {text}"
-    )
+    if rules.get("kind") == "feature list":
+        return f"{number_of('steps', 'step')}, each with {text}"
+    return text if "kind" in rules else f"{text}, where it is present"
 
 
 def _section(out: Terminal, title: str, lines: list[str], most: int | None) -> None:
