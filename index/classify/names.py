@@ -13,7 +13,7 @@ _CHECKPOINT = re.compile(r"\.(?:data|ckpt(?:-\d+)?)-\d{5}-of-\d{5}\Z")
 _OTHER_FORMAT = re.compile(r"\.(?:array_record|parquet|riegeli)-\d+-of-\d+\Z")
 _COMPANION = re.compile(
     r"(?:\A|/)(?:_SUCCESS|(?:dataset_info|features|metadata)\.json|snapshot\.metadata"
-    r"|dataset_spec\.pb|[^/]*(?:\.pbtxt|label[^/]*\.(?:txt|json)))\Z",
+    r"|dataset_spec\.pb|[^/]*(?:\.pbtxt|label[^/]*\.(?:txt|json|csv)))\Z",
     re.I,
 )
 

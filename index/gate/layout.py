@@ -118,9 +118,8 @@ def strays(tree: Tree, report: Report, catalog: Catalog, shards: list[Row]) -> I
     fix = "Move it out of the folder. If no glob of yours matches it, name it with --exclude."
     for file in report.strays if shards else ():
         folder, name = split(file.path)
-        if resembles_shards(name, words[folder]) and not _reads_as_empty(
-            tree, file.path, file.size
-        ):
+        is_harmless = not is_partial_download(name) and _reads_as_empty(tree, file.path, file.size)
+        if resembles_shards(name, words[folder]) and not is_harmless:
             problem = (
                 f"It is no shard ({file.diagnosis}), and a glob for the shards would match it."
             )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tfrecordfs.index.base.paths import split
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.classify.diagnoses import diagnosis_of
@@ -58,10 +59,13 @@ def _failed_downloads(catalog: Catalog) -> Iterator[Finding]:
 def _empty_shards(report: Report, catalog: Catalog) -> Iterator[Finding]:
     """Pipelines write empty side outputs, but under names that say nothing of training."""
     filled = set(map(family_of, catalog.rows.where("records")))
+    names = {split(family)[1] for family in filled}
     fix = f"{RESTORE} If its writer left it empty, pass --allow-empty."
     for row in map(catalog.rows.__getitem__, catalog.rows.where("content", "empty".__eq__)):
         if not row.known_size and report.written_records(row.path) is None:
-            if family_of(row.path) in filled or (row.is_shard and purposes_of(row.path)):
+            family = family_of(row.path)
+            is_shard = row.is_shard or split(family)[1] in names
+            if family in filled or (is_shard and purposes_of(row.path)):
                 yield Finding(Code.EMPTY_SHARD, row.path, "It is empty, as a failed copy is.", fix)
 
 
