@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-import time
 from collections.abc import Collection
 from contextlib import closing
 from itertools import chain
@@ -18,15 +17,14 @@ from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.sources.tree import Cover
 
 from .options import CHECKS, as_flags
+from .outlook import outlook_for
 from .output import notes, render
-from .output.notes import Outlook
 from .output.progress import Meter
 from .output.terminal import Terminal
 from .settings import Settings
 
 log = logging.getLogger(__name__)
 
-_BRIEF_SECONDS, _BRIEF_BYTES = 2.0, 1 << 30
 _SHAPE_THE_REPORT = (
     "index",
     "frozen",
@@ -79,39 +77,6 @@ def say_age(found: Snapshot, settings: Settings, out: Terminal) -> None:
         out.say(line)
 
 
-def repairable(opened: Dataset, found: Snapshot, settings: Settings, is_brief: bool) -> Outlook:
-    """What `repair` would bring back from the replicas.
-
-    That means reading the damaged shards of every copy. If it `is_brief`, it stops early, so that
-    a job is not kept waiting.
-    """
-    if not settings.replica:
-        return Outlook()
-    from tfrecordfs.index.repair.copies import Replica
-    from tfrecordfs.index.repair.planning import Planner
-
-    replicas = [Replica(path, "--replica", settings.jobs) for path in settings.replica]
-    planner, gains = Planner(opened, found, replicas), {}
-    deadline, budget, is_complete = time.monotonic() + _BRIEF_SECONDS, _BRIEF_BYTES, True
-    for path in planner.damaged if found.report.damaged_paths() else ():
-        if is_brief and (
-            time.monotonic() > deadline or (budget := budget - planner.cost(path)) < 0
-        ):
-            is_complete = False
-            break
-        with planner.plan(path) as plan:
-            if plan.result:
-                gains[path] = plan.gain
-    return Outlook(gains, is_complete)
-
-
-def offer_repair(outlook: Outlook, source: str, settings: Settings, out: Terminal) -> None:
-    flags = as_flags({"from": settings.replica, "exclude": settings.exclude})
-    if purpose := notes.about_repair(outlook):
-        words = ["tfrecordfs repair", quote(source), *flags] + ["--dry-run"] * (not outlook.gains)
-        out.offer(purpose, " ".join(words))
-
-
 def summarise(opened: Dataset, found: Snapshot, settings: Settings, stream: IO[str]) -> None:
     """Print the short report, then raise LossError if the limits say so."""
     if not settings.quiet:
@@ -120,6 +85,5 @@ def summarise(opened: Dataset, found: Snapshot, settings: Settings, stream: IO[s
         say_age(found, settings, out)
         if found.report.problems:
             out.offer("For details", command_for("report", found.report.source, settings), "dim")
-        outlook = repairable(opened, found, settings, is_brief=True)
-        offer_repair(outlook, found.report.source, settings, out)
+        outlook_for(opened, found, settings, is_brief=True).say(found.report.source, settings, out)
     found.report.enforce()

@@ -1,6 +1,5 @@
 """Writes the clean view to a plain folder, for `export`, and for `run` where there is no FUSE."""
 
-import fcntl
 import os
 import shutil
 import stat
@@ -10,7 +9,7 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.paths import DRAFT, join, within
+from tfrecordfs.index.base.paths import DRAFT, claim_folder, join, within
 from tfrecordfs.index.base.text import amount
 from tfrecordfs.index.classify.names import first_word, resembles_shards
 from tfrecordfs.index.dataset import Dataset, Snapshot
@@ -77,12 +76,8 @@ class Export:
         os.close(self._lock)
 
     def run(self, quiet: bool) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Error(self._dest, "another export is writing here", "Wait for it.") from None
-        except OSError:
-            pass  # some network filesystems have no locks
+        if not claim_folder(self._lock):
+            raise Error(self._dest, "another export is writing here", "Wait for it.")
         for folder in self._folders:
             self._check_folder(self._target(folder.path))
         work = [output for output in self.outputs if self._is_needed(output)]

@@ -1,5 +1,6 @@
 """Paths as text. Inside a source they are relative, and the top folder is ""."""
 
+import fcntl
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -55,6 +56,15 @@ class Globs:
 def open_private(path: str, flags: int) -> int:
     """An `opener` for files that only their owner may read."""
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def claim_folder(fd: int) -> bool:
+    """Lock an open folder until it is closed. Returns False if another process has the lock."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # some network filesystems have no locks
+    return True
 
 
 def refuse_urls(arguments: Mapping[str, Any]) -> None:

@@ -6,7 +6,6 @@ the old shard or the new, and an open file keeps the bytes that it had.
 """
 
 import errno
-import fcntl
 import os
 import shutil
 import stat
@@ -18,7 +17,7 @@ from typing import IO
 
 from tfrecordfs.index.base.cachedir import name_for
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.paths import DRAFT, ORIGINALS
+from tfrecordfs.index.base.paths import DRAFT, ORIGINALS, claim_folder
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.records.window import Window
 from tfrecordfs.index.sources.attributes import Stat
@@ -83,12 +82,8 @@ def require_writable(tree: Tree, path: str) -> None:
 def sole_repairer(tree: Tree) -> Iterator[None]:
     fd = os.open(tree.reach(tree.root), os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Error(tree.source, "another repair is running here", "Wait for it.") from None
-        except OSError:
-            pass  # some network filesystems have no locks
+        if not claim_folder(fd):
+            raise Error(tree.source, "another repair is running here", "Wait for it.")
         yield
     finally:
         os.close(fd)

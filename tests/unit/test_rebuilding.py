@@ -57,7 +57,7 @@ def planned(folder, ours, *copies):
     with closing(LiveDataset(Tree(str(folders[0])), MemoryStore(), IndexOptions(jobs=1))) as source:
         replicas = [Replica(str(each), "--from", 1) for each in folders[1:]]
         planner = Planner(source, source.update(), replicas)
-        if not planner.damaged:
+        if not planner.targets.damaged:
             return None, ours
         with planner.plan(NAME) as plan:
             return plan, plan.result and bytes(read(plan.result.data, 0, plan.result.data.size))

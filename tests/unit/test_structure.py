@@ -45,6 +45,7 @@ LAYERS = [
     "tools/options",
     "tools/settings",
     "tools/output",
+    "tools/outlook",
     "tools/common",
     "tools/layout",
     "tools/serving",

@@ -13,15 +13,13 @@ from tfrecordfs.index.sources.tree import unusable_source
 from tfrecordfs.index.storage.publish import check_destination
 from tfrecordfs.tools.common import (
     command_for,
-    offer_repair,
     open_dataset,
-    repairable,
     say_age,
     summarise,
     update,
 )
+from tfrecordfs.tools.outlook import Outlook, outlook_for
 from tfrecordfs.tools.output import render
-from tfrecordfs.tools.output.notes import Outlook
 from tfrecordfs.tools.output.terminal import Terminal
 from tfrecordfs.tools.settings import Settings
 
@@ -43,7 +41,7 @@ def report(args: Namespace, settings: Settings) -> None:
     with open_dataset(source, settings) as dataset:
         snapshot = update(dataset, settings, only)
         is_list = args.damaged or args.null
-        outlook = Outlook() if is_list else repairable(dataset, snapshot, settings, is_brief=False)
+        outlook = Outlook() if is_list else outlook_for(dataset, snapshot, settings, is_brief=False)
     found = snapshot.report
     if args.json:
         gains = [{"path": path, "records": number} for path, number in outlook.gains.items()]
@@ -53,7 +51,7 @@ def report(args: Namespace, settings: Settings) -> None:
     else:
         render.full(found, out := Terminal(sys.stdout), args.all or settings.verbose)
         say_age(snapshot, settings, out)
-        offer_repair(outlook, source, settings, out)
+        outlook.say(source, settings, out)
         found.enforce()
         if found.totals.records and not settings.quiet:
             out.write()

@@ -53,7 +53,7 @@ def repair(args: Namespace, settings: Settings) -> None:
         originals = Originals(tree, args.keep)
         with nullcontext() if args.dry_run else sole_repairer(tree):
             planner = Planner(dataset, found := update(dataset, settings), replicas)
-            for path in planner.damaged:
+            for path in planner.targets.damaged:
                 with planner.plan(path) as plan:
                     outcome = _carry_out(
                         plan, dataset, planner, None if args.dry_run else originals, settings.quiet
@@ -61,7 +61,7 @@ def repair(args: Namespace, settings: Settings) -> None:
                 outcomes.append(outcome)
                 if is_text:
                     _say_outcome(outcome, args.dry_run, out)
-        doubts = dict(planner.doubts())
+        doubts = dict(planner.targets.doubts())
     if args.json:
         shards = [each._asdict() for each in outcomes]
         rest = {"dry_run": args.dry_run, "originals": originals.folder, "doubts": doubts}

@@ -2,8 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 from tfrecordfs.index.base.text import count, quote, some_names
 from tfrecordfs.index.classify.sets import glob_for_set, is_for_evaluation
@@ -14,23 +13,6 @@ from tfrecordfs.index.report import Report
 Note = tuple[list[str], str]
 
 _SERVING = "`tfrecordfs mount`, `run` or `export`"
-
-
-class Outlook(NamedTuple):
-    """How many records `repair` would bring back, by the path of each shard that it would write."""
-
-    gains: Mapping[str, int] = {}
-    is_complete: bool = True  # else some damaged shards were not looked at
-
-
-def about_repair(outlook: Outlook) -> str:
-    records, shards = sum(outlook.gains.values()), count(len(outlook.gains), "shard")
-    if records:
-        number = ("" if outlook.is_complete else "at least ") + count(records, "record")
-        return f"A repair from the replicas would bring back {number}, in {shards}"
-    if outlook.gains:
-        return f"A repair from the replicas would make {shards} whole"
-    return "" if outlook.is_complete else "To see whether a repair would bring records back"
 
 
 def notes(report: Report, encoding: str, new_counts: bool) -> list[Note]:
