@@ -34,7 +34,7 @@ class Outlook(NamedTuple):
 
 
 def outlook_for(dataset: Dataset, found: Snapshot, settings: Settings, is_brief: bool) -> Outlook:
-    """This reads the damaged shards of every copy. If it `is_brief`, no job is kept waiting long."""
+    """This reads the damaged shards of every copy. If it `is_brief`, it stops early."""
     if not (settings.replica and found.report.damaged_paths()):
         return Outlook()
     from tfrecordfs.index.repair.copies import Replica

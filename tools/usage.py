@@ -203,6 +203,7 @@ _OPERANDS = {
     "dest": "the folder to write",
     "shard": "a shard, or - for standard input",
 }
+_ALSO_NEEDED = {"run": " -- COMMAND...", "repair": " --from DIR"}
 _FOOTNOTE = """\
 example:
   tfrecordfs run --in-place data -- python train.py --tfrecords data/train*
@@ -242,7 +243,7 @@ def build_parser(only: str | None = None, for_completion: bool = False) -> Argum
         for title, commands in COMMANDS.items()
     )
     parser = _Parser(
-        prog="tfrecordfs",
+        prog=f"tfrecordfs {only}" if only in NAMES else "tfrecordfs",  # for its error messages
         usage="tfrecordfs [-q | -v] COMMAND ...",
         description=f"Serve only the verified records of TFRecord shards.\n\n{overview}",
         epilog=_FOOTNOTE,
@@ -291,7 +292,7 @@ def _add_arguments(parser: ArgumentParser, command: Command) -> None:
             }  # for shtab
             name = name.upper()
         usage.append({None: "{}", "+": "{}...", "*": "[{}...]", "?": "[{}]"}[count].format(name))
-    parser.usage = " ".join(usage) + (" -- COMMAND..." if command.name == "run" else "")
+    parser.usage = " ".join(usage) + _ALSO_NEEDED.get(command.name, "")
     for *flags, meaning in command.switches:
         parser.add_argument(*flags, action="store_true", help=meaning)
     _add_verbosity(parser, SUPPRESS)
@@ -300,7 +301,7 @@ def _add_arguments(parser: ArgumentParser, command: Command) -> None:
 
 def _add_verbosity(parser: ArgumentParser, default: object) -> None:
     for flags, meaning in (
-        (("-q", "--quiet"), "print only what was asked for, and errors"),
+        (("-q", "--quiet"), "print only what was asked for, errors and warnings"),
         (("-v", "--verbose"), "say more"),
     ):
         parser.add_argument(*flags, action="store_true", default=default, help=meaning)

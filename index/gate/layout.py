@@ -121,7 +121,7 @@ def strays(tree: Tree, report: Report, catalog: Catalog, shards: list[Row]) -> I
         is_harmless = not is_partial_download(name) and _reads_as_empty(tree, file.path, file.size)
         if resembles_shards(name, words[folder]) and not is_harmless:
             problem = (
-                f"It is no shard ({file.diagnosis}), and a glob for the shards would match it."
+                f"It is not a shard, but {file.diagnosis}. A glob for the shards would match it."
             )
             yield Finding(Code.STRAY, file.path, problem, fix)
     for path in report.leftovers:

@@ -85,6 +85,7 @@ def _of_file(file: FileReport) -> Iterator[Finding]:
         problem = (
             f"It is damaged in {count(len(ranges), 'place')} from {where}, and has lost {lost}."
         )
+        problem += " Its end is cut off, so more may be missing." * file.cut_short
         fix = sentence(file.advice) if file.content else RESTORE
         yield Finding(Code.DAMAGED, file.path, f"{problem} {what}".rstrip(), fix)
     elif file.damaged:
@@ -100,7 +101,7 @@ def _of_file(file: FileReport) -> Iterator[Finding]:
 def of_count(found: int, expected: int | None) -> Iterator[Finding]:
     if expected not in (None, found):
         problem = f"It has {count(found, 'valid record')}, and --expect-records is {expected:,}."
-        fix = "Compare its shards with those of the origin. `tfrecordfs report` counts each set."
+        fix = "Compare its shards with those of a good copy. `tfrecordfs report` counts each set."
         yield Finding(Code.WRONG_COUNT, ".", problem, fix)
 
 
@@ -116,7 +117,7 @@ def against(published: dict[str, Row], catalog: Catalog, tree: Tree) -> Iterator
         elif mine and (mine.size, mine.identity) != (theirs.size, theirs.identity):
             sizes = (f"{count(r.records, 'record')} in {amount(r.size)}" for r in (mine, theirs))
             problem = "It has other bytes than the index describes: {} here, and {} there."
-            fix = "Copy it again from the source of the index."
+            fix = "Copy it again from the dataset that the index was made of."
             yield Finding(Code.DIFFERS_FROM_INDEX, path, problem.format(*sizes), fix)
         elif not (mine or path in catalog.failures or tree.excludes(path) or tree.only):
             problem = "It is in the index, and is missing here."

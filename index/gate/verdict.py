@@ -4,6 +4,7 @@ import os
 from contextlib import closing
 from itertools import chain
 
+from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.classify.sets import place_in_series
 from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.storage.rows import Row
@@ -15,8 +16,14 @@ from .sidecars import unfit_sidecars
 
 
 def published_rows(folder: str) -> dict[str, Row]:
-    with closing(PublishedStore(os.path.realpath(folder), b"")) as store:
-        return {row.path: row for row in store.load(lambda: None)[0].rows.every()}
+    try:
+        with closing(PublishedStore(os.path.realpath(folder), b"")) as store:
+            return {row.path: row for row in store.load(lambda: None)[0].rows.every()}
+    except Error as error:
+        error.advice = (
+            "Give --against the folder DEST that `tfrecordfs publish SOURCE DEST` writes."
+        )
+        raise
 
 
 def findings_of(

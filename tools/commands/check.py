@@ -35,7 +35,7 @@ def check(args: Namespace, settings: Settings) -> int:
         rest = {"passed": not findings, "findings": listed, "totals": totals._asdict()}
         print(json.dumps({"format": 1, "source": source, **rest}))
     elif findings:
-        _say_findings(findings, out, None if settings.verbose else _MOST_SHOWN)
+        _say_findings(findings, args.source, out, None if settings.verbose else _MOST_SHOWN)
         problems = count(len(findings), "finding")
         out.say(f"{quote(source)} fails the check, with {problems}. It has {kept}.", style="red")
     elif not settings.quiet:
@@ -43,13 +43,14 @@ def check(args: Namespace, settings: Settings) -> int:
     return LossError.exit_code if findings else 0
 
 
-def _say_findings(findings: list[Finding], out: Terminal, most: int | None) -> None:
+def _say_findings(findings: list[Finding], source: str, out: Terminal, most: int | None) -> None:
     """Neighbours that have the same fix share one line for it."""
     for code, alike in groupby(findings, lambda each: each.code):
         listed = list(alike)
         for fix, same in groupby(listed[:most], lambda each: each.fix):
-            for each in same:
-                out.say(f"{quote(each.path)} [{code.value}]: {each.problem}")
-            out.say(f"Fix: {fix}", 2, "dim")
+            for each in (fixed := list(same)):
+                path = source if each.path == "." else each.path
+                out.say(f"{quote(path)} [{code.value}]: {each.problem}")
+            out.say(f"Fix{f' for these {len(fixed):,}' * (len(fixed) > 1)}: {fix}", 2, "dim")
         if more := len(listed[most:]) if most else 0:
             out.say(f"... and {more:,} more of [{code.value}], which -v lists", 0, "dim")

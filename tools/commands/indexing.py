@@ -50,11 +50,11 @@ def report(args: Namespace, settings: Settings) -> None:
         _print_damaged(found, args.null)
     else:
         render.full(found, out := Terminal(sys.stdout), args.all or settings.verbose)
+        out.write()
         say_age(snapshot, settings, out)
         outlook.say(source, settings, out)
         found.enforce()
         if found.totals.records and not settings.quiet:
-            out.write()
             purpose = "Next, put this in front of your training command"
             out.offer(purpose, command_for("run --in-place", source, settings, "--"))
     found.enforce()
@@ -89,7 +89,7 @@ def publish(args: Namespace, settings: Settings) -> None:
     if not settings.quiet:
         flags = f"--index {quote(args.dest)} --frozen"
         Terminal(sys.stdout).offer(
-            f"Published {amount(size)}. Give `tfrecordfs mount` these", flags
+            f"Published {amount(size)}. To use it, add this to `run` or `mount`", flags
         )
 
 

@@ -26,6 +26,7 @@ from tfrecordfs.vfs.preload import library
 log = logging.getLogger(__name__)
 
 _TO_PRELOAD = "For faster reads, checked in every epoch, set this for the job"
+_STATES = {"intact": "whole", "salvaged": "damaged", "left_out": "left out"}  # as the report says
 _PATIENCE = 5.0  # seconds, for each of several daemons
 
 
@@ -92,7 +93,7 @@ def status(args: Namespace, settings: Settings) -> None:
         return
     out = Terminal(sys.stdout)
     shards = ", ".join(
-        f"{n:,} {name.replace('_', ' ')}" for name, n in state["shards"].items() if n
+        f"{n:,} {_STATES.get(name, name)}" for name, n in state["shards"].items() if n
     )
     how = f"{state['binding']} on libfuse {state['libfuse']}" if state["binding"] else "no FUSE"
     served = amount(state["bytes_served"])

@@ -135,7 +135,7 @@ def _closing_lines(outcomes: list[_Outcome], originals: Originals, is_plan: bool
     shards = count(len(written), "shard")
     records = count(sum(each.records_back for each in written), "record")
     if not outcomes:
-        yield "No shard is known to be damaged, so there is nothing to repair."
+        yield "No damage was found, so there is nothing to repair."
     elif is_plan and written:
         yield f"Nothing was changed. A repair would write {shards}, and bring back {records}."
         yield f"It would keep the damaged originals under {quote(originals.parent)}"
@@ -143,8 +143,7 @@ def _closing_lines(outcomes: list[_Outcome], originals: Originals, is_plan: bool
         yield f"Wrote {shards}, and brought back {records}."
         if any(each.original for each in written) and originals.folder:
             yield f"The damaged originals are kept in {quote(originals.folder)}"
-        yield "Running mounts go on. `tfrecordfs reload` gives them all the records."
-        yield "If you have published an index of this source, publish it again."
+        yield "If the source has a published index, publish it again. If it is mounted, reload it."
 
 
 def _require_whole(found: Snapshot, outcomes: list[_Outcome], is_plan: bool) -> None:
@@ -156,7 +155,7 @@ def _require_whole(found: Snapshot, outcomes: list[_Outcome], is_plan: bool) -> 
     left = [each.path for each in outcomes if each.state != "repaired"]
     if left := [*left, *report.short_datasets]:
         cause = f"damage {'would remain' if is_plan else 'remains'} in {some_names(left)}"
-        advice = "Give --from another copy, or fetch it again. `tfrecordfs report` has the details."
+        advice = "Give --from another folder with the same tree, or fetch those shards again."
         raise LossError(report.source, cause, advice)
     if more := report.totals.missing_shards - len(report.missing):
         cause = f"{count(more, 'more shard')} of a series are missing than one run takes on"

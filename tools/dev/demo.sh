@@ -9,7 +9,10 @@ step() {
     eval "$*"
 }
 
-if (($#)); then
+if (($#)) && [[ ! -e $1 ]]; then
+    printf 'usage: %s [FOLDER [MOUNTPOINT]]\nFOLDER is your dataset, and must exist.\n' "$0" >&2
+    exit 2
+elif (($#)); then
     need_project
     point=${2:-$(mktemp -d -t tfrecordfs-XXXXXX)}
     step "tfrecordfs report -- $(printf %q "$1")"

@@ -21,7 +21,6 @@ def notes(report: Report, encoding: str, new_counts: bool) -> list[Note]:
 
 
 def _notes(report: Report, encoding: str, new_counts: bool) -> Iterator[Note]:
-    yield [f"Missing from its series: {quote(path)}" for path in report.missing], "missing shard"
     short = [
         f"{quote(folder)} lacks {count(records, 'record')} that its metadata counts, from shards "
         "that are cut or missing. Copy all of it again."
@@ -35,7 +34,13 @@ def _notes(report: Report, encoding: str, new_counts: bool) -> Iterator[Note]:
         names = some_names(report.leftovers)
         yield [f"Left behind by a download or a writer, and not counted as data: {names}"], "line"
     changed = [each for each in report.sets if each.changed and new_counts]
-    yield [f"New record count of {quote(each.name)}: {each.records:,}" for each in changed], "set"
+    yield (
+        [
+            f"The set {quote(each.name)} has {count(each.records, 'valid record')}."
+            for each in changed
+        ],
+        "set",
+    )
     yield about_losses_in_evaluation(report), "set"
     moves = (
         "is served with corrected counts. The boundaries of slices such as train[:80%] move, so "

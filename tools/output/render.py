@@ -44,10 +44,11 @@ _NO_SCHEMA = "There is none: the records are not Examples, or agree on no key."
 def summary(report: Report, out: Terminal, encoding: str, everything: bool) -> None:
     most = None if everything else 5
     _headline(report, out)
+    _say_missing(report, out, most)
     for file in out.some(report.problems, most, 2, "file"):
         out.say(f"{quote(file.path)}: {_state(file)}", 2)
     if report.totals.records and (paths := list(islice(report.stray_paths(), 4))):
-        out.say(f"Not shards, though beside them: {some_names(paths)}")
+        out.say(f"Other files beside the shards: {some_names(paths)}")
     for file in out.some([] if report.totals.records else report.strays, most, 2, "file"):
         out.say(f"{quote(file.path)}: {_state(file)}", 2)
     _say_notes(notes(report, encoding, new_counts=True), out, most)
@@ -56,9 +57,10 @@ def summary(report: Report, out: Terminal, encoding: str, everything: bool) -> N
 def full(report: Report, out: Terminal, everything: bool) -> None:
     most = None if everything else 20
     _headline(report, out)
-    if report.problems:
+    if report.problems or report.missing:
         out.write()
         out.say("Losses, worst first", style="bold")
+    _say_missing(report, out, most)
     for file in out.some(report.problems, most, 2, "file (--all lists them)"):
         out.say(f"{quote(file.path)}: {_state(file)}", 2)
         if file.kind == "shard" and file.skipped:
@@ -74,7 +76,7 @@ def full(report: Report, out: Terminal, everything: bool) -> None:
         ]
     _section(out, "Whole shards", [f"{quote(f.path)}: {_state(f)}" for f in whole], None)
     strays = [f"{quote(file.path)}: {_state(file)}" for file in report.strays]
-    title = "Not shards, though beside them" if report.sets else "Files with no records"
+    title = "Other files beside the shards" if report.sets else "Files with no records"
     _section(out, title, strays, None if everything else 10)
     sets = [
         f"{quote(each.name)}: {count(each.records, 'record')} in {count(each.shards, 'shard')}"
@@ -83,7 +85,7 @@ def full(report: Report, out: Terminal, everything: bool) -> None:
     _section(out, "Sets", sets, None if everything else 10)
     for name, schema in out.some([*report.schemas.items()], most, 0, "schema"):
         records = count(schema.records, "record")
-        title = f"Schema of {quote(name)}, which at least {AGREEMENT}% of its {records} have"
+        title = f"Schema of {quote(name)} (true of at least {AGREEMENT}% of its {records})"
         lines = [f"{quote(key)}: {_feature(rules)}" for key, rules in schema.features().items()]
         if schema.records * (100 - AGREEMENT) < 100:
             lines.append("That is too few records for any to stand out, so none is dropped.")
@@ -121,6 +123,11 @@ def _feature(rules: Mapping[Trait, int | str]) -> str:
     return text if "kind" in rules else f"{text}, where it is present"
 
 
+def _say_missing(report: Report, out: Terminal, most: int | None) -> None:
+    for path in out.some(report.missing, most, 2, "missing shard"):
+        out.say(f"{quote(path)}: missing from its series", 2)
+
+
 def _section(out: Terminal, title: str, lines: list[str], most: int | None) -> None:
     if lines:
         out.write()
@@ -150,16 +157,14 @@ def _headline(report: Report, out: Terminal) -> None:
         if number
     ]
     outcome = _ALL_IS_WELL if totals.records else "There are no records."
-    if totals.lost_records and not troubles:
-        outcome = _verdict(report)
-    elif troubles:
-        outcome = f"{_verdict(report)} {', and '.join(troubles)}."
-        if totals.lost_bytes:
-            outcome += f" {amount(totals.lost_bytes)} is skipped."
-    if cut := sum(file.cut_short for file in report.problems):
-        outcome += f" More may be missing from {count(cut, 'shard')} cut short."
+    outcome = _verdict(report) if totals.lost_records or troubles else outcome
     line = f"{quote(report.source)}: {kept} ({amount(totals.shard_bytes)}). {outcome}"
     out.say(line, style="green" if outcome == _ALL_IS_WELL else "yellow")
+    if troubles:
+        skipped = f" {amount(totals.lost_bytes)} is skipped." * bool(totals.lost_bytes)
+        cut = sum(file.cut_short for file in report.problems)
+        more = f" More may be missing from the end of {count(cut, 'shard')}." * bool(cut)
+        out.say(f"{', and '.join(troubles)}.{skipped}{more}", style="yellow")
 
 
 def _verdict(report: Report) -> str:
