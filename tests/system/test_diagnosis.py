@@ -124,8 +124,8 @@ def test_missing_shards_and_new_counts(data):
         ("val-00000-of-00001", 19),
     ]
     summary = cli("index", data).stdout
-    assert "Missing from its series: train-00002-of-00005.gz" in summary
-    assert "New record count of val-00000-of-00001: 19" in summary
+    assert "train-00002-of-00005.gz: missing from its series" in summary
+    assert "The set val-00000-of-00001 has 19 valid records" in summary
     assert cli("report", data, "--damaged").stdout.split() == [
         *found["missing"],
         "val-00000-of-00001",

@@ -48,7 +48,7 @@ def test_records_that_differ_are_dropped_and_the_report_says_how(data):
     )
     text = without_tensorflow("report", data, "--check-schema", "--all").stdout
     assert "record 100 (00007.png): it differs from its set (positions has 21 values" in text
-    assert text.partition("307 records have\n")[2].splitlines()[:6] == [
+    assert text.partition("307 records)\n")[2].splitlines()[:6] == [
         "  boxes: any number of float values",
         "  filename: 1 bytes value",
         "  id: 1 int64 value",

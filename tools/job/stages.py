@@ -106,7 +106,7 @@ class Stage:
             fields["removed_arguments"] = strays
             if strays:
                 names = ", ".join(map(quote, strays)) if settings.verbose else some_names(strays)
-                taken = f"Took {count(len(strays), 'stray')} out of the command's shards"
+                taken = f"Took {count(len(strays), 'stray')} out of the arguments"
                 tell(f"{taken}: {names}")
         self._account.on_serving()
 
