@@ -169,7 +169,7 @@ def test_later_members_survive_a_zeroed_head(data, zeroed):
 
 def test_a_cut_is_never_passed_off_as_no_loss(data):
     write(data, {"a": unclosed(CLEAN[:HALF], "gzip")})
-    assert "More may be missing from 1 shard cut short" in cli("index", data).stdout
+    assert "More may be missing from the end of 1 shard" in cli("index", data).stdout
     assert "from the end of a," in cli("index", data, "--max-loss", 0, code=3).stderr
     for name in (data / "a", "-"):
         cli("cat", name, "--max-loss", 0, input=(data / "a").read_bytes(), text=False, code=3)
