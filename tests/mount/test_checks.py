@@ -24,7 +24,7 @@ def test_bad_images_missing_keys_and_unparsable_records(tf2, data, mount):
     )
     unchecked, check = mount(data), ["--check-image", "image/encoded"]
     assert "InvalidArgument" in tf2.ask("decode_images", path=unchecked / "a", key=check[1])[1]
-    point = mount(data, *check, "--encoding", "none")
+    point = mount(data, *check, "--encoding", "none", "--jobs", 1)
     assert tf2.ask("decode_images", path=point / "a", key=check[1]) == [[[32, 32, 3]] * 3, None]
     assert [parse((point / name).read_bytes()) for name in "abc"] == [good, good[1:], good]
 

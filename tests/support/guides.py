@@ -40,12 +40,26 @@ def agree(shown, printed):
     return doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
 
 
+def python_variable(page):
+    """The variable that names the `python` of a page, unless that is our own.
+
+    The trainer prints the same under both TensorFlows, and 1.15 starts in half the time.
+    """
+    if "import torch" in (text := page.read_text()):
+        return "TORCH_PYTHON"
+    needs_current = page == PAGES[0] or "--check-with train.py" in text or "```pycon" in text
+    return None if needs_current else "TF1_PYTHON"
+
+
 def run(page, home):
     """What each command prints. Raises AssertionError if a `pycon` block is wrong."""
     text, folder = page.read_text(), home / "practice"
-    python = os.environ["TORCH_PYTHON"] if "import torch" in text else sys.executable
+    python = os.environ[name] if (name := python_variable(page)) else sys.executable
     env = {name: value for name, value in os.environ.items() if not name.startswith("RCLONE_")}
-    env.update(PATH=f"{Path(python).parent}:{env['PATH']}", XDG_CACHE_HOME=f"{home}/.cache")
+    env.update(
+        PATH=f"{Path(python).parent}:{Path(sys.executable).parent}:{env['PATH']}",
+        XDG_CACHE_HOME=f"{home}/.cache",
+    )
     env.update(RCLONE_CONFIG=f"{home}/rclone.conf", LC_ALL="C.UTF-8")
     env.pop("TF_CPP_MIN_LOG_LEVEL", None)
     subprocess.run([sys.executable, ROOT / "tools/dev/practice_data.py", folder], check=True)

@@ -13,8 +13,8 @@ EVERY_PAGE = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 @pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_commands_of_a_page(page, tmp_path):
-    if "import torch" in page.read_text() and "TORCH_PYTHON" not in os.environ:
-        pytest.skip("set TORCH_PYTHON to a Python with PyTorch, as tools/dev/test.sh does")
+    if (name := guides.python_variable(page)) and name not in os.environ:
+        pytest.skip(f"set {name}, as tools/dev/test.sh does")
     steps, printed = guides.steps(page.read_text()), guides.run(page, tmp_path)
     for (command, shown), output in zip(steps, printed, strict=True):
         assert guides.agree(shown, output), f"$ {command}{output}"

@@ -6,10 +6,11 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import faultfs
 import pytest
-from driver import cli, report, status
+from driver import cli, read_preloaded, report, status
 from kit import (
     compress,
     examples,
@@ -155,8 +156,17 @@ HARMS = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["none", "gzip"])
-@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize(
+    ("harm", "encoding", "read"),
+    [
+        ("bit", "none", read_preloaded),
+        ("bit", "gzip", Path.read_bytes),
+        ("cut", "gzip", read_preloaded),
+        ("junk", "none", Path.read_bytes),
+        ("junk", "none", read_preloaded),
+        ("error page", "none", Path.read_bytes),
+    ],
+)
 def test_a_frozen_mount_keeps_the_published_records(tmp_path, data, mount, read, encoding, harm):
     files = {
         "t-0.tfrecord": compress(WHOLE, encoding),

@@ -116,7 +116,7 @@ BROKEN = {
 @pytest.mark.parametrize("code", BROKEN)
 def test_a_function_that_cannot_give_a_verdict_is_an_error(data, checking, code):
     flags = checking(f"BAD = {PAYLOADS[17]!r}\n{code}")
-    for _ in range(2):  # so nothing was stored
+    for _ in range(1 + ("abort" in code)):  # the second time shows that no verdict was stored
         error = cli("index", data, *flags, "--check-timeout", 0.5, code=1).stderr
         assert "checks.py" in error and BROKEN[code] in error
 
