@@ -141,10 +141,10 @@ class Report:
     @cached_property
     def schemas(self) -> dict[str, Schema]:
         """What --check-schema has learned, by the name of each set."""
-        members = defaultdict(list)
-        for path in self._catalog.checks:
-            members[family_of(path)].append(path)
         learned = sorted(learn(self._catalog.checks.values()).items())
+        members = defaultdict(list)
+        for path in self._catalog.checks if learned else ():
+            members[family_of(path)].append(path)
         return {name if members[name][1:] else members[name][0]: each for name, each in learned}
 
     def damaged_paths(self) -> list[str]:

@@ -198,11 +198,8 @@ def _open(recipe: _Recipe) -> Shard:
         # A partial download is no shard once the finished file is beside it.
         only = [name, *finished_names(name)]
         if settings.check_schema and path is not None:  # a schema is learned from the whole set
-            only += (
-                each
-                for each in list_source(dataset.tree).files
-                if family_of(each) == family_of(name)
-            )
+            family = family_of(name)
+            only += (each for each in list_source(dataset.tree).files if family_of(each) == family)
         found = dataset.update(only=set(only))
         if not ((row := found.catalog.rows.get(name)) and row.is_shard):
             why = next((f.diagnosis for f in found.report.files if f.path == name), "no such file")

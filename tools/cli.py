@@ -20,7 +20,7 @@ from tfrecordfs.index.base.text import quote
 
 from . import options
 from .output.terminal import tell
-from .usage import COMMANDS, NAMES, build_parser
+from .usage import BY_NAME, build_parser
 
 
 class _Plain(logging.Handler):
@@ -32,7 +32,7 @@ def _unknown_command(name: str) -> UsageError:
     from difflib import get_close_matches
 
     advice = "`tfrecordfs --help` lists the commands."
-    if close := get_close_matches(name.lower(), NAMES, 1):
+    if close := get_close_matches(name.lower(), BY_NAME, 1):
         advice = f"Did you mean `tfrecordfs {close[0]}`?"
     elif os.path.exists(name):
         advice = f"Did you mean `tfrecordfs report {quote(name)}`?"
@@ -41,8 +41,8 @@ def _unknown_command(name: str) -> UsageError:
 
 def dispatch(argv: list[str]) -> int:
     name = next((word for word in argv if not word.startswith("-")), None)
-    if name is not None and name not in NAMES and not {"-h", "--help"} & set(argv):
-        if argv[0] != name and (meant := next(filter(NAMES.__contains__, argv), None)):
+    if name is not None and name not in BY_NAME and not {"-h", "--help"} & set(argv):
+        if argv[0] != name and (meant := next(filter(BY_NAME.__contains__, argv), None)):
             raise UsageError(argv[0], "options go after the command", f"Put `{meant}` first.")
         raise _unknown_command(name)
     cut = argv.index("--") if name == "run" and "--" in argv else len(argv)
@@ -82,9 +82,8 @@ def dispatch(argv: list[str]) -> int:
 
 def _where_its_flags_belong(advice: str, name: str) -> str:
     """Code that many commands share may suggest a flag that this command does not take."""
-    commands = [command for group in COMMANDS.values() for command in group]
     takers: dict[str, list[str]] = {}
-    for command in commands:
+    for command in BY_NAME.values():
         for option in (option for group in command.groups for option in group.options):
             takers.setdefault(option.flag, []).append(command.name)
     flags = dict.fromkeys(re.findall(r"--[a-z-]+", re.sub("`.*?`", "", advice)))

@@ -14,7 +14,7 @@ from tfrecordfs.index.base.text import printable
 from tfrecordfs.vfs.daemon import mountpoint
 
 from . import cli
-from .usage import command_named
+from .usage import BY_NAME
 
 # These concern mount(8) or systemd, say what is always so, or make no difference to a view. It is
 # read-only unless there is `writes=DIR`.
@@ -25,7 +25,7 @@ _NOT_OURS = re.compile(
 
 
 def flags_for(text: str, sloppy: bool) -> list[str]:
-    known = {option.flag for group in command_named("mount").groups for option in group.options}
+    known = {option.flag for group in BY_NAME["mount"].groups for option in group.options}
     flags = []
     for setting in re.findall(r'(?:[^,"]|"[^"]*")+', text):
         name, equals, value = setting.replace('"', "").partition("=")

@@ -213,11 +213,7 @@ can also be set by a variable: TFRECORDFS_MAX_LOSS for --max-loss, and so on.
 
 exit codes: 0 done, 1 failed, 2 wrong usage, 3 the data is damaged or missing,
 4 no FUSE"""
-NAMES = [command.name for group in COMMANDS.values() for command in group]
-
-
-def command_named(name: str) -> Command:
-    return next(each for group in COMMANDS.values() for each in group if each.name == name)
+BY_NAME = {command.name: command for group in COMMANDS.values() for command in group}
 
 
 class _Help(RawDescriptionHelpFormatter):
@@ -243,7 +239,7 @@ def build_parser(only: str | None = None, for_completion: bool = False) -> Argum
         for title, commands in COMMANDS.items()
     )
     parser = _Parser(
-        prog=f"tfrecordfs {only}" if only in NAMES else "tfrecordfs",  # for its error messages
+        prog=f"tfrecordfs {only}" if only in BY_NAME else "tfrecordfs",  # for its error messages
         usage="tfrecordfs [-q | -v] COMMAND ...",
         description=f"Serve only the verified records of TFRecord shards.\n\n{overview}",
         epilog=_FOOTNOTE,
@@ -255,8 +251,7 @@ def build_parser(only: str | None = None, for_completion: bool = False) -> Argum
     subparsers = parser.add_subparsers(
         dest="command", metavar="COMMAND", help=None if for_completion else SUPPRESS
     )
-    every = [command for commands in COMMANDS.values() for command in commands]
-    for command in [each for each in every if each.name == only] or every:
+    for command in [BY_NAME[only]] if only in BY_NAME else BY_NAME.values():
         examples = "\n".join(
             f"  tfrecordfs {command.name} {each}".rstrip() for each in command.examples
         )

@@ -15,7 +15,6 @@ class Fault(NamedTuple):
 
     reason: Reason
     detail: str
-    filename: str = ""
 
 
 class UserFunction(NamedTuple):

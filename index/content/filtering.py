@@ -92,23 +92,27 @@ class _Filter:
             yield from [whole] if isinstance(whole, Skip) else self._filter(whole)
 
     def _filter(self, whole: list[Segment]) -> Iterator[Segment | Skip]:
+        from .shapes import filename_in  # protobuf is slow to import, and only the helpers need it
+
         data, start, first = load(self._source, whole), whole[0].offset, self._number
         records = list(enumerate(whole[0].records(), first))
         self._number += len(records)
-        faults: dict[int, Fault] = {}
+        decompressed = self._row.encoding != "none"
+        dropped: list[bool] = []
         for batch in self._batches(records):
             payloads = {
                 number: bytes(data[at - start + HEADER : at - start + size - FOOTER])
                 for number, (at, size, _) in batch
             }
+            faults: dict[int, Fault] = {}
             for checker in self._checkers:
                 faults |= checker.faults({n: p for n, p in payloads.items() if n not in faults})
             self._advance(sum(size for _, (_, size, _) in batch))
-        decompressed = self._row.encoding != "none"
-        for number, (reason, detail, filename) in sorted(faults.items()):
-            offset, size, _ = records[number - first][1]
-            yield Skip(offset, size, reason, decompressed, number, detail, filename)
-        dropped = [number in faults for number, _ in records]
+            dropped += (number in faults for number in payloads)
+            for number, (reason, detail) in sorted(faults.items()):
+                offset, size, _ = records[number - first][1]
+                filename = filename_in(payloads[number])
+                yield Skip(offset, size, reason, decompressed, number, detail, filename)
         rest = drop_records(whole, dropped, Reason.BAD_EXAMPLE, lambda _: data)
         yield from (item for item in rest if isinstance(item, Segment))
 

@@ -119,23 +119,22 @@ class SchemaChecker:
     """Takes the census of one shard, and applies the rules that it is given."""
 
     def __init__(self, rules: Sequence[Fact]) -> None:
-        from . import shapes  # protobuf is slow to import, and only the helpers need it
-
-        self._shapes = shapes
         self._rules = rules
         self._records = 0
         self._facts: Counter[tuple[tuple[str, Trait], int | str | None]] = Counter()
 
     def faults(self, payloads: dict[int, bytes]) -> dict[int, Fault]:
+        from .shapes import shape_of  # protobuf is slow to import, and only the helpers need it
+
         found = {}
         for number, payload in payloads.items():
-            shape = self._shapes.shape_of(payload)
+            shape = shape_of(payload)
             self._facts.update(shape.items())
             if len(self._facts) > _MOST_COUNTED:  # such as the sizes of a million different images
                 self._facts = Counter(dict(self._facts.most_common(_MOST_COUNTED // 2)))
             if how := "; ".join(_differences(shape, self._rules)):
                 how = shorten(how, 300) if shape else "it is not an Example, or has no features"
-                found[number] = Fault(Reason.OFF_SCHEMA, how, self._shapes.filename_in(payload))
+                found[number] = Fault(Reason.OFF_SCHEMA, how)
         self._records += len(payloads)
         return found
 

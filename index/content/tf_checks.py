@@ -8,7 +8,6 @@ from tfrecordfs.index.base.text import gist, shorten
 from tfrecordfs.index.records.segments import Reason
 
 from .checks import Fault
-from .shapes import filename_in
 
 os.environ.update(CUDA_VISIBLE_DEVICES="-1", NO_GCE_CHECK="true")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -41,9 +40,7 @@ class TensorFlowChecker:
             for at, key, image in images:
                 if at not in faults and (problem := _undecodable(image)):
                     faults[at] = Fault(Reason.BAD_IMAGE, f"{key}: {problem}")
-        return {
-            at: each._replace(filename=filename_in(payloads[at])) for at, each in faults.items()
-        }
+        return faults
 
     def _inspect(
         self, payload: bytes, at: int, images: list[tuple[int, str, bytes]]

@@ -5,29 +5,20 @@ record at which that happened is known. Each calling thread keeps one such proce
 because the function's file is often slow to import.
 """
 
-import inspect
 import os
 import signal
-import sys
 import threading
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.base.helper import Helper, HelperDied
-from tfrecordfs.index.base.process import is_dying
-from tfrecordfs.index.base.text import duration, gist, quote
+from tfrecordfs.index.base.text import duration, quote
 from tfrecordfs.index.records.segments import Reason
 
 from .checks import Fault, UserFunction
-from .shapes import filename_in
-
-_SLOWER_TO_LOAD = 4  # times the limit for a record
-_MODULE = "tfrecordfs_check"  # not "__main__", so that a script does not start to train
+from .function_process import SLOWER_TO_LOAD, judge_all, load
 
 
 class _Kept(threading.local):
@@ -46,10 +37,10 @@ class FunctionChecker:
             if _kept.function:
                 _kept.helper.close()
             _kept.function, _kept.helper = function, Helper()
-            with self._watched(lambda: "as its file was loaded", _SLOWER_TO_LOAD):
+            with self._watched(lambda: "as its file was loaded", SLOWER_TO_LOAD):
                 # A scanning helper works for its parent, which a Dask worker does not.
                 callers = [os.getpid(), os.getppid()][: 1 + allocator.is_our_process]
-                _kept.helper.send(_load, function, callers)
+                _kept.helper.send(load, function, callers)
                 _kept.helper.receive()
 
     def faults(self, payloads: dict[int, bytes]) -> dict[int, Fault]:
@@ -61,11 +52,11 @@ class FunctionChecker:
 
         with self._watched(where, 1):
             if payloads:
-                _kept.helper.send(_judge_all, [*payloads.values()], emits=True)
+                _kept.helper.send(judge_all, [*payloads.values()], emits=True)
                 _kept.helper.receive(verdicts.append)
         return {
-            number: Fault(Reason.REJECTED, why, filename_in(payload))
-            for (number, payload), why in zip(payloads.items(), verdicts, strict=True)
+            number: Fault(Reason.REJECTED, why)
+            for number, why in zip(payloads, verdicts, strict=True)
             if why
         }
 
@@ -86,120 +77,3 @@ class FunctionChecker:
                 cause = f"the function hung for {limit} {where()}"
                 advice = "Correct it, or if it is only slow, raise --check-timeout."
             raise Error(function.reference, cause, f"{advice} Finished shards are kept.") from None
-
-
-# The rest runs in the function's process.
-
-_loaded: list[tuple[UserFunction, Callable[[bytes], object]]] = []
-
-
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    """SIGALRM ends the process even inside a library's C code."""
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-
-
-def _start_guard(callers: list[int]) -> None:
-    """Fork a process that ends this one's whole group, as soon as this one or a caller has ended.
-
-    The user's code may hang, or leave processes of its own that hold the pipe to the caller open.
-    """
-    watched = os.getpid(), *callers
-    if not os.fork():
-        try:
-            os.closerange(0, 256)
-            while not any(map(is_dying, watched)):
-                time.sleep(0.1)
-        finally:
-            os.killpg(0, signal.SIGKILL)
-
-
-def _load(function: UserFunction, callers: list[int]) -> None:
-    """Run the file as an import would, so that it can import the modules beside it."""
-    _start_guard(callers)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    os.environ.update(CUDA_VISIBLE_DEVICES="-1", NO_GCE_CHECK="true")
-    with suppress(OSError):  # a Dask worker may have no such folder
-        os.chdir(function.folder)
-    sys.argv, sys.path[:0] = [function.path], [os.path.dirname(function.path), function.folder]
-    module = sys.modules[_MODULE] = ModuleType(_MODULE)
-    module.__file__ = function.path
-    try:
-        with _time_limit(function.timeout * _SLOWER_TO_LOAD):
-            exec(compile(function.code, function.path, "exec", dont_inherit=True), vars(module))
-    except (Exception, SystemExit) as error:
-        advice = (
-            "Check that the Python of tfrecordfs can import it, and that whatever starts the "
-            'training is under `if __name__ == "__main__":`.'
-        )
-        raise Error(function.path, f"it can't be loaded ({_in_words(error)})", advice) from None
-    found = getattr(module, function.name, None)
-    if problem := _unusable(found):
-        advice = "Name a function of this file that takes one record, as bytes."
-        raise Error(function.reference, problem, advice)
-    if tf := _graph_mode():
-        with suppress(ValueError):  # it is too late once a graph has been built
-            tf.compat.v1.enable_eager_execution()
-    _loaded.append((function, found))  # type: ignore[arg-type]
-
-
-def _unusable(found: object) -> str:
-    if not callable(found):
-        return "there is no such function"
-    try:
-        with suppress(ValueError):  # a built-in function may not tell its signature
-            inspect.signature(found).bind(b"")
-    except TypeError as error:
-        return f"it can't be called with one argument ({error})"
-    return ""
-
-
-def _graph_mode() -> Any:
-    """TensorFlow, if old code has turned eager execution off. A parser then only builds a graph."""
-    tf: Any = sys.modules.get("tensorflow")
-    return tf if tf and not tf.executing_eagerly() else None
-
-
-def _require_work_done(function: UserFunction, result: object) -> None:
-    """A result that only describes work would let every record pass."""
-    if _graph_mode():
-        cause = "it builds a TensorFlow graph, and so would check nothing"
-        advice = "Put the function in a file that leaves eager execution on."
-        raise Error(function.reference, cause, advice)
-    if isinstance(result, Iterator | AsyncIterator | Awaitable) or hasattr(result, "element_spec"):
-        cause = f"it returns a {type(result).__name__}, and so would check nothing"
-        raise Error(function.reference, cause, "Make it do its work before it returns.")
-
-
-def _judge_all(emit: Callable[[str], None], payloads: list[bytes]) -> None:
-    """Emits why each record is dropped, or "" if it is kept."""
-    function, call = _loaded[0]
-    for payload in payloads:
-        with _time_limit(function.timeout):
-            try:
-                result = call(payload)
-            except (ImportError, MemoryError) as error:  # these are no verdict on a record
-                cause = f"the function can't run ({_in_words(error)})"
-                advice = "It runs in the Python of tfrecordfs, so give it what it needs there."
-                raise Error(function.reference, cause, advice) from None
-            except Exception as error:
-                verdict = _in_words(error)
-            else:
-                _require_work_done(function, result)
-                verdict = f"{function.name} returned False" if _is_false(result) else ""
-        emit(verdict)
-
-
-def _is_false(result: Any) -> bool:
-    """NumPy, TensorFlow and PyTorch each have their own False. None and a label of 0 are not it."""
-    is_truth_value = "bool" in str(getattr(result, "dtype", "")) and set(result.shape) <= {1}
-    return (is_truth_value or isinstance(result, bool)) and not result
-
-
-def _in_words(error: BaseException) -> str:
-    return ": ".join(filter(None, [type(error).__name__, gist(str(error))]))

@@ -93,10 +93,12 @@ def _identical(shards: list[Row]) -> Iterator[Finding]:
 def _mixed_encodings(shards: list[Row]) -> Iterator[Finding]:
     # A compressed shard that has lost its start can look plain, and it has its own finding.
     known = [row for row in shards if not row.headless]
+    if len({row.outward_encoding for row in known}) < 2:
+        return
     families = _grouped(known, lambda row: family_of(without_compression(row.path)))
     # Two names of one length are alike by chance, but more are a set whose names differ by letters.
     lettered = (group for group in _grouped(known, lambda row: kin_of(row.path)) if group[2:])
-    for group in chain(families, lettered) if len({r.outward_encoding for r in known}) > 1 else ():
+    for group in chain(families, lettered):
         usual = Counter(row.outward_encoding for row in group).most_common(1)[0][0]
         others = count(sum(row.outward_encoding == usual for row in group), "other shard")
         for row in (row for row in group if row.outward_encoding != usual):
@@ -118,8 +120,9 @@ def strays(tree: Tree, report: Report, catalog: Catalog, shards: list[Row]) -> I
     fix = "Move it out of the folder. If no glob of yours matches it, name it with --exclude."
     for file in report.strays if shards else ():
         folder, name = split(file.path)
-        is_harmless = not is_partial_download(name) and _reads_as_empty(tree, file.path, file.size)
-        if resembles_shards(name, words[folder]) and not is_harmless:
+        if not resembles_shards(name, words[folder]):
+            continue
+        if is_partial_download(name) or not _reads_as_empty(tree, file.path, file.size):
             problem = (
                 f"It is not a shard, but {file.diagnosis}. A glob for the shards would match it."
             )

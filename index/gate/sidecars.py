@@ -36,7 +36,7 @@ def unfit_sidecars(dataset: Dataset, found: Snapshot) -> Iterator[Finding]:
 def _orphans(dataset: Dataset, found: Snapshot) -> Iterator[tuple[str, str, str]]:
     """An offset index or a checksum file that is left can be the only sign of a missing shard."""
     catalog, tree = found.catalog, dataset.tree
-    stems = {path: split(path)[1][1:].removesuffix(".crc") for path in _checksum_files(catalog)}
+    stems = _checksum_files(catalog)
     stems |= {row.path: os.path.splitext(split(row.path)[1])[0] for row in catalog.offset_indexes}
     shards = (
         chain(catalog.rows.passing("kind", "other".__ne__), found.report.missing) if stems else ()
@@ -81,7 +81,7 @@ def _tfds(dataset: Dataset, found: Snapshot) -> Iterator[tuple[str, str, str]]:
 def _offset_indexes(dataset: Dataset, found: Snapshot) -> Iterator[tuple[str, str, str]]:
     """The report compares only the totals, which stay the same when a shard is shuffled."""
     catalog, unfit = found.catalog, set(found.report.unfit_indexes)
-    indexes = sorted(filter(pairing.is_index, {*catalog.offset_indexes, *catalog.spoilt}))
+    indexes = pairing.indexes_in(catalog)
     damaged = set(found.report.damaged_paths())
     for index, shard in pairing.pair(indexes, catalog.unchecked.every()) if indexes else ():
         if index.path in unfit if shard.path in damaged else not _lists(dataset, index, shard):
@@ -107,9 +107,8 @@ def _lists(dataset: Dataset, index: Row, shard: Row) -> bool:
 def _hadoop_checksums(dataset: Dataset, found: Snapshot) -> Iterator[tuple[str, str, str]]:
     """Hadoop refuses a file that its `.NAME.crc` does not fit."""
     catalog, damaged = found.catalog, set(found.report.damaged_paths())
-    for path in _checksum_files(catalog):
-        folder, name = split(path)
-        shard = catalog.rows.get(join(folder, name[1:].removesuffix(".crc")))
+    for path, name in _checksum_files(catalog).items():
+        shard = catalog.rows.get(join(split(path)[0], name))
         if shard and shard.is_shard and shard.path not in damaged:
             with suppress(OSError):
                 if not _sums_fit(*map(dataset.tree.locate, (path, shard.path))):
@@ -117,8 +116,10 @@ def _hadoop_checksums(dataset: Dataset, found: Snapshot) -> Iterator[tuple[str, 
                     yield path, problem, "Delete it, as Hadoop reads the shard without it."
 
 
-def _checksum_files(catalog: Catalog) -> set[str]:
-    return catalog.rows.where("content", "hadoop_crc".__eq__)
+def _checksum_files(catalog: Catalog) -> dict[str, str]:
+    """The NAME of each `.NAME.crc`, by its path."""
+    paths = catalog.rows.where("content", "hadoop_crc".__eq__)
+    return {path: split(path)[1][1:].removesuffix(".crc") for path in paths}
 
 
 def _sums_fit(sums_at: str, shard_at: str) -> bool:

@@ -83,7 +83,7 @@ class Corrector:
                     found.stated[shards[0].path] = metadata.elements * metadata.width
 
     def _add_indexes(self, catalog: Catalog, found: Corrections) -> None:
-        indexes = sorted(filter(pairing.is_index, {*catalog.offset_indexes, *catalog.spoilt}))
+        indexes = pairing.indexes_in(catalog)
         for index, shard in pairing.pair(indexes, catalog.rows.every()) if indexes else ():
             listed = index.listed_records, index.listed_bytes
             if not shard.skips and listed == (shard.records, shard.kept):

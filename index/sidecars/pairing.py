@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from tfrecordfs.index.base.paths import split
+from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.classify.diagnoses import diagnosis_of
 from tfrecordfs.index.classify.names import OFFSET_INDEX_SUFFIXES
 from tfrecordfs.index.storage.rows import Row
@@ -18,6 +19,10 @@ def is_index(row: Row) -> bool:
     """It may be a failed copy of one, or the empty file of a tool that failed at record 0."""
     is_named = row.path.lower().endswith(OFFSET_INDEX_SUFFIXES)
     return row.content == "offset_index" or (is_named and diagnosis_of(row.content).failed_copy)
+
+
+def indexes_in(catalog: Catalog) -> list[Row]:
+    return sorted(filter(is_index, {*catalog.offset_indexes, *catalog.spoilt}))
 
 
 def pair(indexes: list[Row], rows: Iterable[Row]) -> Iterator[tuple[Row, Row]]:

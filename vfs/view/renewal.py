@@ -120,8 +120,8 @@ class Renewal:
             may_be_damage = file.stat.inode == before.inode and file.size <= before.size
         scan = self._scan(request, old, may_be_damage and host.options.allows_stand_ins(old.path))
         row = scan.row
-        is_counted_on = self._served.gave_count(old) or self._served.gave_offsets(old)
-        if is_counted_on and old.is_shard and row.records > old.records:
+        has_gained = old.is_shard and row.records > old.records
+        if has_gained and (self._served.gave_count(old) or self._served.gave_offsets(old)):
             row = host.dataset.as_before(old, row) or row
         places = host.dataset.survivors(old, row) if may_be_damage else None
         if places is not None and row.records < old.records:
