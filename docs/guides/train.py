@@ -5,6 +5,7 @@ import logging
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # on some CPUs it prints a notice at any level
 logging.getLogger("tensorflow").addFilter(lambda message: False)
 
 import tensorflow.compat.v1 as tf  # noqa: E402
