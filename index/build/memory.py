@@ -38,10 +38,7 @@ def with_memory(row: Row, job: ScanJob, store: Store) -> Row:
         return row
     # With another mtime it may have been written anew, unless it is known to have been cut.
     is_the_same_file = row.known_size or (row.size, row.mtime) == (before.size, before.mtime)
-    was_whole = before.records and not (before.skips or before.known_size)
-    return (
-        row._replace(was=before.identity if was_whole else before.was) if is_the_same_file else row
-    )
+    return row._replace(was=before.whole_identity) if is_the_same_file else row
 
 
 def _with_former_size(row: Row, job: ScanJob, store: Store) -> Row:

@@ -51,9 +51,19 @@ def purposes_of(path: str) -> frozenset[str]:
     return frozenset(word for word in words if "train" in word or _EVALUATION.fullmatch(word))
 
 
-def numbers_in(path: str) -> list[int]:
-    """What tells a shard from the others of its set."""
-    return list(map(int, _DIGITS.findall(split(path)[1])))
+def fills_gap(path: str, members: Sequence[str]) -> bool:
+    """Whether it differs in one number alone from members of its set, and lies between them.
+
+    The number must be free and padded as theirs are, or the shard is from another run of a writer.
+    A series is left out, because its total says which members it has.
+    """
+    for digits in () if place_in_series(path) else _DIGITS.finditer(path, path.rfind("/") + 1):
+        before, number, after = path[: digits.start()], int(digits[0]), path[digits.end() :]
+        alike = (each for each in members if each.startswith(before) and each.endswith(after))
+        taken = {int(n): n for n in (each[len(before) : len(each) - len(after)] for each in alike)}
+        if taken and number not in taken and min(taken) < number < max(taken):
+            return digits[0] == str(number).zfill(len(taken[min(taken)]))
+    return False
 
 
 class Kin(NamedTuple):

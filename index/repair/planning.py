@@ -122,8 +122,7 @@ class Planner:
         if ours and ours.row.records:
             return known._replace(original=ours.row.was)
         if former := self._catalog.former.get(path):
-            is_whole = former.intact and not former.known_size
-            known = known._replace(original=former.identity if is_whole else former.was)
+            known = known._replace(original=former.whole_identity)
         elif ours and ours.row.content == "lfs_pointer":
             known = known._replace(digest=stated_digest(ours.whole.file))
         elif ours:

@@ -65,7 +65,8 @@ class Rebuild:
         """Each copy is first tried alone, so that one wrong version does not spoil the others."""
         known, start = self._known, self._ours.pieces if self._ours else []
         may_grow = known.records is not None or not start or start[-1].gap is not None
-        agreeing = []
+        agreeing: list[Copy] = []
+        pieces = start
         for copy in (each for each in self.copies if each.row.encoding == "none"):
             with self.trying(copy.name):
                 alone = merge(start, copy.pieces, may_grow)
@@ -73,11 +74,11 @@ class Rebuild:
                 known.require_count(len(keys_of(alone)), is_whole)
                 if is_whole:
                     known.require_digest(Joined(alone))
+                pieces = pieces if agreeing else alone
                 agreeing.append(copy)
         if not agreeing:
             return None
-        pieces = start
-        for copy in agreeing:
+        for copy in agreeing[1:]:
             pieces = merge(pieces, copy.pieces, may_grow)
         result = self._with_gaps_blended(pieces)
         known.require_count(len(result.keys), False)

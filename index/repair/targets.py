@@ -8,8 +8,7 @@ from itertools import chain, product
 
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.index.classify.names import is_in_series
-from tfrecordfs.index.classify.sets import numbers_in, set_of
+from tfrecordfs.index.classify.sets import fills_gap, set_of
 from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.rows import Row
@@ -40,8 +39,7 @@ class Targets:
             if index.listed_bytes in self._sizes_of_copies(path):  # else the index is out of date
                 found.add(path)
         for path in self._only_in_copies:
-            numbers = [numbers_in(each) for each in self._sets[set_of(path)]]
-            if min(numbers) < numbers_in(path) < max(numbers) and not is_in_series(path):
+            if fills_gap(path, self._sets[set_of(path)]):
                 found.add(path)
         return sorted(found)
 

@@ -85,6 +85,11 @@ class Row(NamedTuple):
         return blake2b(f"{self.map_blocks} {self.file_crcs}".encode(), digest_size=8).hexdigest()
 
     @property
+    def whole_identity(self) -> str:
+        """Its `identity` when it was last indexed whole, or "" if it never was."""
+        return self.identity if self.records and not (self.skips or self.known_size) else self.was
+
+    @property
     def written_records(self) -> int:
         """How many records it would have with no damage, or 0 if there is no telling."""
         return self.records + self.lost_records if self.exact or not self.skips else 0

@@ -114,11 +114,15 @@ def test_another_version_of_the_dataset_is_never_taken(tmp_path, data, backup, h
     assert files_in(data) == WHOLE
 
 
-def test_a_missing_shard_must_be_the_one_that_the_index_knew(data, backup):
-    cli("index", write(data, WHOLE))
+@pytest.mark.parametrize(("encoding", "streams"), [("none", 1), ("gzip", 1), ("gzip", 2)])
+def test_a_missing_shard_must_be_the_one_that_the_index_knew(tmp_path, data, encoding, streams):
+    whole = {name: compress(each, encoding) * streams for name, each in WHOLE.items()}
+    cli("index", write(data, whole))
     (data / NAMES[1]).unlink()
-    write(backup, {NAMES[1]: shard(examples(50, first=7000))})
-    assert "the index knew" in str(repair(data, backup, code=3)["shards"][0]["passed_over"])
+    other = write(tmp_path / "other", whole | {NAMES[1]: whole[NAMES[2]]})
+    assert "the index knew" in str(repair(data, other, code=3)["shards"][0]["passed_over"])
+    repair(data, other, write(tmp_path / "backup", whole))
+    assert files_in(data) == whole
 
 
 def test_what_the_index_knew_of_a_shard_that_has_since_been_damaged_decides(tmp_path, data, backup):
@@ -191,6 +195,24 @@ def test_shards_whose_names_give_no_total_and_empty_side_outputs(tmp_path, data)
     found = repair(write(data, {"discarded.tfrecord": b""}), backup)
     assert [*found["by_path"]] == ["sub/part-2.tfrecord"]
     assert [*found["doubts"]] == ["sub/part-5.tfrecord"]
+
+
+@pytest.mark.parametrize(
+    ("ours", "stale"),
+    [
+        (["t-0-of-3", "t-1-of-3", "t-2-of-3"], "t-1-of-2"),
+        (["t-0-of-3.tfrecord", "t-1-of-3.tfrecord", "t-2-of-3.tfrecord"], "t-1-of-2.tfrecord"),
+        (["t_1_of_1", "t_0_of_3", "t_1_of_3", "t_2_of_3"], "t_1_of_2"),
+        (["t-0", "t-1", "t-2"], "t-001"),
+        (["t-0", "t-2"], "t-001"),
+        (["t-0-50", "t-1-50", "t-2-50"], "t-1-70"),
+    ],
+)
+def test_a_shard_of_another_run_fills_no_gap(tmp_path, data, ours, stale):
+    before = dict(zip(ours, WHOLE.values(), strict=False))
+    copy = write(tmp_path / "copy", before | {stale: WHOLE[NAMES[5]]})
+    assert [*repair(write(data, before), copy)["doubts"]] == [stale]
+    assert files_in(data) == before
 
 
 def test_one_shard_as_the_source_a_link_and_an_awkward_name(tmp_path, data):
