@@ -7,6 +7,7 @@ from functools import cached_property
 
 from .catalog import Catalog, ShardSet
 from .classify.diagnoses import diagnosis_of
+from .classify.names import ends_with_series
 from .classify.sets import kin_of, missing_from_series, set_of
 from .losses import Loss, Typical, loss_of, loss_of_absent
 from .records.segments import Skip
@@ -52,9 +53,9 @@ class Evidence:
                 self.losses[failure.path] = self._of_absent(failure.path, failure.size)
 
     def _as_meant(self, row: Row) -> Row:
-        """With a name such as `part-00001`, only its set shows that an error page was a shard."""
+        """An error page was meant as a shard if it is in a set of them, or in a series."""
         is_failed = row.size and diagnosis_of(row.content).failed_copy
-        if is_failed and set_of(row.path) in self._typicals:
+        if is_failed and (set_of(row.path) in self._typicals or ends_with_series(row.path)):
             return row._replace(lost=row.size)
         return row
 

@@ -8,7 +8,7 @@ _COMPRESSED = r"(?:\.(?:gz|gzip|z|zz|zlib|deflate|snappy|sz|zst|zstd|bz2|xz|lz4)
 _EXTENSION = r"\.(?:tf_?records?|tfrec|record)"
 _SHARD = re.compile(rf"(?:{_EXTENSION}|-\d+-of-\d+){_COMPRESSED}\Z", re.I)
 _SAYS_TFRECORD = re.compile(rf"{_EXTENSION}[^/]*\Z", re.I)
-_SERIES = re.compile(r"-\d+-of-\d+\Z")
+_SERIES_END = re.compile(r"[-_]\d+[-_]of[-_]\d+\Z")
 _CHECKPOINT = re.compile(r"\.(?:data|ckpt(?:-\d+)?)-\d{5}-of-\d{5}\Z")
 _OTHER_FORMAT = re.compile(r"\.(?:array_record|parquet|riegeli)-\d+-of-\d+\Z")
 _COMPANION = re.compile(
@@ -42,8 +42,9 @@ def names_other_format(path: str) -> bool:
     return bool(_OTHER_FORMAT.search(path))
 
 
-def is_in_series(path: str) -> bool:
-    return bool(_SERIES.search(path))
+def ends_with_series(path: str) -> bool:
+    """Whether it ends as `-00003-of-00010` does, with no extension that could name a format."""
+    return bool(_SERIES_END.search(path))
 
 
 def first_word(name: str) -> str:

@@ -6,7 +6,7 @@ from tfrecordfs.index.base.paths import split
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.classify.diagnoses import diagnosis_of
-from tfrecordfs.index.classify.names import is_companion
+from tfrecordfs.index.classify.names import ends_with_series, is_companion
 from tfrecordfs.index.classify.sets import family_of, purposes_of
 from tfrecordfs.index.file_report import FileReport
 from tfrecordfs.index.limits import how_many
@@ -32,7 +32,11 @@ def of_report(report: Report, catalog: Catalog, allow_empty: bool) -> Iterator[F
     yield from _failed_downloads(catalog)
     yield from () if allow_empty else _empty_shards(report, catalog)
     for path in report.missing:
-        yield Finding(Code.MISSING_SHARD, path, "It is missing.", f"{RESTORE} {_IF_MEANT}")
+        if not (row := catalog.rows.get(path)):
+            yield Finding(Code.MISSING_SHARD, path, "It is missing.", f"{RESTORE} {_IF_MEANT}")
+        elif row.size:  # an empty file has its own finding
+            problem = f"It has no valid record: {diagnosis_of(row.content).name}."
+            yield Finding(Code.DAMAGED, path, problem, RESTORE)
     if more := report.totals.missing_shards - len(report.missing):
         problem = f"It lacks {count(more, 'more shard')}, beyond those that are listed."
         yield Finding(Code.MISSING_SHARD, ".", problem, "Fetch the dataset again.")
@@ -64,7 +68,7 @@ def _empty_shards(report: Report, catalog: Catalog) -> Iterator[Finding]:
     for row in map(catalog.rows.__getitem__, catalog.rows.where("content", "empty".__eq__)):
         if not row.known_size and report.written_records(row.path) is None:
             family = family_of(row.path)
-            is_shard = row.is_shard or split(family)[1] in names
+            is_shard = row.is_shard or ends_with_series(row.path) or split(family)[1] in names
             if family in filled or (is_shard and purposes_of(row.path)):
                 yield Finding(Code.EMPTY_SHARD, row.path, "It is empty, as a failed copy is.", fix)
 

@@ -81,6 +81,10 @@ FAULTS = {
     "an empty part": ({"x/part-0": OTHER, "x/part-1": b""}, "empty_shard", "x/part-1"),
     "an error page under any name": ({"val/part": b"<Error>Denied</Error>"}, "damaged", "val/part"),
     "zeros, as BERT names it": ({"eval.tf_record": bytes(99)}, "damaged", "eval.tf_record"),
+    "zeros in a series of one": ({"val_0_of_1": bytes(99)}, "damaged", "val_0_of_1"),
+    "an empty series of one": ({"val_0_of_1": b""}, "empty_shard", "val_0_of_1"),
+    "text in a series": ({"v_0_of_2": OTHER, "v_1_of_2": b"Denied"}, "damaged", "v_1_of_2"),
+    "nothing in a series": ({"v_0_of_2": OTHER, "v_1_of_2": b""}, "empty_shard", "v_1_of_2"),
     "a checksum file that is left": (
         {"x/part-0": OTHER, "x/.part-1.crc": hadoop_sums(OTHER)},
         "unfit_sidecar",

@@ -12,7 +12,7 @@ from tfrecordfs.index.base.columns import Texts
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.classify.diagnoses import diagnosis_of
-from tfrecordfs.index.classify.names import is_in_series, names_other_format
+from tfrecordfs.index.classify.names import ends_with_series, names_other_format
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.vfs.read.gzip_wrap import encoded_size
@@ -126,7 +126,7 @@ class Contents:
 def _is_of_another_dataset(row: Row) -> bool:
     """A shard of ArrayRecord, Parquet or Riegeli. Its own reader has to find it."""
     is_one = diagnosis_of(row.content).dataset or names_other_format(row.path)
-    return is_one and is_in_series(row.path)
+    return is_one and ends_with_series(row.path)
 
 
 def _not_found(path: str) -> OSError:
