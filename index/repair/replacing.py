@@ -60,7 +60,9 @@ class Originals:
             os.link(location, kept)
         except OSError:
             with _removed_on_failure(kept):
-                shutil.copy2(location, kept)
+                shutil.copy(location, kept)
+                with suppress(OSError):  # its bytes are what matters
+                    shutil.copystat(location, kept)
                 _sync(kept)
         _sync(os.path.dirname(kept))
         return kept
@@ -108,12 +110,13 @@ def replace(
     with suppress(FileNotFoundError):
         os.unlink(draft)  # which a kill has left
     with _removed_on_failure(draft), _unlisted(draft) as (file, location):
-        _copy_attributes(file.fileno(), location, target if scanned else None, model)
-        for chunk in Window(result.data).chunks(0, result.data.size):
-            file.write(chunk)
-            progress(file.tell())
-        file.flush()
-        os.fsync(file.fileno())
+        with file:  # a bucket stores a file, and reports a failure, only when it is closed
+            _copy_attributes(file.fileno(), location, target if scanned else None, model)
+            for chunk in Window(result.data).chunks(0, result.data.size):
+                file.write(chunk)
+                progress(file.tell())
+            file.flush()
+            os.fsync(file.fileno())
         _verify(location, result)
         _require_unchanged(target, scanned)
         try:
@@ -139,14 +142,19 @@ def _target(tree: Tree, path: str) -> str:
 
 @contextmanager
 def _unlisted(draft: str) -> Iterator[tuple[IO[bytes], str]]:
-    """A new file, and a path to it. It has no name, unless the filesystem can't do that."""
-    try:
-        fd = os.open(os.path.dirname(draft), os.O_TMPFILE | os.O_WRONLY, 0o666)
-        location = f"/proc/self/fd/{fd}"
-    except OSError:
-        fd, location = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666), draft
-    with open(fd, "wb") as file:
-        yield file, location
+    """A new file, and a path that leads to it even when it is closed.
+
+    It has no name, unless the filesystem can't do that.
+    """
+    with ExitStack() as held:
+        try:
+            fd = os.open(os.path.dirname(draft), os.O_TMPFILE | os.O_WRONLY, 0o666)
+        except OSError:
+            location, mode = draft, "xb"
+        else:
+            held.callback(os.close, fd)
+            location, mode = f"/proc/self/fd/{fd}", "wb"
+        yield held.enter_context(open(location, mode)), location
 
 
 def _link(location: str, name: str) -> None:
@@ -168,11 +176,20 @@ def _copy_attributes(fd: int, location: str, original: str | None, model: Stat |
             if original:
                 cause = "its owner and group can't be kept; run this as its owner, or as root"
                 raise OSError(error.errno, cause) from None
-    if original:
-        shutil.copystat(original, location)  # with ACLs and other extended attributes
+    if original and _has_extended_attributes(fd):
+        shutil.copystat(original, location)  # ACLs are among those
         os.utime(fd)
     elif model:
         os.fchmod(fd, stat.S_IMODE(model.mode))
+
+
+def _has_extended_attributes(fd: int) -> bool:
+    """Whether a new file's filesystem does. Some versions of rclone answer with EIO."""
+    try:
+        os.listxattr(fd)
+    except OSError:
+        return False
+    return True
 
 
 def _verify(location: str, result: Result) -> None:

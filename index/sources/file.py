@@ -120,7 +120,9 @@ class SourceFile:
         self.close()
 
     def close(self) -> None:
-        os.close(self.fd)
+        # It is closed even so. rclone reports an error if the file was replaced while it was open.
+        with suppress(OSError):
+            os.close(self.fd)
 
     def duplicate(self) -> "SourceFile":
         return SourceFile(self.path, (os.dup(self.fd), self.as_opened))

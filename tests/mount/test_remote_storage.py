@@ -9,16 +9,14 @@ from pathlib import Path
 
 import pytest
 import stalefs
-from driver import COMMAND, cli
+from driver import COMMAND, cli, rclone_mount
 from kit import (
     compress,
     examples,
-    is_mounted,
     needs_root,
     rot,
     shard,
     uncache,
-    wait_for,
     without,
     write,
 )
@@ -192,10 +190,7 @@ def test_the_api_refuses_urls_and_takes_paths_that_look_like_them(data, tmp_path
 def test_rclone_is_read_in_order_and_once(data, tmp_path, mount):
     plain = shard(examples(150, 110_000))
     write(data, {"p-0": plain, "p-1": plain, "z-0": compress(plain, "gzip", level=0)})
-    (bucket := tmp_path / "bucket").mkdir()
-    env = {name: value for name, value in os.environ.items() if not name.startswith("RCLONE_")}
-    # To compare its checksum, rclone would read a local file a second time.
-    command = ["rclone", "mount", "--config", "", "--no-checksum", data, bucket]
+    bucket = tmp_path / "bucket"
 
     def fetched():
         return int(Path(f"/proc/{rclone.pid}/io").read_text().split()[1]) / len(plain)
@@ -222,17 +217,12 @@ def test_rclone_is_read_in_order_and_once(data, tmp_path, mount):
             names
         )
 
-    with subprocess.Popen(command, env=env) as rclone:
-        try:
-            wait_for(lambda: is_mounted(bucket))
-            point = mount(bucket)
-            assert fetched() >= 3  # so this does count what rclone fetches
-            assert fetches_once(1, lambda: read(point / "p-0", plain))
-            assert fetches_once(1, lambda: read(mount(bucket, "--encoding", "none") / "z-0", plain))
-            assert fetches_once(3, export)
-            assert fetches_once(1, lambda: cat("p-0")) and fetches_once(
-                2, lambda: cat("p-0", "p-1")
-            )
-        finally:
-            subprocess.run(["fusermount3", "-uz", bucket], timeout=30)
-            rclone.kill()
+    # To compare its checksum, rclone would read a local file a second time.
+    with rclone_mount(data, bucket, "--no-checksum") as rclone:
+        point = mount(bucket)
+        assert fetched() >= 3  # so this does count what rclone fetches
+        assert fetches_once(1, lambda: read(point / "p-0", plain))
+        assert fetches_once(1, lambda: read(mount(bucket, "--encoding", "none") / "z-0", plain))
+        assert fetches_once(3, export)
+        assert fetches_once(1, lambda: cat("p-0"))
+        assert fetches_once(2, lambda: cat("p-0", "p-1"))

@@ -14,6 +14,8 @@ import termios
 import zlib
 from pathlib import Path
 
+from kit import is_mounted, wait_for
+
 from tfrecordfs.vfs.preload import library
 
 COMMAND = str(Path(sys.executable).with_name("tfrecordfs"))
@@ -67,6 +69,21 @@ def started(*args, prefix=(), **options):
         finally:
             if job.poll() is None:
                 os.killpg(job.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def rclone_mount(folder, point, *flags):
+    """Mounts a folder as rclone does a bucket, and yields rclone's process."""
+    point.mkdir()
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RCLONE_")}
+    command = ["rclone", "mount", "--config", "", *flags, folder, point]
+    with subprocess.Popen(command, env=env) as rclone:
+        try:
+            wait_for(lambda: is_mounted(point))
+            yield rclone
+        finally:
+            subprocess.run(["fusermount3", "-uz", point], timeout=30)
+            rclone.kill()
 
 
 def report(source, *args, **options):

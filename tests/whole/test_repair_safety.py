@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 
 import faultfs
+import namespace
 import pytest
-from driver import cli, read_preloaded, report, status
+from driver import cli, rclone_mount, read_preloaded, report, status
 from kit import (
     compress,
     examples,
@@ -117,6 +118,30 @@ def test_a_source_that_is_a_disk_of_its_own_and_one_that_is_read_only(small_disk
     assert os.listdir(small_disk) == ["a.tfrecord"]
     with open(found["original"], "rb") as original:
         assert (original.read(), (small_disk / "a.tfrecord").read_bytes()) == (DAMAGED, WHOLE)
+
+
+@needs_root
+def test_an_ordinary_user_repairs_their_own_shards_and_no_others(open_folder):
+    backup = write(open_folder / "backup", {"a.tfrecord": WHOLE, "b.tfrecord": WHOLE})
+    source = write(open_folder / "data", {"a.tfrecord": DAMAGED, "b.tfrecord": DAMAGED})
+    for path in (source, mine := source / "a.tfrecord"):
+        os.chown(path, namespace.NOBODY, namespace.NOBODY)
+    mine.chmod(0o400)
+    with namespace.entered(False, open_folder) as as_user:
+        result = cli("repair", source, "--from", backup, prefix=as_user(), code=1)
+    assert "b.tfrecord: can't be written: its owner and group can't be kept" in result.stdout
+    assert [path.read_bytes() for path in sorted(source.iterdir())] == [WHOLE, DAMAGED]
+    assert (mine.stat().st_uid, mine.stat().st_mode) == (namespace.NOBODY, 0o100400)
+
+
+def test_a_bucket_that_has_no_links_and_no_unnamed_files(tmp_path, data):
+    whole = {"t-0-of-3": WHOLE, "t-1-of-3": shard(PAYLOADS[:9]), "t-2-of-3": shard(PAYLOADS[9:])}
+    backup, keep = write(tmp_path / "backup", whole), tmp_path / "kept"
+    write(data, {"t-0-of-3": DAMAGED, "t-1-of-3": whole["t-1-of-3"], ".tfrecordfs-draft": b"old"})
+    with rclone_mount(data, bucket := tmp_path / "bucket"):
+        cli("repair", bucket, "--from", backup, "--keep", keep)
+    assert {path.name: path.read_bytes() for path in data.iterdir()} == whole
+    assert [path.read_bytes() for path in keep.rglob("t-*")] == [DAMAGED]
 
 
 def test_a_copy_with_a_bad_sector_still_lends_the_rest(tmp_path, data, backup):
