@@ -23,6 +23,7 @@ OFFSET_INDEX_SUFFIXES = (".idx", ".index", ".tfindex")
 SAVED_SHARD = re.compile(r"(?:\.snapshot(?<=\d{8}\.snapshot)|chunk_\d+_\d+_\d+)(?=\0|\Z)")
 
 _PARTIAL = re.compile(rf"\.(?:{DOWNLOAD_ENDINGS})\Z")
+_BACKUP = re.compile(r"(.+)(?:\.(?:bak|backup|old|orig)|~)", re.S)
 _FIRST_WORD = re.compile(r"[^\W\d_]+|\d|.", re.S)
 _SEARCHED_AT_ONCE = 10_000
 
@@ -65,6 +66,12 @@ def without_compression(path: str) -> str:
 
 def is_partial_download(path: str) -> bool:
     return bool(_PARTIAL.search(path))
+
+
+def backed_up(path: str) -> str:
+    """The file of which this is named as a backup, or ""."""
+    match = _BACKUP.fullmatch(path)
+    return match[1] if match else ""
 
 
 def is_companion(path: str) -> bool:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import join, split
 
-from .names import is_partial_download
+from .leftovers import finished_names
+from .names import backed_up, is_partial_download
 
 # The text before and after the numbers of some members, and those numbers with their spelling.
 _Part = tuple[tuple[str, str], dict[int, str]]
@@ -51,19 +52,37 @@ def purposes_of(path: str) -> frozenset[str]:
     return frozenset(word for word in words if "train" in word or _EVALUATION.fullmatch(word))
 
 
-def fills_gap(path: str, members: Sequence[str]) -> bool:
-    """Whether it differs in one number alone from members of its set, and lies between them.
+def fills_gap(path: str, members: Sequence[str], beside: Sequence[str]) -> bool:
+    """Whether it differs in one number alone from `members` of its set, and lies between them.
 
-    The number must be free and padded as theirs are, or the shard is from another run of a writer.
-    A series is left out, because its total says which members it has.
+    The number must be padded as theirs are, and no shard `beside` it may have that number with
+    another ending. Otherwise it is from another run of a writer. A series is left out, because its
+    total says which members it has.
     """
     for digits in () if place_in_series(path) else _DIGITS.finditer(path, path.rfind("/") + 1):
         before, number, after = path[: digits.start()], int(digits[0]), path[digits.end() :]
-        alike = (each for each in members if each.startswith(before) and each.endswith(after))
-        taken = {int(n): n for n in (each[len(before) : len(each) - len(after)] for each in alike)}
-        if taken and number not in taken and min(taken) < number < max(taken):
-            return digits[0] == str(number).zfill(len(taken[min(taken)]))
+        alike = _numbers_after(before, (each for each in members if each.endswith(after)))
+        is_between = alike and min(alike) < number < max(alike)
+        if is_between and number not in _numbers_after(before, beside):
+            return digits[0] == str(number).zfill(len(alike[min(alike)]))
     return False
+
+
+def _numbers_after(start: str, paths: Iterable[str]) -> dict[int, str]:
+    """The numbers that follow it in the paths that start so, each with its spelling."""
+    found = (_DIGITS.match(path, len(start)) for path in paths if path.startswith(start))
+    return {int(match[0]): match[0] for match in found if match}
+
+
+def seat_of(path: str) -> tuple[str, int] | None:
+    """The same for all the names that one missing member of a series may have had.
+
+    Its hash and its folder can't be known, nor always whether the numbers start at 0 or at 1.
+    """
+    if not (place := place_in_series(split(path)[1])):
+        return None
+    stem, number, ending, total = place
+    return f"{stem}{int(total)}{family_of(ending)}", int(number) % max(1, int(total))
 
 
 class Kin(NamedTuple):
@@ -119,7 +138,7 @@ def _runs(paths: Sequence[str]) -> Iterator[list[str]]:
         yield from (list(run) for _, run in groupby(islice(rest, len(list(alike))), folder))
 
 
-def missing_from_series(sets: Iterable[list[str]]) -> Iterator[tuple[list[str], int]]:
+def missing_from_series(sets: Sequence[list[str]]) -> Iterator[tuple[list[str], int]]:
     """For each series with gaps: the paths that names such as `-00003-of-00010` promise.
 
     A name may promise any number, so past a limit they are only counted. That count comes second.
@@ -127,7 +146,7 @@ def missing_from_series(sets: Iterable[list[str]]) -> Iterator[tuple[list[str], 
     So those with one stem and total are taken together, unless a number would then occur twice.
     """
     found = defaultdict[tuple[str, int], dict[tuple[str, str], dict[int, str]]](dict)
-    for members in sets:
+    for members in _without_spares(sets):
         first, last = place_in_series(min(members)), place_in_series(max(members))
         if first and not (last and first[::2] == last[::2] and len(members) == int(first[3])):
             for stem, number, ending, total in filter(None, map(place_in_series, members)):
@@ -140,6 +159,15 @@ def missing_from_series(sets: Iterable[list[str]]) -> Iterator[tuple[list[str], 
             absent = islice((n for n in range(low, low + count) if n not in present), _MOST_MISSING)
             if paths := [f"{stem}{n:0{width}}{ending}" for n in absent]:
                 yield paths, max(0, count - len(present) - len(paths))
+
+
+def _without_spares(sets: Sequence[list[str]]) -> Iterator[list[str]]:
+    """A backup or an unfinished download of a member can't stand for it."""
+    names = {set_of(members[0]) for members in sets}
+    for members in sets:
+        originals = filter(None, (*finished_names(members[0]), backed_up(members[0])))
+        if names.isdisjoint(map(set_of, originals)):
+            yield members
 
 
 def _joined(parts: dict[tuple[str, str], dict[int, str]]) -> Iterable[_Part]:

@@ -11,6 +11,7 @@ from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.base.text import count, quote
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.classify.names import (
+    backed_up,
     first_word,
     is_partial_download,
     is_saved_shard,
@@ -20,9 +21,7 @@ from tfrecordfs.index.classify.names import (
 from tfrecordfs.index.classify.sets import (
     family_of,
     kin_of,
-    place_in_series,
     purposes_of,
-    without_hashes,
 )
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.sidecars import tfds
@@ -37,8 +36,9 @@ _ENCODINGS = {"none": "not compressed", "gzip": "gzip", "zlib": "zlib"}
 
 def of_shards(shards: list[Row]) -> Iterator[Finding]:
     filled = [row for row in shards if row.records]
+    paths = {row.path for row in shards}
     yield from _identical(filled)
-    yield from _mixed_encodings(filled)
+    yield from _mixed_encodings([row for row in shards if row.records or (row.intact and row.size)])
     for row in filled:
         if row.members > 1:
             problem = (
@@ -50,31 +50,9 @@ def of_shards(shards: list[Row]) -> Iterator[Finding]:
         if is_partial_download(row.path):
             problem = "It is named like an unfinished download."
             yield Finding(Code.STRAY, row.path, problem, "Finish the download, or delete it.")
-
-
-def stale_series(shards: list[Row]) -> Iterator[Finding]:
-    """A writer that is run again leaves behind the old shards that it does not write over."""
-    series = defaultdict[tuple[str, str], list[tuple[int, int, Row]]](list)
-    for row in shards:
-        if place := place_in_series(row.path):
-            key = place[0], without_hashes(place[2].partition(place[3])[2])
-            series[key].append((int(place[3]), int(place[1]), row))
-    fix = "Move the shards that you don't want out of the folder."
-    for members in series.values():
-        members.sort(key=lambda each: (each[2].mtime, each[0]), reverse=True)
-        newest = members[0][0]
-        first = 0 if any(each[:2] == (newest, 0) for each in members) else 1
-        taken: dict[int, Row] = {}
-        for total, number, row in members:
-            if total != newest:
-                why = f"It is of a series of {total:,}, beside a newer one of {newest:,}"
-            elif number >= first + total:
-                why = f"Its number is past the end of its series of {total:,}"
-            elif taken.setdefault(number, row) is not row:
-                why = f"It has the same place in its series as {quote(taken[number].path)}"
-            else:
-                continue
-            yield Finding(Code.STALE_SERIES, row.path, f"{why}, and a glob would read it too.", fix)
+        elif backed_up(row.path) in paths:
+            problem = "It is named like a backup of a shard, and a glob would read it too."
+            yield Finding(Code.STRAY, row.path, problem, "Move it out of the folder.")
 
 
 def _identical(shards: list[Row]) -> Iterator[Finding]:
@@ -99,7 +77,8 @@ def _mixed_encodings(shards: list[Row]) -> Iterator[Finding]:
     # Two names of one length are alike by chance, but more are a set whose names differ by letters.
     lettered = (group for group in _grouped(known, lambda row: kin_of(row.path)) if group[2:])
     for group in chain(families, lettered):
-        usual = Counter(row.outward_encoding for row in group).most_common(1)[0][0]
+        voters = [row for row in group if row.records] or group
+        usual = Counter(row.outward_encoding for row in voters).most_common(1)[0][0]
         others = count(sum(row.outward_encoding == usual for row in group), "other shard")
         for row in (row for row in group if row.outward_encoding != usual):
             problem = (

@@ -2,12 +2,8 @@
 
 from collections.abc import Iterator
 
-from tfrecordfs.index.base.paths import split
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.catalog import Catalog
-from tfrecordfs.index.classify.diagnoses import diagnosis_of
-from tfrecordfs.index.classify.names import ends_with_series, is_companion
-from tfrecordfs.index.classify.sets import family_of, purposes_of
 from tfrecordfs.index.file_report import FileReport
 from tfrecordfs.index.limits import how_many
 from tfrecordfs.index.records.segments import CONTENT_REASONS
@@ -15,6 +11,7 @@ from tfrecordfs.index.report import Report
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.rows import Row
 
+from .failed_copies import failed_copies
 from .findings import RESTORE, Code, Finding, sentence
 
 _IF_MEANT = "If it is meant to be missing, name it with --exclude."
@@ -29,14 +26,10 @@ def of_report(report: Report, catalog: Catalog, allow_empty: bool) -> Iterator[F
             or report.written_records(file.path)
         ):
             yield from _of_file(file)
-    yield from _failed_downloads(catalog)
-    yield from () if allow_empty else _empty_shards(report, catalog)
+    yield from failed_copies(report, catalog, allow_empty)
     for path in report.missing:
-        if not (row := catalog.rows.get(path)):
+        if path not in catalog.rows:  # else it is a failed copy
             yield Finding(Code.MISSING_SHARD, path, "It is missing.", f"{RESTORE} {_IF_MEANT}")
-        elif row.size:  # an empty file has its own finding
-            problem = f"It has no valid record: {diagnosis_of(row.content).name}."
-            yield Finding(Code.DAMAGED, path, problem, RESTORE)
     if more := report.totals.missing_shards - len(report.missing):
         problem = f"It lacks {count(more, 'more shard')}, beyond those that are listed."
         yield Finding(Code.MISSING_SHARD, ".", problem, "Fetch the dataset again.")
@@ -48,29 +41,6 @@ def of_report(report: Report, catalog: Catalog, allow_empty: bool) -> Iterator[F
         if largest := max(report.strays, key=lambda each: each.size, default=None):
             problem += f" The largest file, {quote(largest.path)}, is {largest.diagnosis}."
         yield Finding(Code.NO_RECORDS, ".", problem, fix)
-
-
-def _failed_downloads(catalog: Catalog) -> Iterator[Finding]:
-    """The report counts these only under a shard's name, but under any name data is missing."""
-    for row in catalog.spoilt:
-        is_page = row.content == "html" and ".htm" not in row.path.lower()
-        if is_page or row.content in ("lfs_pointer", "xml_error"):
-            name, advice = diagnosis_of(row.content)[:2]
-            code = Code.UNFIT_SIDECAR if is_companion(row.path) else Code.DAMAGED
-            yield Finding(code, row.path, f"It is {name}.", sentence(advice))
-
-
-def _empty_shards(report: Report, catalog: Catalog) -> Iterator[Finding]:
-    """Pipelines write empty side outputs, but under names that say nothing of training."""
-    filled = set(map(family_of, catalog.rows.where("records")))
-    names = {split(family)[1] for family in filled}
-    fix = f"{RESTORE} If its writer left it empty, pass --allow-empty."
-    for row in map(catalog.rows.__getitem__, catalog.rows.where("content", "empty".__eq__)):
-        if not row.known_size and report.written_records(row.path) is None:
-            family = family_of(row.path)
-            is_shard = row.is_shard or ends_with_series(row.path) or split(family)[1] in names
-            if family in filled or (is_shard and purposes_of(row.path)):
-                yield Finding(Code.EMPTY_SHARD, row.path, "It is empty, as a failed copy is.", fix)
 
 
 def _of_file(file: FileReport) -> Iterator[Finding]:

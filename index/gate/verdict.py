@@ -5,14 +5,16 @@ from contextlib import closing
 from itertools import chain
 
 from tfrecordfs.index.base.errors import Error
-from tfrecordfs.index.classify.sets import place_in_series
 from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.stores import PublishedStore
 
-from . import layout, losses
+from . import layout, losses, series
 from .findings import Code, Finding
 from .sidecars import unfit_sidecars
+
+_SPARE = (Code.STALE_SERIES, Code.IDENTICAL_SHARDS)
+_MENDING = (Code.MISSING_SHARD, Code.MIXED_ENCODINGS, Code.STRAY)
 
 
 def published_rows(folder: str) -> dict[str, Row]:
@@ -35,7 +37,7 @@ def findings_of(
     every = [
         *chain(
             losses.of_report(report, catalog, dataset.options.allow_empty),
-            layout.stale_series(shards),
+            series.stale_series(shards),
             layout.of_shards(shards),
             layout.strays(dataset.tree, report, catalog, shards),
             unfit_sidecars(dataset, found),
@@ -43,25 +45,18 @@ def findings_of(
             losses.of_count(sum(row.records for row in shards), records),
         )
     ]
-    # Nobody should be told to complete a series that is only there to be thrown away.
-    spare = {each.path for each in every if each.code in (Code.STALE_SERIES, Code.IDENTICAL_SHARDS)}
-    unwanted = set(map(_series, spare)) - {_series(r.path) for r in shards if r.path not in spare}
-    unwanted.discard(None)
+    spare = {each.path for each in every if each.code in _SPARE}
+    is_unwanted = series.unwanted(spare, shards)
     distinct: dict[tuple[int, str], Finding] = {}
     failed = {each.path for each in every if each.code in (Code.DAMAGED, Code.UNFIT_SIDECAR)}
+    stale = {each.path for each in every if each.code == Code.STALE_SERIES}
     for each in every:
-        # Nor is anyone told to convert a spare file, or to move one that has to be fetched again.
+        # Nobody is told to mend what is to be thrown away, or to move what has to be fetched again.
         is_moot = (
-            (each.code == Code.MISSING_SHARD and _series(each.path) in unwanted)
-            or (each.code == Code.MIXED_ENCODINGS and each.path in spare)
+            (each.code in _MENDING and is_unwanted(each.path))
+            or (each.code == Code.DAMAGED and each.path in stale)
             or (each.code == Code.STRAY and each.path in failed)
         )
         if not is_moot:
             distinct.setdefault((list(Code).index(each.code), each.path), each)
     return [distinct[key] for key in sorted(distinct)]
-
-
-def _series(path: str) -> tuple[str, ...] | None:
-    """The text before and after its number."""
-    place = place_in_series(path)
-    return place and place[::2]

@@ -1,7 +1,8 @@
 """One copy of a shard, open and scanned: the source's own, or one in another folder."""
 
 import os
-from contextlib import ExitStack
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import Error, UsageError
@@ -13,6 +14,7 @@ from tfrecordfs.index.records.scanner import Scanner
 from tfrecordfs.index.records.segments import Reason, Skip
 from tfrecordfs.index.records.window import ByteSource
 from tfrecordfs.index.sources.file import RetryingReader, SourceFile
+from tfrecordfs.index.sources.listing import list_source
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage import map_blocks
 from tfrecordfs.index.storage.rows import Row, block_names
@@ -109,6 +111,19 @@ class Replica:
         except OSError:
             return []
 
+    def paths(self) -> Iterable[str]:
+        """Those of all its files."""
+        with suppress(Error):
+            return () if self.is_one_file else list_source(self._tree).files
+        return ()
+
+    def shard_at(self, path: str) -> Row | None:
+        """Its row, if it has records at this path."""
+        with suppress(OSError):
+            row = self.scan(path)[1] if self.size_of(path) else None
+            return row if row and row.records else None
+        return None
+
     def scan(self, path: str) -> tuple[Dataset, Row]:
         """Raises OSError unless it has a shard at this path, or the remains of one."""
         path = self._tree.only or path
@@ -117,7 +132,9 @@ class Replica:
             found = dataset.update(only=[path])
         except Error as error:
             raise OSError(error.cause) from None
-        if (row := found.catalog.rows.get(path)) and has_remains(row):
+        row = found.catalog.rows.get(path)
+        # An empty file may be a failed copy, but only a writer makes an empty compressed stream.
+        if row and (has_remains(row) or (row.intact and row.size)):
             return dataset, row
         what = next((file.diagnosis or "empty" for file in found.report.files), "")
         raise OSError(f"it has no records ({what})" if what else "it is missing")

@@ -20,8 +20,9 @@ class Trace(NamedTuple):
 
     def fits(self, footer: bytes) -> bool:
         """Either its payload is true, or its footer is, but for a byte or two or a filling."""
+        is_filled = 1 in (len(set(self.stored[1:])), len(set(self.stored[:-1])))
         differing = sum(a != b for a, b in zip(footer, self.stored, strict=False))
-        return footer == self.computed or differing <= 2 or len(set(self.stored)) == 1
+        return footer == self.computed or differing <= 2 or is_filled
 
 
 class Gap(NamedTuple):

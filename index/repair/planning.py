@@ -23,6 +23,7 @@ _COST_OF_A_RECORD = 2000
 _AMBIGUOUS = (
     "its copies differ from each other, and nothing shows which is the original; give only one"
 )
+_STALE = "it is of a stale series, which `tfrecordfs check` explains; move it out of the folder"
 
 
 class Plan(NamedTuple):
@@ -74,6 +75,8 @@ class Planner:
         )
 
     def _plan(self, path: str, opened: ExitStack) -> Plan:
+        if self.targets.is_stale(path):
+            raise OSError(_STALE)
         self._refuse_link_into_copy(path)
         ours = self._open_ours(path, opened)
         known, records = self._known(path, ours), ours.row.records if ours else 0
@@ -81,7 +84,7 @@ class Planner:
         for replica in self._replicas:
             with rebuild.trying(replica.name_of(path)):
                 copy = replica.open(path, opened)
-                if not (records or known.is_original(copy)):
+                if not records:
                     known.require_same_origin(copy, replica)
                 self._require_encoding(path, ours, copy)
                 rebuild.copies.append(copy)
@@ -128,10 +131,8 @@ class Planner:
         elif ours:
             size = ours.row.size if ours.row.content == "zeros" else 0
             known = known._replace(original=ours.row.was, least_size=size)
-        maps = {
-            row.path: SegmentMap(row, self._dataset.map_block) for row in self.targets.fellows(path)
-        }
-        return known._replace(fellows=maps)
+        rows, read_block = self.targets.witnesses(path), self._dataset.map_block
+        return known._replace(witnesses=[(row, SegmentMap(row, read_block)) for row in rows])
 
     def _require_encoding(self, path: str, ours: Copy | None, copy: Copy) -> None:
         """The shard's reader takes only one."""

@@ -5,7 +5,7 @@ Each test raises `OtherVersion`.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tfrecordfs.index.base.text import count, quote
 from tfrecordfs.index.records.segments import Reason
 from tfrecordfs.index.records.window import WINDOW, ByteSource, Window, read
+from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.segment_map import SegmentMap
 
 from .copies import Copy, Replica
@@ -22,6 +23,10 @@ from .pieces import Joined, Piece, is_among, keys_of
 _LFS_DIGEST = re.compile(rb"^oid sha256:([0-9a-f]{64})\s*$", re.M)
 _TRAILER = 8  # bytes; those of zlib have only four
 _END = 32
+_NOT_AS_INDEXED = (
+    "its records are not those that the index knew; if the source has since been written anew, "
+    "delete its index with `tfrecordfs cache remove SOURCE`"
+)
 
 
 class Known(NamedTuple):
@@ -31,8 +36,7 @@ class Known(NamedTuple):
     digest: str = ""  # the SHA-256 that a Git LFS pointer states
     original: str = ""  # its `Row.identity` when it was indexed whole
     least_size: int = 0
-    # A few intact shards, by path: of the same set, or else of the same source.
-    fellows: Mapping[str, SegmentMap] = {}
+    witnesses: Sequence[tuple[Row, SegmentMap]] = ()  # a few other shards of the source
 
     def require_count(self, records: int, is_whole: bool) -> None:
         if self.records is not None and (
@@ -51,20 +55,23 @@ class Known(NamedTuple):
     def is_original(self, copy: Copy) -> bool:
         """Whether the index vouches for a copy, so that nothing else has to."""
         if self.original and copy.is_whole and copy.row.identity != self.original:
-            raise OtherVersion("its records are not those that the index knew")
+            raise OtherVersion(_NOT_AS_INDEXED)
         return bool(self.original) and copy.is_whole
 
     def require_same_origin(self, copy: Copy, replica: Replica) -> None:
-        """For a shard with no record left. Its fellows show what version a folder holds."""
+        """For a shard with no record left. The witnesses show what version a folder holds."""
         if copy.is_whole and copy.row.size < self.least_size:
             raise OtherVersion("it is smaller than the damaged file")
-        for path, ours in () if self.digest or replica.is_one_file else self.fellows.items():
+        for our_row, ours in () if self.digest or replica.is_one_file else self.witnesses:
             with suppress(OSError):
-                dataset, row = replica.scan(path)
-                if SegmentMap(row, dataset.map_block).places_in(ours) is None:
-                    raise OtherVersion(f"the {quote(path)} beside it has other records")
-                if row.records:
-                    return
+                dataset, row = replica.scan(our_row.path)
+                theirs = SegmentMap(row, dataset.map_block)
+                if not (row.records and (row.is_whole or our_row.is_whole)):
+                    continue  # one of the two must have every record that the other can have
+                part, whole = (theirs, ours) if our_row.is_whole else (ours, theirs)
+                if part.places_in(whole) is None:
+                    raise OtherVersion(f"the {quote(row.path)} beside it has other records")
+                return
 
 
 def stated_digest(pointer: ByteSource) -> str:

@@ -85,9 +85,14 @@ class Row(NamedTuple):
         return blake2b(f"{self.map_blocks} {self.file_crcs}".encode(), digest_size=8).hexdigest()
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it has records, and nothing shows that it has lost any."""
+        return bool(self.records) and not (self.skips or self.known_size)
+
+    @property
     def whole_identity(self) -> str:
         """Its `identity` when it was last indexed whole, or "" if it never was."""
-        return self.identity if self.records and not (self.skips or self.known_size) else self.was
+        return self.identity if self.is_whole else self.was
 
     @property
     def written_records(self) -> int:

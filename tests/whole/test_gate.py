@@ -55,6 +55,8 @@ def test_a_healthy_folder_passes_with_all_that_belongs_beside_shards(tf, data):
         "train.done": b"",
         "train-empty.gz": compress(b"", "gzip"),
         "index.html": b"<html>About</html>",
+        "mask.raw": bytes(99),
+        ".git/lfs/objects/ab/cd/abcd": WHOLE[A],
         "images/train_1.jpg": b"\xff\xd8\xff\xe0",
     }
     result = cli("check", write(data, WHOLE | beside), "--expect-records", 65)
@@ -110,6 +112,10 @@ FAULTS = {
     "the same shard twice": ({C: WHOLE[A]}, "identical_shards", C),
     "a spare copy": ({f"{A}.bak": WHOLE[A]}, "identical_shards", f"{A}.bak"),
     "one gzip shard": ({B: compress(WHOLE[B], "gzip")}, "mixed_encodings", B),
+    "an empty gzip shard": ({B: compress(b"", "gzip")}, "mixed_encodings", B),
+    "an older backup": ({f"{A}.bak": OTHER}, "stray", f"{A}.bak"),
+    "only a backup": ({B: None, f"{B}.bak": OTHER}, "missing_shard", B),
+    "only a download": ({B: None, f"{B}.tmp": OTHER}, "missing_shard", B),
     "a stray": ({"train_test_split.txt": b"1 train"}, "stray", "train_test_split.txt"),
     "macOS metadata": ({f"._{A}": b"\0\x05\x16\x07\0\x02"}, "stray", f"._{A}"),
     "a download": ({f"{A}.part": WHOLE[A][:99]}, "stray", f"{A}.part"),
@@ -164,6 +170,14 @@ def test_a_stale_series_is_the_older_one_and_need_not_be_completed(data):
     write(data, WHOLE | {name: shard(examples(9, first=n + 800)) for n, name in enumerate(old)})
     for name in old:
         os.utime(data / name, (1, 1))
+    assert findings(data) == [("stale_series", name) for name in old]
+
+
+def test_one_old_shard_that_was_fetched_again_does_not_make_its_series_the_newer(data):
+    old = {f"train-0000{n}-of-00002.tfrecord": shard(examples(9, first=n + 800)) for n in range(2)}
+    write(data, WHOLE | old | {(first := min(old)): flip(old[first], 99)})
+    os.utime(data / first, (1, 1))
+    os.utime(data / max(old), (2**32, 2**32))
     assert findings(data) == [("stale_series", name) for name in old]
 
 

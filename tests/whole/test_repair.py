@@ -1,34 +1,26 @@
 """`repair`, through the installed command."""
 
-import hashlib
-import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 from driver import cli, digests, report
-from kit import compress, examples, flip, offset_lines, parse, rot, shard, spoil, without, write
-
-NAMES = [f"train-{n:05}-of-00006" for n in range(6)]
-PAYLOADS = {name: examples(50, first=100 * n) for n, name in enumerate(NAMES)}
-WHOLE = {name: shard(payloads) for name, payloads in PAYLOADS.items()}
-
-
-def pointer(data):
-    digest = hashlib.sha256(data).hexdigest()
-    lines = ["version https://git-lfs.github.com/spec/v1", f"oid sha256:{digest}"]
-    return "\n".join([*lines, f"size {len(data)}\n"]).encode()
-
-
-def files_in(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-
-
-def repair(source, *copies, flags=(), code=0):
-    words = [word for copy in copies for word in ("--from", copy)]
-    found = json.loads(cli("repair", source, *words, *flags, "--json", code=code).stdout)
-    return found | {"by_path": {each["path"]: each for each in found["shards"]}}
+from kit import (
+    compress,
+    examples,
+    flip,
+    offset_lines,
+    overwrite,
+    parse,
+    rot,
+    shard,
+    spoil,
+    start_of,
+    without,
+    write,
+)
+from repairs import NAMES, PAYLOADS, WHOLE, files_in, pointer, repair
 
 
 @pytest.fixture
@@ -135,6 +127,38 @@ def test_what_the_index_knew_of_a_shard_that_has_since_been_damaged_decides(tmp_
     assert repair(data, other, backup, flags=only)["shards"][0]["records_back"] == 50
 
 
+def test_the_index_of_an_earlier_version_does_not_vouch_for_its_backup(tmp_path, data, backup):
+    cli("index", write(data, WHOLE))
+    later = {name: shard(examples(40, first=5000 + 100 * n)) for n, name in enumerate(NAMES)}
+    copy = write(tmp_path / "later", later)
+    (write(data, later) / NAMES[1]).unlink()
+    why = repair(data, backup, copy, code=3)["shards"][0]["passed_over"]
+    assert "beside it has other records" in why[str(backup / NAMES[1])]
+    assert "cache remove" in why[str(copy / NAMES[1])]
+    cli("cache", "remove", data)
+    repair(data, backup, copy)
+    assert files_in(data) == later
+
+
+def test_the_survivors_of_a_damaged_shard_show_a_copys_version(tmp_path, data):
+    true, other = (
+        {"train.record": WHOLE[NAMES[n]], "val.record": WHOLE[NAMES[n + 1]]} for n in (0, 2)
+    )
+    write(data, before := {"train.record": flip(true["train.record"], 500), "val.record": b""})
+    repair(data, write(tmp_path / "other", other), code=3)
+    assert files_in(data) == before
+    repair(data, write(tmp_path / "true", true))
+    assert files_in(data) == true
+
+
+@pytest.mark.parametrize("spared", range(5))
+def test_zeros_may_end_anywhere_in_a_crc(data, backup, spared):
+    start = start_of(PAYLOADS[NAMES[0]], 9) - spared - 20
+    write(data, {**WHOLE, NAMES[0]: overwrite(WHOLE[NAMES[0]], start, bytes(20))})
+    repair(data, backup)
+    assert files_in(data) == WHOLE
+
+
 def test_a_damaged_shard_beside_a_missing_one_still_shows_another_version(tmp_path, data):
     names = ["t-0-of-2", "t-1-of-2"]
     other = write(
@@ -186,33 +210,6 @@ def test_a_cut_between_records_is_repaired_only_if_something_shows_it(data, back
     assert repair(data, backup)["shards"][0]["records_back"] == 30
     assert files_in(data) == WHOLE
     cli("check", data)
-
-
-def test_shards_whose_names_give_no_total_and_empty_side_outputs(tmp_path, data):
-    whole = {f"sub/part-{n}.tfrecord": WHOLE[name] for n, name in enumerate(NAMES)}
-    backup = write(tmp_path / "backup", whole | {"discarded.tfrecord": b""})
-    write(data, {name: whole[name] for name in without([*whole], 2, 5)})
-    found = repair(write(data, {"discarded.tfrecord": b""}), backup)
-    assert [*found["by_path"]] == ["sub/part-2.tfrecord"]
-    assert [*found["doubts"]] == ["sub/part-5.tfrecord"]
-
-
-@pytest.mark.parametrize(
-    ("ours", "stale"),
-    [
-        (["t-0-of-3", "t-1-of-3", "t-2-of-3"], "t-1-of-2"),
-        (["t-0-of-3.tfrecord", "t-1-of-3.tfrecord", "t-2-of-3.tfrecord"], "t-1-of-2.tfrecord"),
-        (["t_1_of_1", "t_0_of_3", "t_1_of_3", "t_2_of_3"], "t_1_of_2"),
-        (["t-0", "t-1", "t-2"], "t-001"),
-        (["t-0", "t-2"], "t-001"),
-        (["t-0-50", "t-1-50", "t-2-50"], "t-1-70"),
-    ],
-)
-def test_a_shard_of_another_run_fills_no_gap(tmp_path, data, ours, stale):
-    before = dict(zip(ours, WHOLE.values(), strict=False))
-    copy = write(tmp_path / "copy", before | {stale: WHOLE[NAMES[5]]})
-    assert [*repair(write(data, before), copy)["doubts"]] == [stale]
-    assert files_in(data) == before
 
 
 def test_one_shard_as_the_source_a_link_and_an_awkward_name(tmp_path, data):

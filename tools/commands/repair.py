@@ -1,6 +1,7 @@
 """The command `repair`: puts the original bytes of damaged shards back."""
 
 import json
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -44,7 +45,8 @@ def repair(args: Namespace, settings: Settings) -> None:
         )
     replicas = [Replica(folder, "--from", settings.jobs) for folder in folders]
     settings, out = settings._replace(rescan=not args.quick), Terminal(sys.stdout)
-    is_text, outcomes = not (args.json or settings.quiet), []
+    is_text = not (args.json or settings.quiet)
+    by_file: dict[str, _Outcome] = {}  # several links may lead to one file
     with open_dataset(args.source, settings) as dataset:
         tree = dataset.tree
         if single := next((each for each in replicas if each.is_one_file and not tree.only), None):
@@ -54,14 +56,17 @@ def repair(args: Namespace, settings: Settings) -> None:
         with nullcontext() if args.dry_run else sole_repairer(tree):
             planner = Planner(dataset, found := update(dataset, settings), replicas)
             for path in planner.targets.damaged:
+                file = os.path.realpath(tree.place(path))
+                if file in by_file and by_file[file].state != "damaged":
+                    continue
                 with planner.plan(path) as plan:
                     outcome = _carry_out(
                         plan, dataset, planner, None if args.dry_run else originals, settings.quiet
                     )
-                outcomes.append(outcome)
+                by_file[file] = outcome
                 if is_text:
                     _say_outcome(outcome, args.dry_run, out)
-        doubts = dict(planner.targets.doubts())
+        outcomes, doubts = [*by_file.values()], dict(planner.targets.doubts())
     if args.json:
         shards = [each._asdict() for each in outcomes]
         rest = {"dry_run": args.dry_run, "originals": originals.folder, "doubts": doubts}
