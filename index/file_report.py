@@ -71,6 +71,7 @@ def report_row(
             advice = "check that your function is meant for this shard; --rescan calls it again"
         elif Reason.OFF_SCHEMA in reasons:
             advice = "write it again like the other shards of its set"
+            advice += ", or if it is meant to differ, move it to a folder of its own"
         elif not keys_seen and Reason.BAD_EXAMPLE in reasons:
             diagnosis, advice = DIAGNOSES[content := "other_message"][:2]
     if loss.witness == "index":

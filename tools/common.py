@@ -12,7 +12,7 @@ from tfrecordfs.index import dataset
 from tfrecordfs.index.base.errors import Error, LossError
 from tfrecordfs.index.base.mounts import in_place_over
 from tfrecordfs.index.base.paths import Globs, refuse_urls
-from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.base.text import quote, some_names
 from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.sources.tree import Cover
 
@@ -20,7 +20,7 @@ from .options import CHECKS, as_flags
 from .outlook import outlook_for
 from .output import notes, render
 from .output.progress import Meter
-from .output.terminal import Terminal
+from .output.terminal import Terminal, tell
 from .settings import Settings
 
 log = logging.getLogger(__name__)
@@ -77,6 +77,12 @@ def say_age(found: Snapshot, settings: Settings, out: Terminal) -> None:
         out.say(line)
 
 
+def _left_out(found: Snapshot) -> list[str]:
+    """What a job may miss. A file that a published index does not describe may be a shard too."""
+    failures = found.catalog.failures.values()
+    return sorted(each.path for each in failures if each.is_shard or each.kind == "unindexed")
+
+
 def summarise(opened: Dataset, found: Snapshot, settings: Settings, stream: IO[str]) -> None:
     """Print the short report, then raise LossError if the limits say so."""
     if not settings.quiet:
@@ -86,4 +92,7 @@ def summarise(opened: Dataset, found: Snapshot, settings: Settings, stream: IO[s
         if found.report.problems:
             out.offer("For details", command_for("report", found.report.source, settings), "dim")
         outlook_for(opened, found, settings, is_brief=True).say(found.report.source, settings, out)
+    elif left_out := _left_out(found):
+        details = command_for("report", found.report.source, settings)
+        tell(f"Not served: {some_names(left_out)}. To see why: {details}")
     found.report.enforce()

@@ -5,7 +5,7 @@ Each can also be set by a variable: `--max-loss` by TFRECORDFS_MAX_LOSS, and so 
 
 import os
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -53,12 +53,22 @@ def _address(text: str) -> tuple[str, int]:
     return host.strip("[]"), _number(0, 65535)(port)
 
 
+class _OneFunction(Action):
+    """Other checks can be repeated, so a second function must not silently replace the first."""
+
+    def __call__(self, _: object, found: Namespace, value: object, flag: str | None = None) -> None:
+        if getattr(found, self.dest) not in (None, value):
+            raise ArgumentError(self, "it takes one function, so write one that calls the others")
+        setattr(found, self.dest, value)
+
+
 class Option(NamedTuple):
     flag: str
     value: str | tuple[str, ...] | None  # its name in the help, or its choices; None for a switch
     help: str
     parse: Callable[[str], object] = str
     repeats: bool = False
+    action: str | type[Action] = "store"
 
     @property
     def name(self) -> str:
@@ -70,7 +80,7 @@ class Option(NamedTuple):
         elif isinstance(self.value, tuple):
             add(self.flag, choices=self.value, help=self.help)
         else:
-            action = "append" if self.repeats else "store"
+            action = "append" if self.repeats else self.action
             add(self.flag, metavar=self.value, type=self.parse, action=action, help=self.help)
 
     def convert(self, origin: str, text: str) -> object:
@@ -153,6 +163,7 @@ CHECKS = Group(
             "FILE:FUNCTION",
             "drop records for which your Python function raises or returns False",
             _function,
+            action=_OneFunction,
         ),
         Option(
             "--check-timeout",

@@ -108,6 +108,9 @@ def _require_work_done(function: UserFunction, result: object) -> None:
 def judge_all(emit: Callable[[str], None], payloads: list[bytes]) -> None:
     """Emits why each record is dropped, or "" if it is kept."""
     function, call = _loaded[0]
+    if tf := sys.modules.get("tensorflow"):
+        # A `tf.function` would be traced anew for each value of bytes, and keep every trace.
+        tf.config.run_functions_eagerly(True)
     for payload in payloads:
         with _time_limit(function.timeout):
             try:

@@ -85,6 +85,8 @@ def test_shards_that_differ_are_reported_and_never_served_raw(data, frozen, moun
     ):
         assert line in mount.result.stdout
     assert status(point)["fingerprint"] != status(early)["fingerprint"]
+    mount(data, *frozen, "-q")
+    assert "Not served: a-1, a-2, labels" in mount.result.stderr and not mount.result.stdout
     mount(data, *frozen, "--max-loss", 30, code=3)
     with raises_eio():
         (early / "a-1").read_bytes()

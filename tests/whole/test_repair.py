@@ -28,7 +28,9 @@ def backup(tmp_path):
     return write(tmp_path / "backup", WHOLE)
 
 
-def test_every_sort_of_loss_comes_back_and_the_originals_are_kept(tf, data, backup):
+def test_every_sort_of_loss_comes_back_and_the_originals_are_kept(
+    tf, data, backup, tmp_path_factory
+):
     damaged = {
         NAMES[0]: spoil(PAYLOADS[NAMES[0]], 0),
         NAMES[1]: WHOLE[NAMES[1]][:-1000],
@@ -54,7 +56,8 @@ def test_every_sort_of_loss_comes_back_and_the_originals_are_kept(tf, data, back
     cli("check", data)
     assert "nothing to repair" in cli("repair", data, "--from", backup).stdout
     shutil.rmtree(backup)
-    assert report(data.parent, "--exclude", "cache")["totals"]["shards"] == 6  # with no originals
+    above = report(data.parent, "--exclude", "cache", "--index", tmp_path_factory.mktemp("index"))
+    assert above["totals"]["shards"] == 6  # with no originals
 
 
 def test_damage_since_indexing_is_found_unless_the_index_is_trusted(data, backup):

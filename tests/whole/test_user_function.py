@@ -23,8 +23,13 @@ def parse(record):
     tf.debugging.assert_less_equal(found["xmax"], 1.0, message="a box is outside its image")
     return tf.gather(tf.range(CLASSES), found["label"])
 
-def in_range(record):
+@tf.function
+def below_nine(record):
     return parse(record) < 9
+
+def in_range(record):
+    assert below_nine.experimental_get_tracing_count() < 2, "it is traced for each record"
+    return below_nine(record)
 
 if __name__ == "__main__":
     raise SystemExit("it began to train")
@@ -154,6 +159,8 @@ def check(record):
 def test_wrong_usage_and_a_function_that_rejects_everything(data, checking):
     assert "FILE:FUNCTION" in cli("index", data, "--check-with", "checks.py", code=2).stderr
     assert "no.py: can't read it" in cli("index", data, "--check-with", "no.py:f", code=1).stderr
+    twice = ["--check-with", "a.py:f", "--check-with", "a.py:g"]
+    assert "takes one function" in cli("index", data, *twice, code=2).stderr
     output = cli("index", data, *checking("def check(r): return False"), code=3).stdout
     assert "check that your function is meant for this shard" in output
 

@@ -199,9 +199,10 @@ class Export(Stage):
             refuse_inside(dataset.tree.source, folder.view, "TMPDIR")
             is_summarised = self._account.totals is not None  # before the mount was refused
             self._indexed(found := update(dataset, settings))
-            summarise(
-                dataset, found, settings._replace(quiet=settings.quiet or is_summarised), sys.stderr
-            )
+            if is_summarised:
+                found.report.enforce()
+            else:
+                summarise(dataset, found, settings, sys.stderr)
             export = exporter.exported(dataset, found, settings, folder.view, folder.ledger)
             note_layout(export.view, folder.view)
             self._serve(export.view, "export")
