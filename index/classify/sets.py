@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import groupby, islice
 from operator import itemgetter
 from typing import NamedTuple
@@ -146,9 +147,12 @@ def missing_from_series(sets: Sequence[list[str]]) -> Iterator[tuple[list[str], 
     So those with one stem and total are taken together, unless a number would then occur twice.
     """
     found = defaultdict[tuple[str, int], dict[tuple[str, str], dict[int, str]]](dict)
-    for members in _without_spares(sets):
+    names = cache(lambda: {set_of(members[0]) for members in sets})
+    for members in sets:
         first, last = place_in_series(min(members)), place_in_series(max(members))
         if first and not (last and first[::2] == last[::2] and len(members) == int(first[3])):
+            if any(set_of(name) in names() for name in _originals(members[0])):
+                continue  # a spare copy of a member can't stand for it
             for stem, number, ending, total in filter(None, map(place_in_series, members)):
                 parts = found[split(stem)[1], int(total)]
                 parts.setdefault((stem, ending), {})[int(number)] = number
@@ -161,13 +165,9 @@ def missing_from_series(sets: Sequence[list[str]]) -> Iterator[tuple[list[str], 
                 yield paths, max(0, count - len(present) - len(paths))
 
 
-def _without_spares(sets: Sequence[list[str]]) -> Iterator[list[str]]:
-    """A backup or an unfinished download of a member can't stand for it."""
-    names = {set_of(members[0]) for members in sets}
-    for members in sets:
-        originals = filter(None, (*finished_names(members[0]), backed_up(members[0])))
-        if names.isdisjoint(map(set_of, originals)):
-            yield members
+def _originals(path: str) -> list[str]:
+    """The files of which it is named as a backup or an unfinished download."""
+    return [name for name in (*finished_names(path), backed_up(path)) if name]
 
 
 def _joined(parts: dict[tuple[str, str], dict[int, str]]) -> Iterable[_Part]:
