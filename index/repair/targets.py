@@ -30,6 +30,7 @@ class Targets:
         self._replicas = replicas
         self._sets = {each.name: each.paths for each in self._catalog.sets()}
         self._shards = [row for row in self._catalog.unchecked.every() if row.is_shard]
+        self._paths = [*chain.from_iterable(self._sets.values())]
         self._salvaged = [row for row in self._shards if row.records and not row.is_whole]
         self.is_stale = unwanted({each.path for each in stale_series(self._shards)}, self._shards)
         # The offset indexes that go on past the end of their shards, by the shard's path.
@@ -99,8 +100,8 @@ class Targets:
 
     def _was_deleted(self, path: str) -> bool:
         """Whether a copy's file fills a gap, and has not merely been moved in the source."""
-        members, beside = self._sets.get(set_of(path)), chain.from_iterable(self._sets.values())
-        if not (members and fills_gap(path, members, [*beside])):
+        members = self._sets.get(set_of(path))
+        if not (members and fills_gap(path, members, self._paths)):
             return False
         replica = self._only_in_copies[path]
         size = replica.size_of(path)
