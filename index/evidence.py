@@ -7,7 +7,7 @@ from functools import cached_property
 
 from .catalog import Catalog, ShardSet
 from .classify.diagnoses import diagnosis_of
-from .classify.names import ends_with_series
+from .classify.names import may_be_shard_name
 from .classify.sets import kin_of, missing_from_series, set_of
 from .losses import Loss, Typical, loss_of, loss_of_absent
 from .records.segments import Skip
@@ -55,7 +55,7 @@ class Evidence:
     def _as_meant(self, row: Row) -> Row:
         """An error page was meant as a shard if it is in a set of them, or in a series."""
         is_failed = row.size and diagnosis_of(row.content).failed_copy
-        if is_failed and (set_of(row.path) in self._typicals or ends_with_series(row.path)):
+        if is_failed and (set_of(row.path) in self._typicals or may_be_shard_name(row.path)):
             return row._replace(lost=row.size)
         return row
 

@@ -54,6 +54,10 @@ class Settings(NamedTuple):
         """From values that have been parsed. Those that are None keep their defaults."""
         return cls(**{k: v for k, v in values.items() if k in cls._fields and v is not None})
 
+    def without_stores(self) -> "Settings":
+        """Git LFS and DVC keep a second copy of every shard, which no trainer reads."""
+        return self._replace(exclude=(*self.exclude, ".git", ".dvc"))
+
     def index_options(self) -> IndexOptions:
         if self.time_budget is not None and not self.rescan:
             raise UsageError(None, "--time-budget only limits a rescan", "Add --rescan.")

@@ -29,8 +29,17 @@ _SEARCHED_AT_ONCE = 10_000
 
 
 def is_shard_name(path: str) -> bool:
-    # The weights in a TensorFlow checkpoint are named like a series, and hold no records.
-    return bool(_SHARD.search(path)) and not (_CHECKPOINT.search(path) or names_other_format(path))
+    return bool(_SHARD.search(path)) and not _is_of_other_series(path)
+
+
+def may_be_shard_name(path: str) -> bool:
+    """As `is_shard_name`, and also for a series with underscores, such as `train_0_of_4`."""
+    return bool(_SHARD.search(path) or ends_with_series(path)) and not _is_of_other_series(path)
+
+
+def _is_of_other_series(path: str) -> bool:
+    """The weights in a TensorFlow checkpoint are named like a series too, and hold no records."""
+    return bool(_CHECKPOINT.search(path)) or names_other_format(path)
 
 
 def says_tfrecord(path: str) -> bool:

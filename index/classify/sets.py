@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import groupby, islice
 from operator import itemgetter
@@ -53,26 +53,34 @@ def purposes_of(path: str) -> frozenset[str]:
     return frozenset(word for word in words if "train" in word or _EVALUATION.fullmatch(word))
 
 
-def fills_gap(path: str, members: Sequence[str], beside: Sequence[str]) -> bool:
-    """Whether it differs in one number alone from `members` of its set, and lies between them.
+def gap_fillers(candidates: Collection[str], shards: Iterable[str]) -> set[str]:
+    """The candidates with a number that lies between those of two shards of their set.
 
-    The number must be padded as theirs are, and no shard `beside` it may have that number with
-    another ending. Otherwise it is from another run of a writer. A series is left out, because its
-    total says which members it has.
+    It must be padded as theirs are, and no shard or other candidate may have it, with any ending.
+    Otherwise it is from another run of a writer. A series is left out, because its total says which
+    members it has.
     """
-    for digits in () if place_in_series(path) else _DIGITS.finditer(path, path.rfind("/") + 1):
-        before, number, after = path[: digits.start()], int(digits[0]), path[digits.end() :]
-        alike = _numbers_after(before, (each for each in members if each.endswith(after)))
-        is_between = alike and min(alike) < number < max(alike)
-        if is_between and number not in _numbers_after(before, beside):
-            return digits[0] == str(number).zfill(len(alike[min(alike)]))
-    return False
+    claims = defaultdict[tuple[str, int], list[tuple[str, str]]](list)
+    for path in (each for each in candidates if not place_in_series(each)):
+        for before, digits in _numbers(path):
+            claims[before, int(digits)].append((path, digits))
+    known = defaultdict[tuple[str, str], list[str]](list)  # by set, and the text before them
+    for path in (each for each in shards if not _originals(each)) if claims else ():
+        for before, digits in _numbers(path):
+            claims.pop((before, int(digits)), None)
+            known[set_of(path), before].append(digits)
+    ends = {key: (min(each, key=int), max(each, key=int)) for key, each in known.items()}
+    found = set()
+    for (before, number), [(path, digits), *rivals] in claims.items():
+        low, high = ends.get((set_of(path), before), ("0", "0"))
+        if not rivals and int(low) < number < int(high) and digits == str(number).zfill(len(low)):
+            found.add(path)
+    return found
 
 
-def _numbers_after(start: str, paths: Iterable[str]) -> dict[int, str]:
-    """The numbers that follow it in the paths that start so, each with its spelling."""
-    found = (_DIGITS.match(path, len(start)) for path in paths if path.startswith(start))
-    return {int(match[0]): match[0] for match in found if match}
+def _numbers(path: str) -> Iterator[tuple[str, str]]:
+    """Each number in its name, after all the text that comes before it."""
+    return ((path[: e.start()], e[0]) for e in _DIGITS.finditer(path, path.rfind("/") + 1))
 
 
 def seat_of(path: str) -> tuple[str, int] | None:

@@ -11,7 +11,7 @@ from tfrecordfs.index.report import Report
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.rows import Row
 
-from .failed_copies import failed_copies
+from .failed_copies import failed_downloads, failed_shards
 from .findings import RESTORE, Code, Finding, sentence
 
 _IF_MEANT = "If it is meant to be missing, name it with --exclude."
@@ -26,7 +26,8 @@ def of_report(report: Report, catalog: Catalog, allow_empty: bool) -> Iterator[F
             or report.written_records(file.path)
         ):
             yield from _of_file(file)
-    yield from failed_copies(report, catalog, allow_empty)
+    yield from failed_downloads(catalog)
+    yield from failed_shards(report, catalog, allow_empty)
     for path in report.missing:
         if path not in catalog.rows:  # else it is a failed copy
             yield Finding(Code.MISSING_SHARD, path, "It is missing.", f"{RESTORE} {_IF_MEANT}")

@@ -23,7 +23,7 @@ _COST_OF_A_RECORD = 2000
 _AMBIGUOUS = (
     "its copies differ from each other, and nothing shows which is the original; give only one"
 )
-_STALE = "it is of a stale series, which `tfrecordfs check` explains; move it out of the folder"
+_STALE = "it is of a stale series, and `tfrecordfs check` says which shards to move out"
 
 
 class Plan(NamedTuple):

@@ -55,7 +55,7 @@ def test_a_healthy_folder_passes_with_all_that_belongs_beside_shards(tf, data):
         "train.done": b"",
         "train-empty.gz": compress(b"", "gzip"),
         "index.html": b"<html>About</html>",
-        "mask.raw": bytes(99),
+        **dict.fromkeys(["mask.raw", "db/LOCK", "ckpt.data-00000-of-00001"], bytes(99)),
         ".git/lfs/objects/ab/cd/abcd": WHOLE[A],
         "images/train_1.jpg": b"\xff\xd8\xff\xe0",
     }
@@ -157,6 +157,11 @@ def test_the_text_has_the_path_the_code_and_the_fix(data):
     assert lines[1].startswith("  Fix: Run `tfrecordfs repair`")
     assert lines[2].startswith("$'train\\x1b[2J.txt' [stray]")
     assert findings(data, "--exclude", "*.txt") == [("damaged", B)]
+
+
+def test_a_log_that_has_no_events_yet_is_no_shard(data):
+    logs = {"logs/train/events.out.tfevents.1.v2": OTHER, "logs/val/events.out.tfevents.2.v2": b""}
+    assert findings(write(data, WHOLE | logs)) == []
 
 
 def test_it_reads_everything_afresh(data):

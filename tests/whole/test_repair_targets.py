@@ -11,6 +11,11 @@ from repairs import NAMES, WHOLE, files_in, pointer, repair
 SHARDS = [*WHOLE.values()]
 
 
+def hashed(folder, version):
+    names = (f"{folder}t-{n}-of-3-{0xABCDEF12 * (n + version + 3):016x}.tfrecord" for n in range(3))
+    return dict(zip(names, SHARDS[version:], strict=False))
+
+
 def test_shards_whose_names_give_no_total_and_empty_side_outputs(tmp_path, data):
     whole = {f"sub/part-{n}.tfrecord": WHOLE[name] for n, name in enumerate(NAMES)}
     backup = write(tmp_path / "backup", whole | {"discarded.tfrecord": b""})
@@ -51,7 +56,6 @@ def test_a_shard_that_was_moved_is_not_put_back(tmp_path, data):
 
 
 PARTS = ["part-r-00000", "part-r-00001"]
-HASHED = [f"t-{n}-of-3-{0xABCDEF12 * (n + 3):016x}.tfrecord" for n in range(3)]
 # The names of a whole source, and what stands in the place of the last. None is nothing.
 LOSSES = {
     "an empty part": (PARTS, b""),
@@ -60,7 +64,7 @@ LOSSES = {
     "zeros with the same extension": (["train.tfr", "val.tfr"], bytes(999)),
     "zeros with no extension": (["train", "val"], bytes(999)),
     "zeros in another folder": (["train/wiki.tfrecord-0", "eval/wiki.tfrecord-0"], bytes(999)),
-    "a name with a hash of its own": (HASHED, None),
+    "a name with a hash of its own": ([*hashed("", 0)], None),
     "a series that starts at 1": (["t-1-of-3", "t-2-of-3", "t-3-of-3"], None),
     "a series in two folders": (["a/t-0-of-3", "b/t-1-of-3", "b/t-2-of-3"], None),
 }
@@ -110,5 +114,40 @@ def test_a_stale_series_is_neither_completed_nor_made_to_look_new(tmp_path, data
     for name in names[:2]:
         os.utime(data / name, (1, 1))
     found = repair(data, write(tmp_path / "copy", WHOLE | old), code=3)
-    assert "stale series" in found["by_path"].pop(names[0])["problem"] and not found["by_path"]
-    assert [*found["doubts"]] == names[2:] and files_in(data) == before
+    assert [each["path"] for each in found["shards"] if "stale" in each["problem"]] == names[::2]
+    assert files_in(data) == before
+
+
+@pytest.mark.parametrize("series", [True, False])
+def test_a_copy_whose_names_all_differ_is_of_another_run(tmp_path, data, series):
+    ours, theirs = (
+        hashed("", v) if series else {f"t-{n}-{v}": SHARDS[n + v] for n in range(3)} for v in (0, 3)
+    )
+    del ours[[*ours][1]]
+    repair(write(data, ours), write(tmp_path / "copy", theirs), code=3 * series)
+    assert files_in(data) == ours
+
+
+def test_each_folder_gets_back_its_own_shard(tmp_path, data):
+    german, english = hashed("de/", 0), hashed("en/", 3)
+    write(data, {n: each[n] for each in (german, english) for n in without([*each], 1)})
+    copy = write(tmp_path / "copy", english)
+    assert len(repair(data, copy, flags=["--dry-run"], code=3)["shards"]) == 2
+    repair(data, write(copy, german))
+    assert files_in(data) == german | english
+
+
+def test_a_gap_is_filled_though_names_have_counts_and_a_download_has_begun(tmp_path, data):
+    whole = {f"train{n:02}-{2070 - n}.tfrec": SHARDS[n] for n in range(3)}
+    unfinished = {"train01-2069.tfrec.part": SHARDS[1][:2000]}
+    (write(data, whole | unfinished) / "train01-2069.tfrec").unlink()
+    repair(data, write(tmp_path / "copy", whole))
+    assert files_in(data) == whole | unfinished
+
+
+def test_what_is_no_shard_is_no_damage(tmp_path, data):
+    others = ["preview.png", "model/variables.data-00000-of-00001"]
+    write(data, WHOLE | dict.fromkeys(others, pointer(b"x")))
+    cli("index", data, "--max-loss", 0)
+    write(data, {".git/lfs/incomplete/abcd": SHARDS[0][:2000]})
+    assert repair(data, write(tmp_path / "copy", WHOLE))["shards"] == []

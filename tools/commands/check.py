@@ -17,12 +17,11 @@ from tfrecordfs.tools.settings import Settings
 log = logging.getLogger(__name__)
 
 _MOST_SHOWN = 20  # of one code
-_STORES = (".git", ".dvc")  # in which Git LFS and DVC keep a second copy of every shard
 
 
 def check(args: Namespace, settings: Settings) -> int:
     published = published_rows(args.against) if args.against else None
-    settings = settings._replace(rescan=True, exclude=(*settings.exclude, *_STORES))
+    settings = settings.without_stores()._replace(rescan=True)
     with open_dataset(args.source, settings) as dataset:
         found = update(dataset, settings)
         findings = findings_of(dataset, found, published, args.expect_records)

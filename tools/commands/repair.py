@@ -44,7 +44,7 @@ def repair(args: Namespace, settings: Settings) -> None:
             None, "repair needs another copy of the source", "Name it with --from DIR."
         )
     replicas = [Replica(folder, "--from", settings.jobs) for folder in folders]
-    settings, out = settings._replace(rescan=not args.quick), Terminal(sys.stdout)
+    settings, out = settings.without_stores()._replace(rescan=not args.quick), Terminal(sys.stdout)
     is_text = not (args.json or settings.quiet)
     by_file: dict[str, _Outcome] = {}  # several links may lead to one file
     with open_dataset(args.source, settings) as dataset:
