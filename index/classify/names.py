@@ -8,7 +8,8 @@ _COMPRESSED = r"(?:\.(?:gz|gzip|z|zz|zlib|deflate|snappy|sz|zst|zstd|bz2|xz|lz4)
 _EXTENSION = r"\.(?:tf_?records?|tfrec|record)"
 _SHARD = re.compile(rf"(?:{_EXTENSION}|-\d+-of-\d+){_COMPRESSED}\Z", re.I)
 _SAYS_TFRECORD = re.compile(rf"{_EXTENSION}[^/]*\Z", re.I)
-_SERIES_END = re.compile(r"[-_]\d+[-_]of[-_]\d+\Z")
+_SERIES = re.compile(r"-\d+-of-\d+\Z")
+_LOOSE_SERIES = re.compile(r"[-_]\d+[-_]of[-_]\d+\Z")
 _CHECKPOINT = re.compile(r"\.(?:data|ckpt(?:-\d+)?)-\d{5}-of-\d{5}\Z")
 _OTHER_FORMAT = re.compile(r"\.(?:array_record|parquet|riegeli)-\d+-of-\d+\Z")
 _COMPANION = re.compile(
@@ -34,7 +35,7 @@ def is_shard_name(path: str) -> bool:
 
 def may_be_shard_name(path: str) -> bool:
     """As `is_shard_name`, and also for a series with underscores, such as `train_0_of_4`."""
-    return bool(_SHARD.search(path) or ends_with_series(path)) and not _is_of_other_series(path)
+    return bool(_SHARD.search(path) or _LOOSE_SERIES.search(path)) and not _is_of_other_series(path)
 
 
 def _is_of_other_series(path: str) -> bool:
@@ -54,7 +55,7 @@ def names_other_format(path: str) -> bool:
 
 def ends_with_series(path: str) -> bool:
     """Whether it ends as `-00003-of-00010` does, with no extension that could name a format."""
-    return bool(_SERIES_END.search(path))
+    return bool(_SERIES.search(path))
 
 
 def first_word(name: str) -> str:

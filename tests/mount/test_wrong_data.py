@@ -91,6 +91,11 @@ def test_other_formats_pass_through_and_are_listed(data, mount):
     assert pyarrow.parquet.read_table(point / name) == table
 
 
+def test_another_format_is_a_stray_unless_its_own_reader_would_look_for_it(data, mount):
+    write(data, {"train.tfrecord": CLEAN, "train_0_of_1": b"PAR1" + bytes(20) + b"PAR1"})
+    assert os.listdir(mount(data)) == ["train.tfrecord"]
+
+
 @pytest.mark.parametrize(("encoding", "members"), [("gzip", 4), ("gzip", 1), ("zlib", 1)])
 def test_a_shard_that_lost_its_head_keeps_the_encoding_of_its_set(
     tf, data, mount, encoding, members
