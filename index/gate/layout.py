@@ -38,7 +38,7 @@ def of_shards(shards: list[Row]) -> Iterator[Finding]:
     filled = [row for row in shards if row.records]
     paths = {row.path for row in shards}
     yield from _identical(filled)
-    yield from _mixed_encodings([row for row in shards if row.records or (row.intact and row.size)])
+    yield from _mixed_encodings([row for row in shards if row.records or row.is_empty_stream])
     for row in filled:
         if row.members > 1:
             problem = (

@@ -18,6 +18,7 @@ from tfrecordfs.index.sources.listing import list_source
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage import map_blocks
 from tfrecordfs.index.storage.rows import Row, block_names
+from tfrecordfs.index.storage.segment_map import SegmentMap
 from tfrecordfs.index.storage.stores import MemoryStore
 
 from .gaps import MISPLACED
@@ -91,6 +92,7 @@ class Replica:
         self.path = path
         self.is_one_file = self._tree.only is not None
         self._options = IndexOptions(jobs=jobs, allow_empty=True)
+        self._witnesses: dict[str, tuple[Row, SegmentMap]] = {}
 
     def name_of(self, path: str) -> str:
         return self.path if self.is_one_file else f"{self.path.rstrip('/')}/{path}"
@@ -124,6 +126,13 @@ class Replica:
             return row if row and row.records else None
         return None
 
+    def witness(self, path: str) -> tuple[Row, SegmentMap]:
+        """As `scan`, for a shard that shows the copy's version. One serves many repairs."""
+        if path not in self._witnesses:
+            dataset, row = self.scan(path)
+            self._witnesses[path] = row, SegmentMap(row, dataset.map_block)
+        return self._witnesses[path]
+
     def scan(self, path: str) -> tuple[Dataset, Row]:
         """Raises OSError unless it has a shard at this path, or the remains of one."""
         path = self._tree.only or path
@@ -133,8 +142,7 @@ class Replica:
         except Error as error:
             raise OSError(error.cause) from None
         row = found.catalog.rows.get(path)
-        # An empty file may be a failed copy, but only a writer makes an empty compressed stream.
-        if row and (has_remains(row) or (row.intact and row.size)):
+        if row and (has_remains(row) or row.is_empty_stream):
             return dataset, row
         what = next((file.diagnosis or "empty" for file in found.report.files), "")
         raise OSError(f"it has no records ({what})" if what else "it is missing")

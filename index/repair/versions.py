@@ -53,7 +53,7 @@ class Known(NamedTuple):
                 raise OtherVersion("its SHA-256 is not the one that the Git LFS pointer states")
 
     def is_original(self, copy: Copy) -> bool:
-        """Whether the index vouches for a copy, so that nothing else has to."""
+        """Whether the index vouches for a copy, so that its records need no comparing."""
         if self.original and copy.is_whole and copy.row.identity != self.original:
             raise OtherVersion(_NOT_AS_INDEXED)
         return bool(self.original) and copy.is_whole
@@ -64,8 +64,7 @@ class Known(NamedTuple):
             raise OtherVersion("it is smaller than the damaged file")
         for our_row, ours in () if self.digest or replica.is_one_file else self.witnesses:
             with suppress(OSError):
-                dataset, row = replica.scan(our_row.path)
-                theirs = SegmentMap(row, dataset.map_block)
+                row, theirs = replica.witness(our_row.path)
                 if not (row.records and (row.is_whole or our_row.is_whole)):
                     continue  # one of the two must have every record that the other can have
                 part, whole = (theirs, ours) if our_row.is_whole else (ours, theirs)

@@ -90,6 +90,11 @@ class Row(NamedTuple):
         return bool(self.records) and not (self.skips or self.known_size)
 
     @property
+    def is_empty_stream(self) -> bool:
+        """An empty file may be a failed copy, but only a writer compresses no records."""
+        return self.intact and bool(self.size) and not self.records
+
+    @property
     def whole_identity(self) -> str:
         """Its `identity` when it was last indexed whole, or "" if it never was."""
         return self.identity if self.is_whole else self.was
