@@ -45,6 +45,7 @@ def cache(tmp_path, monkeypatch):
         if name.startswith("TFRECORDFS_") or name == "NO_COLOR":
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     return tmp_path / "cache" / "tfrecordfs"
 
 

@@ -45,7 +45,8 @@ def open_dataset(
     if (mount := in_place_over(source)) and mount.point != mountpoint:
         from tfrecordfs.vfs.daemon import control
 
-        cover = Cover(mount.point, control.ask(mount, "beneath")["path"])
+        answer = control.ask(mount, "beneath")
+        cover = Cover(mount.point, answer["path"], answer["others"])
         if not os.path.isdir(cover.beneath):
             cause = "this is the view of `run --in-place`, and its files are out of reach from here"
             raise Error(source, cause, "Read them as they are, or run this outside that command.")

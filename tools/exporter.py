@@ -11,9 +11,7 @@ from typing import NamedTuple
 from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.paths import DRAFT, claim_folder, join, within
 from tfrecordfs.index.base.text import amount
-from tfrecordfs.index.classify.names import first_word, resembles_shards
 from tfrecordfs.index.dataset import Dataset, Snapshot
-from tfrecordfs.index.sidecars import pairing, tfds
 from tfrecordfs.index.storage.location import refuse_inside
 from tfrecordfs.tools.output.progress import Meter
 from tfrecordfs.tools.settings import Settings
@@ -114,22 +112,17 @@ class Export:
             os.unlink(self._target(path))
 
     def _walk(self, folder: str) -> Iterator[Item]:
-        view = self.view
-        self._folders.append(view.contents.item(folder))
-        listed = set(view.contents.names(folder))
-        items = {
-            name: view.contents.item(join(folder, name))
-            for name in view.contents.names(folder, listed=False)
-        }
-        stems = {first_word(name) for name in listed if items[name].row}
-        catalog = view.contents.catalog
-        for name, item in items.items():
+        contents = self.view.contents
+        self._folders.append(contents.item(folder))
+        listed, catalog = set(contents.names(folder)), contents.catalog
+        for name in contents.names(folder, listed=False):
+            item = contents.item(join(folder, name))
             is_leftover = item.path in catalog.leftovers or item.path in catalog.temporary_folders
             if is_leftover and name not in listed:
                 continue  # the summary has named it
             if item.row is None:
                 yield from self._walk(item.path)
-            elif name in listed or _is_sidecar(item, items) or not _looks_like(name, stems):
+            elif name in listed or not contents.is_stray(item.path):
                 yield item
             else:
                 self.left_out.append(item.path)
@@ -196,17 +189,6 @@ class Export:
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(draft)
-
-
-def _looks_like(name: str, stems: set[str]) -> bool:
-    """Nobody opens dot and marker files, so those are left out too."""
-    return name.startswith((".", "_")) or resembles_shards(name, stems)
-
-
-def _is_sidecar(item: Item, beside: dict[str, Item]) -> bool:
-    if tfds.INFO in beside or item.path.endswith(".pbtxt"):  # a label map
-        return True
-    return item.row is not None and pairing.is_index(item.row)
 
 
 def _in_the_way(target: str) -> Error:

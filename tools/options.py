@@ -193,8 +193,8 @@ SERVING = Group(
         Option("--encoding", ("keep", "none", "gzip", "zlib"), "of every shard (default: keep)"),
         Option(
             "--other-files",
-            ("unlisted", "show", "hide"),
-            "files beside shards (default: unlisted, but they open by exact name)",
+            ("auto", "unlisted", "show", "hide"),
+            "files beside shards (default: auto, which lists all but strays)",
         ),
         Option("--replica", "DIR", "heal bad reads from this copy; repeatable", repeats=True),
         Option(

@@ -8,10 +8,12 @@ from typing import IO
 from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.paths import within
+from tfrecordfs.index.classify.strays import LOGS
 from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.vfs.daemon import logs, mountpoint
 from tfrecordfs.vfs.daemon.daemon import MountOptions
-from tfrecordfs.vfs.fuse import libfuse, requirements
+from tfrecordfs.vfs.fuse import requirements
+from tfrecordfs.vfs.fuse.libfuse import loading
 from tfrecordfs.vfs.view.view import View
 
 from .common import open_dataset, summarise, update
@@ -19,7 +21,6 @@ from .layout import note_layout
 from .settings import Settings
 
 _MANY_FILES = 50_000
-_EVENT_FILES = "*.tfevents.*"
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def prepared(
     if settings.writes and settings.allow_other:
         cause = "--writes can't be used with --allow-other, as others would write as you"
         raise UsageError(None, cause, "Leave one of them out.")
-    binding = libfuse.load(settings.binding)
+    binding = loading.load(settings.binding)
     requirements.check(settings.allow_other)
     if settings.metrics:
         from tfrecordfs.vfs.daemon import metrics
@@ -46,7 +47,7 @@ def prepared(
     settings = indexed_as = settings._replace(writes=_writes_folder(source, point, settings))
     if settings.writes == os.path.realpath(source):
         # TensorBoard's files are made of records too, but they are the job's, and no training data.
-        indexed_as = settings._replace(exclude=(*settings.exclude, _EVENT_FILES))
+        indexed_as = settings._replace(exclude=(*settings.exclude, LOGS))
     with open_dataset(source, indexed_as, point) as dataset:
         on_indexed(found := update(dataset, settings))
         view = View(dataset, found, settings.view_options())

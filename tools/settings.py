@@ -30,7 +30,7 @@ class Settings(NamedTuple):
     require_feature: Sequence[str] = ()
     check_image: Sequence[str] = ()
     encoding: ServedEncoding = "keep"
-    other_files: OtherFiles = "unlisted"
+    other_files: OtherFiles = "auto"
     replica: Sequence[str] = ()
     on_damage: OnDamage = "substitute"
     wait: float = 600.0

@@ -84,8 +84,9 @@ class Stats:
         with self._lock:
             self.opens += 1
 
-    def refused(self, path: str, is_protected: bool) -> None:
-        self.refused_write = self.refused_write or {"path": path, "protected": is_protected}
+    def refused(self, path: str, is_protected: bool, is_hidden: bool) -> None:
+        refusal = {"path": path, "protected": is_protected, "hidden": is_hidden}
+        self.refused_write = self.refused_write or refusal
 
     def substituted(self, groups: Iterable[Substitutions]) -> None:
         with self._lock:

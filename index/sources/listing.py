@@ -34,6 +34,7 @@ class Listing(NamedTuple):
     folders: dict[str, Stat]
     children: dict[str, Texts]  # the names of each folder's files and folders, sorted
     failures: dict[str, str]  # what could not be looked at, and why
+    links: dict[str, str]  # those of the folders that are links, with their real paths
 
     def special_files(self) -> set[str]:
         """FIFOs, sockets and devices."""
@@ -66,18 +67,18 @@ def _list_files(tree: Tree, paths: Collection[str]) -> Listing:
             if is_link or not isinstance(error, FileNotFoundError):
                 failures[path] = cause_of(error)
     top = Stat.of(os.stat(tree.reach(tree.root)))
-    return Listing(Table(Stat).changed(files), {"": top}, {"": Texts(sorted(files))}, failures)
+    return Listing(Table(Stat).changed(files), {"": top}, {"": Texts(sorted(files))}, failures, {})
 
 
 class _Walk:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         views = {mount.point for mount in mounts() if mount.type == OUR_TYPE}
-        self._hidden = (tree.hidden | views) - {tree.root}
+        self._hidden = (tree.hidden | views) - {tree.root, *tree.detours}
         self._paths = Texts()
         self._columns = [array("Q") for _ in Stat._fields]
         self._one_by_one: dict[str, Stat] = {}  # the files that the fast path left
-        self._listing = Listing(Table(Stat), {}, {}, {})
+        self._listing = Listing(Table(Stat), {}, {}, {}, {})
 
     def run(self) -> Listing:
         self._descend("", self._tree.root, ())
@@ -110,6 +111,8 @@ class _Walk:
             try:
                 self._descend(join(folder, name), target, above)
                 odd.append(name)
+                if target != os.path.join(real, name):
+                    self._listing.links[join(folder, name)] = target
             except OSError as error:
                 self._listing.failures[join(folder, name)] = cause_of(error)
         self._take(folder, files, stats, slice(taken, None))

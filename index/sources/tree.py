@@ -8,7 +8,7 @@ are reached through that descriptor. Any thread may call.
 import errno
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import Error, cause_of
@@ -21,6 +21,7 @@ _MAX_LINKS = 40
 class Cover(NamedTuple):
     point: str  # the real path of a mount point, in use or about to be
     beneath: str  # a path that opens the folder under it
+    others: Mapping[str, str] = {}  # the same two, for other folders that this mount covers
 
 
 class Tree:
@@ -29,6 +30,9 @@ class Tree:
         self.has_excludes = bool(self._excluded)
         self.cover = cover.point if cover else None
         self._beneath = os.open(cover.beneath, os.O_PATH | os.O_DIRECTORY) if cover else -1
+        self.detours = cover.others if cover else {}
+        # Links that go on leading where they did, even once they are changed or removed.
+        self.held_links: dict[str, str] = {}
         self.hidden = {self.cover} if self.cover else set()
         try:
             absolute = os.path.join(os.getcwd(), source) if source[:1] != "/" else source
@@ -55,9 +59,12 @@ class Tree:
 
     def reach(self, real: str) -> str:
         """The path that opens `real` without going through our mount, here or in a helper."""
-        if self.cover is None or not within(real, self.cover):
-            return real
-        return f"/proc/{os.getpid()}/fd/{self._beneath}/.{real[len(self.cover) :]}"
+        if self.cover is not None and within(real, self.cover):
+            return f"/proc/{os.getpid()}/fd/{self._beneath}/.{real[len(self.cover) :]}"
+        for point, beneath in self.detours.items():
+            if within(real, point):
+                return beneath + real[len(point) :]
+        return real
 
     def resolve(self, path: str, real: str = "/") -> str:
         """`os.path.realpath` from a real folder, as if without our mount. The file must exist."""
@@ -69,8 +76,8 @@ class Tree:
                 real = os.path.dirname(real) if name == ".." else real
                 continue
             step = os.path.join(real, name)
-            if not stat.S_ISLNK(os.lstat(self.reach(step)).st_mode):
-                real = step
+            if step in self.held_links or not stat.S_ISLNK(os.lstat(self.reach(step)).st_mode):
+                real = self.held_links.get(step, step)
                 continue
             if (links := links + 1) > _MAX_LINKS:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))

@@ -44,7 +44,7 @@ def test_reads_and_opens_wait_and_it_shows(data, faulty, mount):
         assert began - 1 < since < time.time() + 1 and abs(metric("waiting_since") - since) < 2
         assert "for the source, which is out, since 20" in cli("status", point).stdout
         assert "is out (Input/output error). Reads are waiting" in log_of(point)
-        assert sorted(os.listdir(point)) == ["p-0", "p-1", "z-0"]
+        assert sorted(os.listdir(point)) == ["labels", "p-0", "p-1", "z-0"]
         assert not any(each.done() for each in results.values())
         inject()
         assert {name: each.result(30) for name, each in results.items()} == FILES

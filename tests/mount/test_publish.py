@@ -67,7 +67,7 @@ def test_another_host_gets_the_same_bytes_and_fingerprint(data, tmp_path, frozen
 def test_frozen_reads_no_shard_to_mount(faulty, frozen, mount):
     source, inject = faulty
     inject({"fault": "EIO"})
-    assert sorted(os.listdir(mount(source, *frozen))) == ["a-0", "a-1", "z"]
+    assert sorted(os.listdir(mount(source, *frozen))) == ["a-0", "a-1", "labels", "z"]
     assert "148 records" in mount.result.stdout
 
 

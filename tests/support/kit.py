@@ -161,6 +161,26 @@ def write(folder, files):
     return folder
 
 
+def tree(folder):
+    """All that is below a folder: what each link says, and the modes and bytes of the rest."""
+
+    def describe(path):
+        if path.is_symlink():
+            return os.readlink(path)
+        return path.stat().st_mode, None if path.is_dir() else path.read_bytes()
+
+    return {str(path.relative_to(folder)): describe(path) for path in folder.rglob("*")}
+
+
+def outcome(action, *arguments):
+    """The number of the error that an action raises, or None."""
+    try:
+        action(*arguments)
+    except OSError as error:
+        return error.errno
+    return None
+
+
 def copy_checkout(folder):
     """What pip needs to build the project, without the products of earlier builds."""
     for name in ("index", "vfs", "tools"):

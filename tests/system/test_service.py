@@ -21,7 +21,7 @@ CLEAN = shard(without(PAYLOADS, 3))
 
 @pytest.fixture
 def source(data):
-    return write(data, {"a": spoil(PAYLOADS, 3), "stray.txt": b"text"})
+    return write(data, {"a": spoil(PAYLOADS, 3), "a_stray.txt": b"text"})
 
 
 def get(port, path, **headers):
@@ -87,7 +87,7 @@ mount -t fuse.tfrecordfs {source} mnt -o colour=red 2>&1 | grep -o 'unknown moun
 """
     command = ["unshare", "--mount", "sh", "-ec", script]
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=100)
-    assert output == "a\na\nstray.txt\n1\n1\nunknown mount option\n"
+    assert output == "a\na\na_stray.txt\n1\n1\nunknown mount option\n"
     assert (tmp_path / "copy").read_bytes() == CLEAN
 
 

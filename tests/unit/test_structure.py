@@ -103,11 +103,11 @@ def test_every_folder_is_small_installed_and_on_the_map():
         assert len(list(folder.glob("[!_]*.py"))) <= 13, folder
 
 
-def test_only_one_module_reaches_into_libfuse():
+def test_only_one_folder_reaches_into_libfuse():
     signs = re.compile(
         r"\bfuse_[a-z]|binding\.(module|library)\b|import (fuse|mfusepy)|\.contents\.fh"
     )
-    assert [path.name for path in MODULES if signs.search(path.read_text())] == ["libfuse.py"]
+    assert {path.parent.name for path in MODULES if signs.search(path.read_text())} == {"libfuse"}
 
 
 def test_the_manual_has_every_command_option_reason_and_diagnosis():

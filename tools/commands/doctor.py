@@ -18,7 +18,8 @@ from tfrecordfs.tools import api
 from tfrecordfs.tools.job import namespace
 from tfrecordfs.tools.output.terminal import Terminal
 from tfrecordfs.tools.settings import Settings
-from tfrecordfs.vfs.fuse import libfuse, requirements
+from tfrecordfs.vfs.fuse import requirements
+from tfrecordfs.vfs.fuse.libfuse import loading
 from tfrecordfs.vfs.preload import library
 
 
@@ -92,7 +93,7 @@ def _removed_if_new(folder: str | None) -> Iterator[None]:
 def doctor(args: Namespace, settings: Settings) -> int:
     # Each with the exit code that its failure gives. 0 marks what is only worth knowing.
     checks: list[tuple[str, Callable[[], object], int]] = [
-        ("libfuse", libfuse.load, FuseUnavailable.exit_code),
+        ("libfuse", loading.load, FuseUnavailable.exit_code),
         ("helper", requirements.fusermount, FuseUnavailable.exit_code if os.geteuid() else 0),
         ("/dev/fuse", _device, FuseUnavailable.exit_code),
         ("user_allow_other", _others, 0),

@@ -80,12 +80,7 @@ class Account:
         if failed := state["exact_failures"]:
             yield f"--exact allows no loss, and {some_names(failed)} got damaged during the run."
         if code and (refused := state.get("refused_write")):
-            yield f"A write to {quote(refused['path'])} was refused. " + (
-                "It belongs to the dataset. If it is an earlier run's output, name its folder "
-                "with --exclude."
-                if refused["protected"]
-                else "To keep the command's files in a folder of yours, pass --writes DIR."
-            )
+            yield f"A write to {quote(refused['path'])} was refused. {_advice_on(refused)}"
         elif 0 < code < _DID_NOT_FAIL and state.get("opens") == 0 and state["binding"]:
             yield f"The command failed, and opened nothing in the view. {how_to_read}"
         if not quiet or self.kept_log:
@@ -103,6 +98,20 @@ class Account:
         for number, each in enumerate(e for group in self.stand_ins for e in group.each()):
             file.write(f"{',' * bool(number)}\n  {json.dumps(each._asdict())}")
         file.write("\n ]\n}\n")
+
+
+def _advice_on(refused: Reply) -> str:
+    if refused["hidden"]:
+        return (
+            "The view hides a file of that name, which would have been lost. Move or delete it, "
+            "or if it is only unlisted, pass --other-files show."
+        )
+    if refused["protected"]:
+        return (
+            "It belongs to the dataset. If it is an earlier run's output, name its folder with "
+            "--exclude."
+        )
+    return "To keep the command's files in a folder of yours, pass --writes DIR."
 
 
 def _counts(totals: ReportTotals, state: Reply) -> Iterator[str]:

@@ -73,7 +73,7 @@ def _settle(point: str, covers: Mapping[str, str]) -> None:
         folder = os.getcwd()
     if covers:
         namespace.enter(covers)
-    if within(folder, point):
+    if any(within(folder, each) for each in (point, *covers)):
         os.chdir(folder)
 
 

@@ -29,6 +29,7 @@ from tfrecordfs.vfs.preload import library
 from tfrecordfs.vfs.preload.protocol import EXPORT_VARIABLE
 from tfrecordfs.vfs.stats import Substitutions
 from tfrecordfs.vfs.view.view import View
+from tfrecordfs.vfs.writes.links import Links
 
 from . import namespace
 from .account import Account
@@ -127,6 +128,9 @@ class Mount(Stage):
             self.point = tree.source if is_private else options.point
             if is_private:
                 self.covers[tree.source] = os.path.join(options.point, tree.only or ".")
+                if view.options.writes == tree.source:
+                    for target, alias in Links(view, True).hold_targets(options.point).items():
+                        self.covers[target] = os.path.join(options.point, alias)
             self._serve(view, "mount")
             pid, self._log = background.detach(
                 view, options._replace(is_private=is_private), ends_with_parent=True

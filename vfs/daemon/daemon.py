@@ -17,9 +17,11 @@ from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error, FuseUnavailable, LossError
 from tfrecordfs.index.base.mounts import Mounted
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.vfs.fuse import libfuse
 from tfrecordfs.vfs.fuse.adapter import Filesystem
+from tfrecordfs.vfs.fuse.libfuse import mounting
+from tfrecordfs.vfs.fuse.libfuse.loading import Binding
 from tfrecordfs.vfs.fuse.requirements import WITHOUT_FUSE
+from tfrecordfs.vfs.fuse.writable import WritableFilesystem
 from tfrecordfs.vfs.preload import library
 from tfrecordfs.vfs.view.view import View
 
@@ -42,7 +44,7 @@ class Exported(NamedTuple):
 
 class MountOptions(NamedTuple):
     point: str
-    binding: libfuse.Binding | None  # None goes with `export`
+    binding: Binding | None  # None goes with `export`
     metrics: tuple[str, int] | None
     read_ahead: int
     log: str | None
@@ -59,7 +61,7 @@ class Daemon:
         self._view = view
         self._options = options
         self._ready = ready
-        self._filesystem = Filesystem(view)
+        self._filesystem = _filesystem_for(view, options)
         self._mount: Mounted | None = None
         self._metrics: str | None = None
         self._started = time.time()
@@ -87,8 +89,8 @@ class Daemon:
         os.close(writing)
         try:
             source, others = view.dataset.tree.source, view.options.allow_other
-            place = libfuse.Place(options.point, source, others, options.noexec)
-            libfuse.serve(options.binding, self._filesystem, place, self._mounted)
+            place = mounting.Place(options.point, source, others, options.noexec)
+            mounting.serve(options.binding, self._filesystem, place, self._mounted)
         finally:
             os.dup2(self._stderr, 2)
         if self._mount is None:
@@ -152,7 +154,8 @@ class Daemon:
         """Our process id, and the path by which others can reach what the mount covers."""
         tree, pid = self._view.dataset.tree, os.getpid()
         path = f"/proc/{pid}/root{tree.source}" if self._root else tree.reach(self._options.point)
-        return {"pid": pid, "path": path}
+        others = {each: f"/proc/{pid}/root{each}" for each in tree.held_links.values()}
+        return {"pid": pid, "path": path, "others": others}
 
     def _linger(self) -> Reply:
         """Let go of a private mount. It then ends with the last process that can see it."""
@@ -244,6 +247,13 @@ class Daemon:
         allocator.trim()
         log.info("Reloaded: %d shards, %d records.", totals.shards, totals.records)
         return {"totals": totals._asdict(), "gone": gone}
+
+
+def _filesystem_for(view: View, options: MountOptions) -> Filesystem:
+    if not (folder := view.options.writes) or options.export:
+        return Filesystem(view)
+    is_in_place = options.is_private or options.point == view.dataset.tree.source
+    return WritableFilesystem(view, folder, is_in_place)
 
 
 def _tune_process() -> None:

@@ -8,12 +8,12 @@ from contextlib import suppress
 from tfrecordfs.index.base.paths import join
 from tfrecordfs.vfs.errands import Abandoned
 from tfrecordfs.vfs.preload.leases import MountLeases
+from tfrecordfs.vfs.preload.protocol import GET_TICKET
 from tfrecordfs.vfs.read.readers import Unservable
 from tfrecordfs.vfs.view.access import Caller
 from tfrecordfs.vfs.view.version import Version
 from tfrecordfs.vfs.view.view import ANSWERS, View
-from tfrecordfs.vfs.writes.operations import Answer, OwnFiles
-from tfrecordfs.vfs.writes.overlay import Overlay
+from tfrecordfs.vfs.writes.overlay import Entry
 
 from .handles import Handles, Requester
 from .inodes import RETRY_PATIENCE, Inodes
@@ -34,48 +34,46 @@ class Filesystem:
         self.lanes = Lanes(view.stats)
         self._leases = MountLeases(view)
         self.inodes = Inodes(view, self.handles.inodes)
-        self.own: OwnFiles | None = None
-        if folder := view.options.writes:
-            self.own = OwnFiles(Overlay(view, folder), view.stats, self.handles.numbers)
 
     def errno_for(self, operation: str, error: BaseException) -> int:
         """Whatever escapes an operation, the caller gets an error and the daemon lives."""
         if isinstance(error, Abandoned):
             return errno.EINTR
-        if isinstance(error, OSError) and (error.errno in ANSWERS or isinstance(error, Answer)):
+        if isinstance(error, OSError) and error.errno in ANSWERS:
             return error.errno or errno.EIO
         with suppress(BaseException):
             self._view.failures.report(operation, "", error)
         return errno.EIO
 
     def stat(self, path: str, requester: Callable[[], Requester]) -> Attributes:
-        if self.own and not self.inodes.is_retired(path) and (found := self.own.stat(path)):
-            return found
         if self.handles.parked and self.handles.is_retrying(requester(), path):
             return self.inodes.version(path, RETRY_PATIENCE)
         return self.inodes.version(path)
 
     def fstat(self, handle: int) -> Attributes:
-        if own := self.owner_of(handle):
-            return own.fstat(handle)
         return self.handles.open[handle].inode
 
-    def owner_of(self, handle: int) -> OwnFiles | None:
-        """None if the open file is the view's."""
-        return self.own if self.own and handle in self.own.open_files else None
+    def access(self, path: str, mask: int, requester: Callable[[], Requester]) -> None:
+        """The kernel itself refuses W_OK in a read-only mount."""
+        found = self.stat(path, requester) if mask & os.X_OK else None
+        if isinstance(found, Version) and not found.is_folder and not found.stat.mode & 0o111:
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
     def usage(self) -> tuple[int, int, int]:
         """Bytes, files, and the bytes that are free for the job's own files."""
-        catalog, free = self._view.contents.catalog, 0
-        with suppress(Answer):  # an error would make the mount look dead
-            free = (space := self.own.space()).f_bavail * space.f_frsize if self.own else 0
-        return catalog.total("size"), len(catalog.rows), free
+        catalog = self._view.contents.catalog
+        return catalog.total("size"), len(catalog.rows), self.free_bytes()
+
+    def free_bytes(self) -> int:
+        return 0
+
+    def retiring(self, path: str, secret: str) -> None:
+        """libfuse is about to give an inode of the view its secret name."""
+        self.inodes.renaming(path, secret)
 
     def open(self, path: str, flags: int, requester: Requester, groups: Groups) -> tuple[int, bool]:
         """Returns a handle, and whether its reads must go around the inode's size and cache."""
         self._view.stats.opened()
-        if self.own and not self.inodes.is_retired(path) and (handle := self.own.open(path, flags)):
-            return handle, False
         if flags & (os.O_ACCMODE | os.O_TRUNC):
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
         inode = self.inodes.version(path, patience=0)
@@ -83,24 +81,17 @@ class Filesystem:
         return handle, self.handles.open[handle].file.version is not inode
 
     def release(self, handle: int) -> None:
-        if own := self.owner_of(handle):
-            del own.open_files[handle]
-        else:
-            self.lanes.close(handle)
-            self._leases.close(self.handles.open.pop(handle).file)
+        self.lanes.close(handle)
+        self._leases.close(self.handles.open.pop(handle).file)
 
-    def ticket(self, handle: int) -> bytes | None:
-        """For a preloaded reader. None unless the open file is a shard."""
-        found = self.handles.open.get(handle)
+    def ticket(self, handle: int, request: int) -> bytes | None:
+        """The answer to a preloaded reader's ioctl, if there is one for this open file."""
+        found = self.handles.open.get(handle) if request == GET_TICKET else None
         return (
             self._leases.ticket(found.file, found.opener) if found and found.file.inside else None
         )
 
     def read(self, handle: int, buffer: memoryview, offset: int, is_direct: object) -> int:
-        if own := self.owner_of(handle):
-            data = own.read(handle, len(buffer), offset)
-            buffer[: len(data)] = data
-            return len(data)
         file, inode, _ = self.handles.open[handle]
         if file.inside and file.version is inode:
             file.inside.loader.is_cached_above()
@@ -120,18 +111,18 @@ class Filesystem:
         self._listings[handle := next(self.handles.numbers)] = path, []
         return handle
 
-    def readdir(self, handle: int, offset: int) -> Iterator[tuple[str, Attributes, int]]:
+    def readdir(self, handle: int, offset: int) -> Iterator[tuple[str, Attributes | Entry, int]]:
         """Each name from `offset` on, with its attributes and the offset of the next."""
         folder, names = self._listings[handle]
         if offset == 0 or not names:
-            names[:] = [".", "..", *(self.own or self._view.contents).names(folder)]
+            names[:] = [".", "..", *self._view.contents.names(folder)]
         for position in range(offset, len(names)):
             name = names[position]
             path = (
                 (folder, os.path.dirname(folder))[position] if position < 2 else join(folder, name)
             )
             try:
-                found = (self.own and self.own.stat(path)) or self.inodes.version(path)
+                found = self.inodes.version(path)
             except OSError as error:
                 if error.errno == errno.ENOENT:  # it has been removed since it was listed
                     continue

@@ -1,7 +1,7 @@
 """The mount's open files, and the rule that each is opened under its own version's inode.
 
 `open` may be the first to find that a source file has changed. The kernel has by then chosen the
-old inode, and the new version needs a new one (see `libfuse`). So the open file is *parked*, and
+old inode, and the new version needs a new one (see `inodes`). So the open file is *parked*, and
 the caller gets ESTALE. The kernel answers that by looking the path up again and opening once more,
 and the parked file is handed out then. It retries only once, so if the file has changed yet again,
 it is handed out under the wrong inode and read with `direct_io`. Any thread may call.

@@ -1,13 +1,14 @@
 """Keeps track of which version each kernel inode stands for, and retires those that are outdated.
 
-The opening of `libfuse` explains what retiring an inode is, and why it is safe. A path's inode is
-*bound* to one version from the first time that the kernel asks about it, and every answer for that
-inode comes from that version, even after the view has a newer one.
+`libfuse.session` explains what retiring an inode is, and why it is safe. A path's inode is *bound*
+to one version from the first time that the kernel asks about it, and every answer for that inode
+comes from that version, even after the view has a newer one.
 
 Callbacks call in from any thread. Retiring waits for callbacks, so it has a thread of its own.
 """
 
 import errno
+import itertools
 import logging
 import os
 import threading
@@ -19,6 +20,7 @@ from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from tfrecordfs.index.base.errors import cause_of
+from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.vfs.view.version import Version
 from tfrecordfs.vfs.view.view import View
@@ -63,7 +65,8 @@ class Inodes:
         self._retired: dict[str, Version] = {}  # by their new names, oldest first
         self._failures: dict[str, str] = {}  # why the kernel was left with a path's old version
         self._prefix = f".{os.urandom(12).hex()}-"  # of the new names, so that nobody can guess one
-        self._count = 0
+        self._numbers = itertools.count()
+        self.other_paths: dict[str, str] = {}  # of the folders that the mount has elsewhere
         self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
 
     def start(self, kernel: Kernel) -> None:
@@ -103,6 +106,19 @@ class Inodes:
                     if path not in self._bound and self._view.is_current(current):
                         self._bound[path] = current
 
+    def bound(self, path: str | None) -> Version | None:
+        return None if path is None else self._bound.get(path)
+
+    def new_secret(self) -> str:
+        return f"{self._prefix}{next(self._numbers)}"
+
+    def hand_over(self, path: str, secret: str) -> None:
+        """From now on, the path's version is answered under the secret name."""
+        with self._lock:
+            if version := self._bound.pop(path, None):
+                self._retired[secret] = version
+        self._jobs.put(self._prune)
+
     def is_retired(self, path: str) -> bool:
         """Whether a path has one of the names that retiring gives."""
         return self._prefix in path
@@ -127,8 +143,7 @@ class Inodes:
             retirement = self._retiring[path]
             retirement.begun = True
         time.sleep(max(0.0, retirement.answered + _IN_TRANSIT - time.monotonic()))
-        with self._lock:
-            self._retired[name] = self._bound.pop(path)
+        self.hand_over(path, name)
 
     # The view's `Listener`
 
@@ -156,7 +171,7 @@ class Inodes:
 
         def forget() -> None:
             try:
-                self._kernel.forget_content(self._kernel.node_id(os.fsencode(path)), start, size)
+                self._kernel.forget_content(self._node_id(path), start, size)
             except OSError:
                 outcome.put(False)
             else:
@@ -176,21 +191,23 @@ class Inodes:
 
     def _retire(self, path: str) -> None:
         kernel = self._kernel
-        folder, _, name = os.fsencode(path).rpartition(b"/")
+        folder, name = split(path)[0], os.fsencode(split(path)[1])
         self._failures.pop(path, None)
         try:
             try:
                 if still_a_folder := self._rebind_folder(path):
-                    node_id = kernel.node_id(os.fsencode(path))
+                    node_id = self._node_id(path)
                 else:
-                    self._count += 1
-                    node_id = kernel.node_id(folder)
-                    kernel.rename(node_id, name, f"{self._prefix}{self._count}".encode())
+                    node_id = self._node_id(folder)
+                    kernel.rename(node_id, name, self.new_secret().encode())
             finally:
                 # Waiting requests must go on now: the kernel may need them to end before it can
                 # take the notices below.
                 with self._lock:
                     self._retiring.pop(path).done.set()
+        except FileNotFoundError:  # the job has removed its folder, and the inode went with that
+            self._bound.pop(path, None)
+            return
         except OSError as error:
             self._failures[path] = cause_of(error)
             log.warning("%s keeps its old attributes: %s", quote(path), cause_of(error))
@@ -201,11 +218,15 @@ class Inodes:
                 self.versions_replaced([path])
         else:
             kernel.forget_name(node_id, name)
-            self._prune()
+
+    def _node_id(self, path: str) -> int:
+        folder, name = split(path)
+        found = self.other_paths.get(path) or join(self.other_paths.get(folder, folder), name)
+        return self._kernel.node_id(os.fsencode(found))
 
     def _rebind_folder(self, path: str) -> bool:
         """A folder that is still one keeps its inode, which may be someone's working directory."""
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, KeyError):
             if self._bound[path].is_folder and (current := self._view.lookup(path)).is_folder:
                 self._bound[path] = current
                 return True

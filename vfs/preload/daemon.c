@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -26,7 +27,7 @@ static const struct ticket_file {
 static size_t shard_count;
 
 void find_export(void) {
-    const char *path = secure_getenv("TFRECORDFS_EXPORT_TICKET");
+    const char *path = getauxval(AT_SECURE) ? NULL : getenv("TFRECORDFS_EXPORT_TICKET");
     int fd = path ? (int)syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC) : -1;
     if (fd < 0) return;
     struct attributes file;
@@ -48,6 +49,7 @@ bool attributes_of(int fd, struct attributes *found) {
         {makedev(file.stx_dev_major, file.stx_dev_minor), file.stx_ino},
         file.stx_size,
         (uint64_t)file.stx_mtime.tv_sec * 1000000000 + file.stx_mtime.tv_nsec,
+        file.stx_mode,
     };
     errno = 0;
     return S_ISREG(file.stx_mode);
@@ -66,11 +68,24 @@ enum place get_ticket(int fd, const struct attributes *file, struct ticket *tick
         return syscall(SYS_fcntl, fd, F_GETFL) & (O_ACCMODE | O_PATH) ? ELSEWHERE : IN_EXPORT;
     }
     /* An ioctl on a stranger's filesystem could be slow. So only a file that looks like ours is asked:
-     * it has no block device, and its inode number is a large hash with bit 1 set (see inodes.py). */
+     * it has no block device, and its inode number is a large hash with bit 1 set (see version.py). */
     bool is_likely = !major(identity->device) && identity->inode >> 32 && identity->inode & 2;
     memset(ticket, 0, sizeof *ticket);
     if (!is_likely || syscall(SYS_ioctl, fd, GET_TICKET, ticket)) return ELSEWHERE;
     return ticket->address[0] ? IN_MOUNT : ELSEWHERE;
+}
+
+int real_file(int fd, mode_t type) {
+    int saved = errno;
+    struct attributes file = {0};
+    struct ticket ticket = {0};
+    struct answer answer = {.fds = {-1, -1}};
+    attributes_of(fd, &file);
+    bool is_likely = (file.mode & S_IFMT) == type && !major(file.identity.device);
+    if (is_likely && !syscall(SYS_ioctl, fd, GET_REAL_FILE, &ticket) && ticket.address[0])
+        ask(&ticket, (struct request){.question = REAL_FILE}, NULL, &answer);
+    errno = saved;
+    return answer.fds[0];
 }
 
 #define UNINTERRUPTED(...) TEMP_FAILURE_RETRY(syscall(__VA_ARGS__))
@@ -85,10 +100,9 @@ static bool receive(int connection, uint8_t *data, size_t size) {
 
 /* Descriptors come with the first byte. Those for which the table has no room are left out. */
 static bool receive_reply(int connection, struct answer *answer) {
-    int fds[2] = {-1, -1};
     union {
         struct cmsghdr header;
-        char room[CMSG_SPACE(sizeof fds)];
+        char room[CMSG_SPACE(sizeof answer->fds)];
     } control;
     struct iovec part = {&answer->reply, sizeof answer->reply};
     struct msghdr message = {
@@ -96,8 +110,7 @@ static bool receive_reply(int connection, struct answer *answer) {
     long got = UNINTERRUPTED(SYS_recvmsg, connection, &message, MSG_CMSG_CLOEXEC);
     if (got <= 0) return false;
     if (message.msg_controllen && control.header.cmsg_type == SCM_RIGHTS)
-        memcpy(fds, CMSG_DATA(&control.header), control.header.cmsg_len - CMSG_LEN(0));
-    answer->board = fds[0], answer->source = fds[1];
+        memcpy(answer->fds, CMSG_DATA(&control.header), control.header.cmsg_len - CMSG_LEN(0));
     return receive(connection, (uint8_t *)&answer->reply + got, part.iov_len - (size_t)got);
 }
 
@@ -120,7 +133,7 @@ static enum outcome converse(int connection, const struct ticket *ticket,
 
 enum outcome ask(const struct ticket *ticket, struct request request, void *data,
                  struct answer *answer) {
-    *answer = (struct answer){.board = -1, .source = -1};
+    *answer = (struct answer){.fds = {-1, -1}};
     int connection = (int)syscall(SYS_socket, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (connection < 0) return UNANSWERED;
     int moved = move_aside(connection); /* the answer may take minutes */
@@ -128,10 +141,9 @@ enum outcome ask(const struct ticket *ticket, struct request request, void *data
     memcpy(request.secret, ticket->secret, sizeof request.secret);
     enum outcome outcome = converse(connection, ticket, &request, data, answer);
     syscall(SYS_close, connection);
-    if (outcome != SERVED || request.question != PLAN) {
-        if (answer->board >= 0) syscall(SYS_close, answer->board);
-        if (answer->source >= 0) syscall(SYS_close, answer->source);
-        answer->board = answer->source = -1;
+    for (int i = 0; i < 2 && (outcome != SERVED || request.question == READ); i++) {
+        if (answer->fds[i] >= 0) syscall(SYS_close, answer->fds[i]);
+        answer->fds[i] = -1;
     }
     return outcome;
 }

@@ -3,8 +3,7 @@
  * A descriptor is looked at when it is first read. Its *mark* then says what it is, and also
  * counts how often that number has been closed. A slot belongs to one descriptor with one mark, so
  * closing ends it. A program can also close a descriptor where no hook sees it. So a shard's
- * descriptor is looked at again for every read, but for a `pread` that starts exactly where the last
- * one ended and needs nothing loaded. A system call for each of those would halve small reads' speed.
+ * descriptor is looked at again for every read, at the cost of a system call.
  *
  * A slot is claimed for the length of one read, and nobody ever waits for it. A thread or a signal
  * handler that finds it claimed takes another. With none left, the daemon answers that one read.
@@ -31,15 +30,19 @@ static _Atomic uint64_t owners[SLOTS];
 static struct file files[SLOTS];
 static _Atomic unsigned marks_used, slots_used;
 static _Atomic pid_t process;
-static _Atomic unsigned doubts; /* how often a shard was closed, and its mark had to stay */
 
 #pragma weak pthread_testcancel /* an older libc has it only where there are threads */
+#pragma weak pthread_atfork     /* musl has this, and glibc the next */
+int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *) __attribute__((weak));
 
 static void note_process(void) { process = getpid(); }
 
 void start_descriptors(void) {
     note_process();
-    pthread_atfork(NULL, NULL, note_process);
+    if (__register_atfork)
+        __register_atfork(NULL, NULL, note_process, NULL);
+    else if (pthread_atfork)
+        pthread_atfork(NULL, NULL, note_process);
 }
 
 static uint64_t owner_of(int fd, uint32_t mark) { return (uint64_t)fd << 32 | mark; }
@@ -104,10 +107,7 @@ void forget(unsigned first, unsigned last) {
         uint32_t mark = marks[fd];
         if ((mark & KIND) == OURS) {
             /* The child of vfork has its parent's memory, but descriptors of its own. */
-            if (getpid() != process) {
-                doubts++;
-                continue;
-            }
+            if (getpid() != process) continue;
             had_ours = true;
         }
         marks[fd] = next_mark(mark, UNSEEN);
@@ -178,14 +178,8 @@ bool give_back_descriptors(void) {
 static bool is_still_open(struct file *file) {
     const struct attributes *was = &file->attributes;
     struct attributes now;
-    file->doubts = doubts;
     if (!attributes_of(file->fd, &now) || !is_same(&now.identity, &was->identity)) return false;
     return file->place == IN_EXPORT || (now.size == was->size && now.mtime == was->mtime);
-}
-
-static bool goes_on(const struct file *file, size_t size, off_t offset) {
-    bool is_next = offset > 0 && (uint64_t)offset == file->next;
-    return is_next && file->next + size <= file->loaded.stop && file->doubts == doubts;
 }
 
 /* Threads and processes may share a position. Each moves it first, and so gets a range of its own. */
@@ -249,7 +243,7 @@ static ssize_t read_with_no_slot_yet(int fd, void *buffer, size_t size, off_t of
 
 static ssize_t read_unless_other(int fd, uint32_t mark, void *buffer, size_t size, off_t offset) {
     struct file *file = (mark & KIND) == OURS ? claim(owner_of(fd, mark)) : NULL;
-    if (file && (goes_on(file, size, offset) || is_still_open(file))) {
+    if (file && is_still_open(file)) {
         ssize_t done = read_from(file, buffer, size, offset);
         put_back(file, fd, mark);
         return done;

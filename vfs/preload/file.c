@@ -36,8 +36,8 @@ static enum outcome get_plan(struct file *file) {
     }
     if (answer.reply.count) file->plan = plan_of(room, answer.reply.count, file->size);
     file->generation = answer.reply.generation;
-    map_board(file, answer.board);
-    file->source = hold(answer.source);
+    map_board(file, answer.fds[0]);
+    file->source = hold(answer.fds[1]);
     return SERVED;
 }
 

@@ -1,31 +1,21 @@
 /* The functions of libc that the reader takes over. Each passes on what is not for a shard. */
-#undef _FORTIFY_SOURCE   /* which would define some of them inline */
-#undef _FILE_OFFSET_BITS /* which would rename one */
 #include "reader.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <sys/param.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define HOOK __attribute__((visibility("default")))
-
-/* What each would be without us: another preloaded library's, or libc's. */
 static struct {
     void *_Atomic read, *_Atomic pread, *_Atomic open, *_Atomic openat, *_Atomic close,
         *_Atomic fclose, *_Atomic freopen, *_Atomic dup2, *_Atomic dup3, *_Atomic close_range,
         *_Atomic closefrom;
 } next;
-
-#define NEXT(name) ((__typeof__(&name))(next.name ? next.name : (next.name = dlsym(RTLD_NEXT, #name))))
-
-/* An allocator may read files before we have started, when dlsym could call back into it. */
-#define NEXT_OR_SYSCALL(name, number, ...) \
-    (next.name ? NEXT(name)(__VA_ARGS__) : syscall(number, __VA_ARGS__))
 
 HOOK ssize_t read(int fd, void *buffer, size_t size) {
     ssize_t done = shard_read(fd, buffer, size, AT_POSITION);
@@ -41,15 +31,13 @@ HOOK ssize_t pread64(int, void *, size_t, off_t) __attribute__((alias("pread")))
 
 /* A program that was built with _FORTIFY_SOURCE calls these. */
 
-void __chk_fail(void) __attribute__((noreturn));
-
 HOOK ssize_t __read_chk(int fd, void *buffer, size_t size, size_t room) {
-    if (size > room) __chk_fail();
+    if (size > room) abort();
     return read(fd, buffer, size);
 }
 
 HOOK ssize_t __pread_chk(int fd, void *buffer, size_t size, off_t offset, size_t room) {
-    if (size > room) __chk_fail();
+    if (size > room) abort();
     return pread(fd, buffer, size, offset);
 }
 
@@ -127,18 +115,25 @@ HOOK int dup2(int old, int new) { return replaced(old, NEXT(dup2)(old, new)); }
 HOOK int dup3(int old, int new, int flags) { return replaced(old, NEXT(dup3)(old, new, flags)); }
 
 #if __GLIBC_PREREQ(2, 34)
+/* A program with an older libc may find these two here, and take them to be there. */
+
 HOOK int close_range(unsigned first, unsigned last, int flags) {
     if (!(flags & CLOSE_RANGE_CLOEXEC)) forget(first, last);
-    return NEXT(close_range)(first, last, flags);
+    return (int)NEXT_OR_SYSCALL(close_range, SYS_close_range, first, last, flags);
 }
 
 HOOK void closefrom(int first) {
     forget(first < 0 ? 0 : (unsigned)first, UINT_MAX);
-    NEXT(closefrom)(first);
+    if (next.closefrom)
+        NEXT(closefrom)(first);
+    else if (close_range((unsigned)MAX(first, 0), UINT_MAX, 0))
+        for (long fd = MAX(first, 0), most = sysconf(_SC_OPEN_MAX); fd < most; fd++) close((int)fd);
 }
 #endif
 
-/* All are looked up now, because dlsym is not safe in a signal handler or after a fork. */
+/* AddressSanitizer would refuse to start a program in which we are loaded before it. */
+HOOK const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
+
 __attribute__((constructor)) static void start(void) {
     int saved = errno;
     (void)NEXT(read), (void)NEXT(pread), (void)NEXT(close), (void)NEXT(fclose);

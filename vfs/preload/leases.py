@@ -28,7 +28,7 @@ class MountLeases:
     """A lease lasts as long as the kernel's open file, which all its descriptors share."""
 
     def __init__(self, view: View) -> None:
-        self._server = Server(view, self)
+        self.server = Server(view, self)
         self._lock = threading.Lock()
         self._secrets: dict[File, bytes] = {}
         self._leases: dict[bytes, Lease] = {}
@@ -38,7 +38,7 @@ class MountLeases:
             if not (secret := self._secrets.get(file)):
                 secret = self._secrets[file] = os.urandom(16)
                 self._leases[secret] = Lease(file, opener)
-        return self._server.ticket(secret)
+        return self.server.ticket(secret)
 
     def close(self, file: File) -> None:
         """For any file of the mount, with a lease or without."""

@@ -10,6 +10,9 @@ the daemon who is asking, and its proof shows the reader who is answering.
 is shared memory, in which readers count their bytes, and the daemon counts its new stand-ins.
 `READ` gets up to `most` bytes of the view. If they are *fragile* (see `exposure`), the reader gives
 them out only in order.
+
+Another ioctl gives a ticket for one of the job's own files or folders. With that, `REAL_FILE` gets
+the daemon's descriptor of it, for the calls that FUSE can't pass on.
 """
 
 import struct
@@ -18,10 +21,11 @@ from typing import NamedTuple
 TICKET = struct.Struct("48s16s16s")  # the address, the secret and the proof
 # The ioctl, as _IOR(0xF5, 1, struct ticket). Any change to this protocol needs a new number.
 GET_TICKET = 2 << 30 | TICKET.size << 16 | 0xF5 << 8 | 1
-# An export's file has that number, the ticket, and each shard's device and inode number in order.
+GET_REAL_FILE = GET_TICKET + 1
+# An export's file has GET_TICKET, the ticket, and each shard's device and inode number in order.
 EXPORT_VARIABLE = "TFRECORDFS_EXPORT_TICKET"
 
-PLAN, READ = range(2)
+PLAN, READ, REAL_FILE = range(3)
 SERVED, FAILED, UNANSWERED = range(3)
 BYTES_READ, GENERATION = range(2)  # the words of the board
 

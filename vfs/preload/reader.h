@@ -2,7 +2,9 @@
  * checks each before any of it is returned. It decides nothing: whatever it doubts, it asks the
  * daemon for. docs/architecture.md describes the route.
  *
- *     hooks.c        the functions of libc that it takes over
+ *     hooks.c        the functions of libc that it takes over, to read shards
+ *     own_files.c    those that it takes over for the job's own files
+ *     programs.c     those that start a program, which may be unable to load it
  *     descriptors.c  which descriptors are shards, and the slots that hold their state
  *     file.c         reading one shard
  *     daemon.c       finding the daemon, and asking it
@@ -11,9 +13,15 @@
  * It is a guest in that process. So it never waits for a lock, allocates with malloc, starts a
  * thread or prints, and it makes its own system calls directly. That is what makes it safe in a
  * signal handler, after a fork, and beside other preloaded libraries.
+ *
+ * It is linked against no C library, so that it asks for no version of one. It may use only what
+ * musl and every glibc have, or else it must declare the function weak.
  */
 #pragma once
 #define _GNU_SOURCE
+#undef _FORTIFY_SOURCE   /* which would define some hooks inline, and call what only glibc has */
+#undef _FILE_OFFSET_BITS /* which would rename some */
+#include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -22,6 +30,17 @@
 #include <sys/types.h>
 
 _Static_assert(sizeof(long) == 8, "the system calls here are those of 64-bit Linux");
+
+#define HOOK __attribute__((visibility("default")))
+
+/* What a hooked function would be without us: another preloaded library's, or libc's. Each file of
+ * hooks keeps those in its own `next`, and looks them all up at the start, because dlsym is not safe
+ * in a signal handler or after a fork. */
+#define NEXT(name) ((__typeof__(&name))(next.name ? next.name : (next.name = dlsym(RTLD_NEXT, #name))))
+
+/* An allocator may call before we have started, when dlsym could call back into it. */
+#define NEXT_OR_SYSCALL(name, number, ...) \
+    (next.name ? (long)NEXT(name)(__VA_ARGS__) : syscall(number, __VA_ARGS__))
 
 enum { SEGMENT = 1 << 20, MOST_SEGMENTS = 1 << 16 };
 
@@ -33,6 +52,7 @@ struct ticket {
 };
 
 #define GET_TICKET _IOR(0xF5, 1, struct ticket)
+#define GET_REAL_FILE _IOR(0xF5, 2, struct ticket)
 
 struct identity {
     uint64_t device, inode;
@@ -63,7 +83,7 @@ struct board {
     _Atomic uint64_t bytes_read, generation;
 };
 
-enum question { PLAN, READ };
+enum question { PLAN, READ, REAL_FILE };
 enum outcome { SERVED, FAILED, UNANSWERED };
 enum { CONTINUES = 1, ASK_DAEMON = 2 };
 
@@ -88,11 +108,12 @@ size_t segment_at(const struct plan *plan, uint64_t offset);
 struct attributes {
     struct identity identity;
     uint64_t size, mtime;
+    mode_t mode;
 };
 
 struct answer {
     struct reply reply;
-    int board, source; /* descriptors that the caller must close, or -1 */
+    int fds[2]; /* which the caller must close, or -1: the board and the source, or the real file */
 };
 
 enum place { ELSEWHERE, IN_MOUNT, IN_EXPORT };
@@ -101,6 +122,8 @@ void find_export(void);
 /* False unless it is a regular file. It never waits for a filesystem, and sets errno. */
 bool attributes_of(int fd, struct attributes *found);
 enum place get_ticket(int fd, const struct attributes *file, struct ticket *ticket);
+/* A new descriptor of the real file behind one of the job's own, or -1. It keeps errno. */
+int real_file(int fd, mode_t type);
 /* `data` gets the plan or the bytes, and has room for the most that the request allows. */
 enum outcome ask(const struct ticket *, struct request, void *data, struct answer *);
 
@@ -117,7 +140,6 @@ struct file {
     int fd;
     enum place place;
     struct attributes attributes;
-    unsigned doubts; /* how many there had been when `attributes` were last compared */
     struct ticket ticket;
     struct key key;
     uint64_t version, size;

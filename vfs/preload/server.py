@@ -15,12 +15,14 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from hashlib import blake2b
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.records.segments import SEGMENT
 from tfrecordfs.vfs import errands
 from tfrecordfs.vfs.view.version import Version
 from tfrecordfs.vfs.view.view import View
+from tfrecordfs.vfs.writes.storage import Descriptor
 
 from .lease import Lease
 from .protocol import (
@@ -28,6 +30,7 @@ from .protocol import (
     FAILED,
     GENERATION,
     READ,
+    REAL_FILE,
     REPLY,
     REQUEST,
     SERVED,
@@ -62,6 +65,7 @@ class Server:
         self._generation = 0
         # Each user has a board, so that none can disturb another's readers.
         self._boards: dict[int, tuple[int, memoryview]] = {}
+        self._offers = WeakValueDictionary[bytes, Descriptor]()  # by secret, while they are open
 
     def ticket(self, secret: bytes) -> bytes:
         """The first ticket starts the server."""
@@ -73,6 +77,13 @@ class Server:
                 self._view.add_listener(self)
                 self._add_thread()
         return TICKET.pack(self._address, secret, self._proof(secret))
+
+    def offer(self, handle: int, real: Descriptor) -> bytes:
+        """The ticket for the real file behind an open file of the job's."""
+        secret = self._proof(b"%d" % handle)
+        with self._lock:
+            self._offers[secret] = real
+        return self.ticket(secret)
 
     def _proof(self, secret: bytes) -> bytes:
         return blake2b(secret, key=self._key, digest_size=16).digest()
@@ -132,6 +143,11 @@ class Server:
         if len(received := connection.recv(REQUEST.size, socket.MSG_WAITALL)) != REQUEST.size:
             return
         request = Request(*REQUEST.unpack(received))
+        if request.question == REAL_FILE:
+            real = self._offers.get(request.secret)
+            reply, fds = Reply(SERVED if real else UNANSWERED), [real.fd] if real else []
+            self._send(connection, request, reply, fds=fds)
+            return
         errands.answer_while(lambda: _is_there(connection))
         try:
             lease = self._leases.take(request)

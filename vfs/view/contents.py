@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections import defaultdict
 from copy import copy
 from functools import cached_property
 from hashlib import blake2b
@@ -12,7 +13,9 @@ from tfrecordfs.index.base.columns import Texts
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.classify.diagnoses import diagnosis_of
-from tfrecordfs.index.classify.names import ends_with_series, names_other_format
+from tfrecordfs.index.classify.names import ends_with_series, first_word, names_other_format
+from tfrecordfs.index.classify.strays import is_found_by_listing, is_stray
+from tfrecordfs.index.sidecars import tfds
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.vfs.read.gzip_wrap import encoded_size
@@ -86,7 +89,8 @@ class Contents:
 
         People compare it between hosts and releases, so what goes into it must never change.
         """
-        shape = self._options.other_files, self._options.encoding
+        policy = self._options.other_files  # two of them serve the same files
+        shape = "unlisted" if policy == "auto" else policy, self._options.encoding
         digest, withheld = blake2b(repr(shape).encode(), digest_size=16), self._withheld(False)
         for path, kind, map_blocks, file_crcs, size in self.catalog.identities():
             if path not in withheld:
@@ -99,18 +103,49 @@ class Contents:
         text = "\0".join([self._options.encoding, *self.catalog.shard_maps()])
         return blake2b(os.fsencode(text), digest_size=16).digest()
 
+    def shows(self, path: str, listed: bool) -> bool:
+        """Whether a file opens by its exact name, or with `listed`, shows in its folder too.
+
+        It is no shard, and need not be in the catalog.
+        """
+        policy, (folder, name) = self._options.other_files, split(path)
+        if policy == "show" or (policy != "hide" and not listed):
+            return True
+        if path in self.catalog.leftovers:
+            return False
+        if folder not in self.catalog.shard_folders:
+            return True
+        if policy == "auto":
+            return not self.is_stray(path)
+        row = self.catalog.rows.get(path)
+        if self._options.writes and is_found_by_listing(name):
+            return not (row and row.content == "offset_index")
+        return bool(row and _is_of_another_dataset(row))
+
+    def is_stray(self, path: str) -> bool:
+        """For a file that is no shard, in a folder that has shards."""
+        (folder, name), rows = split(path), self.catalog.rows
+        # TFDS finds its shards by their exact names, and names its other files as it likes.
+        words = () if join(folder, tfds.INFO) in rows else self._first_words[folder]
+        if not is_stray(name, words):
+            return False
+        row = rows.get(path)
+        return not (row and (row.content == "offset_index" or _is_of_another_dataset(row)))
+
+    @cached_property
+    def _first_words(self) -> dict[str, set[str]]:
+        """Of the names of the shards, by folder."""
+        found = defaultdict(set)
+        for folder, name in map(split, self.catalog.rows.passing("kind", "other".__ne__)):
+            found[folder].add(first_word(name))
+        return found
+
     def _serves(self, row: Row, listed: bool) -> bool:
-        """Whether a file opens by its exact name, or with `listed`, shows in its folder too."""
         if row.is_shard:
             return True
         if row.content == "special" or self.sidecars.get(row.path, b"") is None:
             return False
-        policy = self._options.other_files
-        if policy == "show" or (policy == "unlisted" and not listed):
-            return True
-        if row.path in self.catalog.leftovers:
-            return False
-        return _is_of_another_dataset(row) or split(row.path)[0] not in self.catalog.shard_folders
+        return self.shows(row.path, listed)
 
     def _withheld(self, listed: bool) -> Texts:
         if listed not in self._withheld_paths:

@@ -7,13 +7,13 @@ from tfrecordfs.index.base.paths import Globs
 from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.storage.rows import Row
 
-OtherFiles = Literal["unlisted", "show", "hide"]
+OtherFiles = Literal["auto", "unlisted", "show", "hide"]
 ServedEncoding = Literal["keep", "none", "gzip", "zlib"]
 OnDamage = Literal["substitute", "fail"]
 
 
 class ViewOptions(NamedTuple):
-    other_files: OtherFiles = "unlisted"
+    other_files: OtherFiles = "auto"
     encoding: ServedEncoding = "keep"
     replicas: tuple[str, ...] = ()
     on_damage: OnDamage = "substitute"

@@ -1,202 +1,205 @@
-"""What the job does to its own files, passed on to the folder that keeps them.
+"""What the job does to its own files by name, passed on to the folder that keeps them.
 
-Nothing is cached or checked, and every error is the storage's own. That storage may hang, so each
-operation is an errand. Any thread may call.
+Each method takes libfuse's path for an inode, its *node*. Any thread may call.
 """
 
 import errno
 import logging
 import os
+import stat
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial, wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
 from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.vfs import errands
 from tfrecordfs.vfs.stats import Stats
 
-from .overlay import Overlay, Protected
+from .answers import errand
+from .files import OwnFile
+from .links import without_aliases
+from .overlay import Entries, Overlay, Protected
+from .pins import Pin, Pins, Spot
+from .storage import Descriptor, Place, call_libc
 
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-Target = str | int  # a path, or the handle of an open file
-
-_PASSED_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_CREAT | os.O_EXCL | os.O_TRUNC | os.O_SYNC
+CHANGING = os.O_ACCMODE | os.O_TRUNC | os.O_CREAT  # the flags of an `open` that may change a file
+RENAME_NOREPLACE = 1
+AT_FDCWD = -100
+_PASSED_FLAGS = CHANGING | os.O_APPEND | os.O_EXCL | os.O_SYNC | os.O_DIRECTORY
 _REFUSALS = (errno.EROFS, errno.EACCES)
-
-
-class Answer(OSError):
-    """An error that the job gets as it is. It says nothing about the dataset."""
-
-
-class _Descriptor:
-    """It is closed once nothing refers to it, because an errand may outlast its file."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-
-    def __del__(self) -> None:
-        os.closerange(self.fd, self.fd + 1)  # which raises nothing; `flush` has reported errors
-
-
-def _errand(method: Callable[P, T]) -> Callable[P, T]:
-    @wraps(method)
-    def run(*args: P.args, **keywords: P.kwargs) -> T:
-        try:
-            return errands.call(partial(method, *args, **keywords))
-        except OSError as error:
-            raise Answer(error.errno or errno.EIO, cause_of(error)) from None
-
-    return run
+_MOST_ENTERED = 256  # nothing tells us when a process leaves its working folder
 
 
 def _change(
-    method: Callable[Concatenate["OwnFiles", P], T],
-) -> Callable[Concatenate["OwnFiles", P], T]:
+    method: Callable[Concatenate["OwnFiles", str, P], T],
+) -> Callable[Concatenate["OwnFiles", str, P], T]:
     """An errand that changes its first argument. A refusal is worth telling the user of."""
 
-    def run(self: "OwnFiles", /, *args: P.args, **keywords: P.kwargs) -> T:
+    def run(self: "OwnFiles", node: str, /, *args: P.args, **keywords: P.kwargs) -> T:
         try:
-            return method(self, *args, **keywords)
+            return method(self, node, *args, **keywords)
         except OSError as error:
-            if error.errno in _REFUSALS and isinstance(path := args[0], str):
-                path = error.path if isinstance(error, Protected) else path
-                log.warning("A write to %s was refused: %s.", quote(path), cause_of(error))
-                self.stats.refused(path, is_protected=isinstance(error, Protected))
+            if error.errno in _REFUSALS:
+                self.note_refusal(node, error)
             raise
 
-    return _errand(run)
+    return errand(run)
 
 
 class OwnFiles:
-    def __init__(self, overlay: Overlay, stats: Stats, numbers: Iterator[int]) -> None:
-        """`numbers` gives the handles."""
+    def __init__(self, overlay: Overlay, stats: Stats) -> None:
         self.overlay = overlay
-        self.stats = stats
-        self.open_files: dict[int, _Descriptor] = {}
-        self._numbers = numbers
+        self.pins = Pins()
+        self._stats = stats
+        self._entered = deque[Pin](maxlen=_MOST_ENTERED)
         self._umask = os.umask(0)
         os.umask(self._umask)
 
-    def stat(self, path: str) -> os.stat_result | None:
-        """None if the path is the view's."""
-        return None if self.overlay.is_fixed(path) else _errand(self.overlay.stat)(path)
+    def note_refusal(self, node: str, error: OSError) -> None:
+        protected = error if isinstance(error, Protected) else None
+        path = without_aliases(protected.path if protected else self.pins.spot(node).path)
+        log.warning("A write to %s was refused: %s.", quote(path), cause_of(error))
+        self._stats.refused(path, bool(protected), bool(protected and protected.is_hidden))
 
-    @_errand
-    def names(self, folder: str) -> list[str]:
-        return self.overlay.names(folder)
+    # Looking
 
-    @_errand
-    def readlink(self, path: str) -> str:
-        return self.overlay.link_target(path)
-
-    @_errand
-    def space(self) -> os.statvfs_result:
-        return os.statvfs(self.overlay.place(""))
-
-    # Open files
-
-    def open(self, path: str, flags: int, mode: int = 0o666) -> int | None:
-        """Returns a handle, or None if the file is the view's."""
-        if flags & (os.O_ACCMODE | os.O_TRUNC | os.O_CREAT):
-            file = self._open_to_write(path, flags, mode)
-        elif self.stat(path):
-            file = _errand(lambda: _open(self.overlay.place(path), flags, mode))()
-        else:
+    def stat(self, node: str) -> os.stat_result | None:
+        """None if it is the view's."""
+        spot = self.pins.spot(node)
+        if not spot.is_pinned and self.overlay.is_fixed(spot.path):
             return None
-        self.open_files[handle := next(self._numbers)] = file
-        return handle
+        return errand(self.overlay.stat)(spot)
+
+    @errand
+    def stat_of_folder(self, path: str) -> os.stat_result:
+        """For a fixed one. It does not wait for storage that is out."""
+        return self.overlay.place(Spot(path), waits=False).stat()
+
+    @errand
+    def is_folder(self, node: str) -> bool:
+        with suppress(FileNotFoundError):
+            return stat.S_ISDIR(self.overlay.place(self._named(node)).stat().st_mode)
+        return False
+
+    @errand
+    def space(self) -> os.statvfs_result:
+        return os.statvfs(self.overlay.place(Spot(""), waits=False))
+
+    @errand
+    def has_lost_its_name(self, node: str) -> bool:
+        """Whether it is pinned to a file that its path no longer leads to."""
+        if not (pin := self.pins.at(node)):
+            return False
+        with pin.opening, suppress(OSError):
+            if not pin.file:
+                return False
+            named = self.overlay.place(self._named(node), waits=False).stat()
+            return not os.path.samestat(named, os.fstat(pin.file.fd))
+        return True
+
+    @errand
+    def entries(self, path: str, folder: OwnFile | None) -> Entries:
+        return self.overlay.entries(path, folder.real if folder else None)
+
+    @errand
+    def readlink(self, node: str) -> str:
+        return self.overlay.link_text(self.pins.spot(node))
+
+    @errand
+    def access(self, node: str, mask: int) -> None:
+        place = self.overlay.place(self.pins.spot(node))
+        call_libc("access", os.fsencode(place), mask)
+
+    def enter(self, node: str) -> None:
+        """A working folder stays the same folder when another process renames it."""
+        if self.pins.at(node) not in self._entered:
+            if pin := self.open(node, os.O_PATH | os.O_DIRECTORY).pin:
+                self._entered.append(pin)
+
+    # Opening
+
+    def open(self, node: str, flags: int, mode: int = 0o666) -> OwnFile:
+        if flags & CHANGING:
+            return self._open_to_change(node, flags, mode)
+        return errand(self._open)(node, flags, mode)
 
     @_change
-    def _open_to_write(self, path: str, flags: int, mode: int) -> _Descriptor:
-        place = self.overlay.for_changing(path)
-        with self._with_mode(place, mode):
-            return _open(place, flags, mode)
+    def _open_to_change(self, node: str, flags: int, mode: int) -> OwnFile:
+        return self._open(node, flags, mode)
 
-    @_errand
-    def read(self, handle: int, size: int, offset: int) -> bytes:
-        file = self.open_files[handle]
-        return os.pread(file.fd, size, offset)
+    def _open(self, node: str, flags: int, mode: int) -> OwnFile:
+        """The pin is there before the file is opened, so that a lookup waits to see its file."""
+        pin = self.pins.pin(node)
+        with pin.opening:
+            spot = self.pins.spot(node, by_name=bool(flags & os.O_CREAT))
+            if flags & CHANGING:
+                place = self.overlay.for_writing(spot, flags)
+            else:
+                place = self.overlay.place(spot)
+            flags = flags & (_PASSED_FLAGS | os.O_PATH) | (0 if place.follows else os.O_NOFOLLOW)
+            with self._with_mode(place, mode if flags & os.O_CREAT else 0):
+                real = Descriptor(place, flags, mode)
+            if not pin.file or flags & os.O_CREAT:
+                pin.set(real)
+        return OwnFile(real, pin)
 
-    @_errand
-    def write(self, handle: int, data: bytes, offset: int) -> int:
-        file = self.open_files[handle]
-        return os.pwrite(file.fd, data, offset)
-
-    @_errand
-    def fstat(self, handle: int) -> os.stat_result:
-        file = self.open_files[handle]
-        return os.fstat(file.fd)
-
-    @_errand
-    def fsync(self, handle: int) -> None:
-        if file := self.open_files.get(handle):
-            os.fsync(file.fd)
-
-    @_errand
-    def flush(self, handle: int) -> None:
-        """Network storage reports a write that has failed when any descriptor is closed."""
-        file = self.open_files[handle]
-        os.close(os.dup(file.fd))
-
-    # Attributes
+    @errand
+    def open_behind(self, path: str, is_folder: bool) -> OwnFile:
+        return OwnFile(self.overlay.behind(path, is_folder))
 
     @_change
-    def set_attribute(self, target: Target, change: Callable[[str | int], None]) -> None:
-        """`change` is given a descriptor, or a path whose last link it must not follow."""
-        if isinstance(target, str):
-            change(self.overlay.for_changing(target))
-        elif file := self.open_files.get(target):
-            change(file.fd)
-        else:
-            raise Protected
+    def take_over(self, node: str, flags: int) -> None:
+        """Make a file of the view the job's, because it is about to be written."""
+        self.overlay.for_writing(self.pins.spot(node), flags)
 
-    # Names
+    # Changing
 
     @_change
-    def mkdir(self, path: str, mode: int) -> None:
-        with self._with_mode(place := self.overlay.for_replacing(path), mode):
-            os.mkdir(place, mode)
+    def set_attribute(self, node: str, change: Callable[[Place], None]) -> None:
+        change(self.overlay.for_attributes(self.pins.spot(node)))
 
     @_change
-    def mknod(self, path: str, mode: int) -> None:
-        with self._with_mode(place := self.overlay.for_replacing(path), mode):
-            os.mknod(place, mode)
-
-    @_change
-    def symlink(self, path: str, target: str) -> None:
-        os.symlink(target, self.overlay.for_replacing(path))
+    def make(self, node: str, mode: int, how: Callable[[Place], None]) -> None:
+        with self._with_mode(place := self.overlay.for_making(self._named(node)), mode):
+            how(place)
 
     @_change
     def link(self, old: str, new: str) -> None:
-        place = self.overlay.for_changing(old)
-        os.link(place, self.overlay.for_replacing(new), follow_symlinks=False)
+        one = self.overlay.for_attributes(self.pins.spot(old))
+        other = self.overlay.for_making(self._named(new))
+        os.link(one, other.name, dst_dir_fd=other.base.fd, follow_symlinks=one.follows)
 
     @_change
-    def rename(self, old: str, new: str) -> None:
-        place = self.overlay.for_removing(old)
-        os.rename(place, self.overlay.for_replacing(new))
-        self.overlay.forget(old)
+    def rename(self, old: str, new: str, flags: int) -> None:
+        one = self.overlay.for_removing(self._named(old))
+        if flags:  # the kernel has looked, but another rank may have been quicker
+            other = self.overlay.for_making(self._named(new))
+            call_libc("renameat2", AT_FDCWD, os.fsencode(one), AT_FDCWD, os.fsencode(other), flags)
+        else:
+            os.rename(one, self.overlay.for_replacing(self._named(new)))
+        self.pins.drop(new)
+        self.pins.move(old, new)
 
     @_change
-    def remove(self, path: str, how: Callable[[str], None]) -> None:
-        how(self.overlay.for_removing(path))
-        self.overlay.forget(path)
+    def remove(self, node: str, how: Callable[[Place], None]) -> None:
+        how(self.overlay.for_removing(self._named(node)))
+        self.pins.drop(node)
+
+    def _named(self, node: str) -> Spot:
+        return self.pins.spot(node, by_name=True)
 
     @contextmanager
-    def _with_mode(self, place: str, mode: int) -> Iterator[None]:
+    def _with_mode(self, place: Place, mode: int) -> Iterator[None]:
         """For making a file. The job's umask is in `mode` already, and ours must not count too."""
-        masked = 0 if os.path.lexists(place) else mode & self._umask
+        masked = mode & self._umask
+        is_new = masked and not place.exists()
         yield
-        if masked:
+        if is_new:
             with suppress(OSError):  # some storage has no modes
-                os.chmod(place, os.stat(place).st_mode | masked)
-
-
-def _open(place: str, flags: int, mode: int) -> _Descriptor:
-    return _Descriptor(os.open(place, flags & _PASSED_FLAGS | os.O_NOFOLLOW, mode))
+                os.chmod(place, stat.S_IMODE(place.stat().st_mode) | masked)

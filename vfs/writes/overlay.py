@@ -1,191 +1,149 @@
 """Decides whether a path is the view's or the job's, and where the job's are kept.
 
 A path is *fixed* if it is a shard, a sidecar that the view corrects, or a folder with those below
-it. Fixed paths are always the view's, can't be changed, and are answered without touching storage.
-Any other path is the job's if it is in the folder given to `--writes`, and otherwise the view's.
-
-That folder may be the source itself. Then the job sees all the other files as they are now, so
-what the view would hide or leave unlisted has to be kept from it here. Any thread may call.
+it, and no job has made it. Fixed paths are always the view's, can't be changed, and are found
+without touching storage. The rest depends on the folder that `--writes` names: `in_source` is for
+the source itself, and `apart` for any other. Any thread may call.
 """
 
 import errno
 import os
-import re
 import stat
-import tempfile
-from contextlib import closing, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
 
-from tfrecordfs.index.base.paths import join, split, within
-from tfrecordfs.index.classify.leftovers import is_inside
-from tfrecordfs.index.classify.names import is_shard_name
-from tfrecordfs.vfs.view.contents import Item
+from tfrecordfs.index.base.paths import DRAFT, join, split
 from tfrecordfs.vfs.view.view import View
 
-# These are listed even beside shards. TensorFlow finds and rotates checkpoints by listing their
-# folder, and that is also how Python finds modules.
-_FOUND_BY_LISTING = re.compile(
-    r".*(checkpoint|ckpt|weights|\.tfevents\.).*|graph\.pbtxt|.*\.data-\d{5}-of-\d{5}"
-    r"|.*\.(index|meta|lockfile|h5|hdf5|keras|pt|pth|safetensors|py|pyc|so)",
-    re.S,
-)
+from .pins import Spot
+from .storage import Descriptor, Place, Storage
 
 
 class Protected(OSError):
-    """A change to something that is not the job's own."""
+    """A change to the dataset, or one that would destroy a file that the job was not shown."""
 
-    def __init__(self, path: str = "") -> None:
-        super().__init__(errno.EROFS, "it belongs to the dataset")
+    def __init__(self, path: str = "", is_hidden: bool = False) -> None:
+        cause = "the view hides it" if is_hidden else "it belongs to the dataset"
+        super().__init__(errno.EROFS, cause)
         self.path = path
+        self.is_hidden = is_hidden
 
 
-class Overlay:
-    def __init__(self, view: View, folder: str) -> None:
-        """`folder` is a real path."""
-        self.folder = folder
+class Entry(NamedTuple):
+    """What a listing says of one of the job's files."""
+
+    inode: int
+    type: int  # as in `st_mode`, or 0 if it is an unusual one
+
+    @classmethod
+    def of(cls, entry: os.DirEntry[str]) -> "Entry":
+        if entry.is_symlink():
+            return cls(entry.inode(), stat.S_IFLNK)
+        if entry.is_dir():
+            return cls(entry.inode(), stat.S_IFDIR)
+        return cls(entry.inode(), stat.S_IFREG if entry.is_file() else 0)
+
+
+Entries = dict[str, Entry | None]  # by name, with None for what is the view's
+
+
+class Overlay(ABC):
+    def __init__(self, view: View, folders: list[str]) -> None:
+        """`folders` are the real paths of all that may be written to. The first is the top."""
         self._view = view
         self._tree = view.dataset.tree
-        self._is_source = folder == self._tree.source
-        self._made: set[str] = set()  # by the job, during this mount
+        self._top = folders[0]
+        self._storage = Storage(self._tree, folders, view.options.wait)
+
+    # These two touch no storage.
+
+    def in_view(self, path: str) -> str | None:
+        """What the view would call a path of the mount, or None if it can't be the view's."""
+        return path
 
     def is_fixed(self, path: str) -> bool:
+        return self._is_of_dataset(path)
+
+    # Looking
+
+    def place(self, spot: Spot, make: bool = False, waits: bool = True) -> Place:
+        """Where a path of the job's is kept. With `make`, the folders above it are made."""
+        if spot.base and spot.is_pinned:
+            return Place(spot.base)
+        top, rest = self._start_of(spot.path)
+        real = os.path.join(top, rest) if rest else top
+        point = self._storage.point_above(real)
+        way = real[len(point) :].lstrip("/")
+        if spot.base and len(spot.rest) <= len(way):  # no other mount lies in between
+            start, way = spot.base, spot.rest
+        else:
+            start = self._storage.enter(point, waits)
+        folder, name = split(way)
+        return Place(start.below(folder, make), name or ".")
+
+    @abstractmethod
+    def stat(self, spot: Spot) -> os.stat_result | None:
+        """For a path that is not fixed. None if the view has to answer."""
+
+    @abstractmethod
+    def entries(self, path: str, opened: Descriptor | None) -> Entries:
+        """What a folder lists. If it is the job's, it is `opened` already."""
+
+    def link_text(self, spot: Spot) -> str:
+        return os.readlink(self.place(spot))
+
+    def behind(self, path: str, is_folder: bool) -> Descriptor:
+        """Opens the real file of something that the view serves, to lock it or to sync it."""
+        if is_folder:
+            with suppress(FileNotFoundError):
+                return Descriptor(self.place(Spot(path)), os.O_RDONLY | os.O_DIRECTORY)
+        return Descriptor(self._tree.locate(path), os.O_RDONLY | os.O_NONBLOCK)
+
+    # Changing. Each of these returns the `place` of a path, once it may be used in that way.
+
+    @abstractmethod
+    def for_making(self, spot: Spot) -> Place:
+        """For a call that fails if the name is taken."""
+
+    @abstractmethod
+    def for_replacing(self, spot: Spot) -> Place:
+        """To put another file in its place."""
+
+    @abstractmethod
+    def for_writing(self, spot: Spot, flags: int) -> Place:
+        """To open it with these flags."""
+
+    @abstractmethod
+    def for_attributes(self, spot: Spot) -> Place:
+        """To change its size, mode, owner or times, or to give it another name as well."""
+
+    @abstractmethod
+    def for_removing(self, spot: Spot) -> Place:
+        """To remove it, or to rename it."""
+
+    def _start_of(self, path: str) -> tuple[str, str]:
+        """A real folder, and the way from there."""
+        return self._top, path
+
+    def _is_of_dataset(self, viewed: str) -> bool:
         contents = self._view.contents
-        if path in contents.sidecars or path in contents.catalog.folders_above_shards:
+        if viewed in contents.sidecars or viewed in contents.catalog.folders_above_shards:
             return True
-        known = contents.catalog.rows.get(path) or contents.catalog.failures.get(path)
+        known = contents.catalog.rows.get(viewed) or contents.catalog.failures.get(viewed)
         return bool(known and known.is_shard)
 
-    def place(self, path: str) -> str:
-        """Where a path of the job's is kept. A link at its end is not followed."""
-        folder, name = split(path)
-        above = self._tree.locate(folder) if self._is_source else os.path.join(self.folder, folder)
-        return os.path.join(above, name)
+    def _listed_by_view(self, path: str) -> list[str]:
+        contents, folder = self._view.contents, self.in_view(path)
+        is_there = folder is not None and folder in contents.catalog.listing.children
+        return contents.names(folder or "") if is_there else []
 
-    def stat(self, path: str) -> os.stat_result | None:
-        """For a path that is not fixed. None if the view has to answer."""
-        try:
-            found = os.lstat(self.place(path))
-        except (FileNotFoundError, NotADirectoryError):
-            if self._is_source:
-                raise
-            return None
-        if self._is_hidden(path, stat.S_ISDIR(found.st_mode)):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        return found
-
-    def link_target(self, path: str) -> str:
-        """A relative link that leads out of the folder would be broken under a mount elsewhere."""
-        target = os.readlink(self.place(path))
-        absolute = os.path.normpath(os.path.join(self.folder, split(path)[0], target))
-        is_ours = is_inside(path, self._made)
-        return target if is_ours or within(absolute, self.folder) else absolute
-
-    def names(self, folder: str) -> list[str]:
-        contents, own = self._view.contents, {}
-        is_in_view = folder in contents.catalog.listing.children
-        listed = set(contents.names(folder)) if is_in_view else set()
-        try:
-            with os.scandir(self.place(folder)) as entries:
-                own = {each.name: each.is_dir() for each in entries if each.name not in listed}
-        except OSError:  # the shards stay listed during an outage
-            if not is_in_view:
-                raise
-        if is_in_view and not self._is_source:
-            unlisted = set(contents.names(folder, listed=False)) - listed
-            listed |= {name for name in unlisted if self._is_found_by_listing(join(folder, name))}
-        paths = {name: join(folder, name) for name in own}
-        return sorted(listed | {n for n, path in paths.items() if self._is_listed(path, own[n])})
-
-    # Each of these returns the `place` of a path, once it may be used in that way.
-
-    def for_replacing(self, path: str, is_new: bool = True) -> str:
-        """To make the path, or to put something else in its place."""
-        place = self._unless_a_shard(path)
-        if not self._is_source:
-            os.makedirs(os.path.dirname(place), exist_ok=True)
-        elif os.path.lexists(place) and self._is_hidden(path, os.path.isdir(place)):
-            if is_shard_name(path) or not self._tree.excludes(path):
-                raise Protected(path)
-            is_new = True
-        if is_new or not os.path.lexists(place):
-            self._made.add(path)
-        return place
-
-    def for_changing(self, path: str) -> str:
-        """To change its content or attributes. What only the view has is copied first."""
-        place = self.for_replacing(path, is_new=False)
-        if not os.path.lexists(place) and (item := self._beneath(path)):
-            if item.row is None:
-                os.mkdir(place)
-            else:
-                self._copy(item, place)
-        return place
-
-    def for_removing(self, path: str) -> str:
-        """To remove it, or to rename it."""
-        if self._beneath(path):  # the view's file would show again
-            raise Protected(path)
-        return self._unless_a_shard(path)
-
-    def forget(self, path: str) -> None:
-        self._made.discard(path)
-
-    def _unless_a_shard(self, path: str) -> str:
-        """A shard may be a link to a file that is excluded, and so is not fixed itself."""
-        if self.is_fixed(path):
-            raise Protected(path)
-        place, files = self.place(path), self._view.contents.catalog.listing.files
-        if self._is_source and self._tree.excludes(path):
-            with suppress(FileNotFoundError):
-                alike = files.passing("inode", os.lstat(place).st_ino.__eq__)
-                for other in filter(self.is_fixed, alike):
-                    if os.path.samefile(place, self._tree.locate(other)):
-                        raise Protected(path)
-        return place
-
-    def _beneath(self, path: str) -> Item | None:
+    def _scan(self, path: str, opened: Descriptor | None) -> Iterator[os.DirEntry[str]]:
+        """The real entries of a folder, but for those that are fixed, and for our drafts."""
         with suppress(FileNotFoundError):
-            return None if self._is_source else self._view.contents.item(path)
-        return None
-
-    def _copy(self, item: Item, place: str) -> None:
-        with (
-            closing(self._view.open(item.path)) as file,
-            tempfile.NamedTemporaryFile(dir=os.path.dirname(place), delete=False) as draft,
-        ):
-            try:
-                draft.writelines(file.chunks())
-                draft.flush()
-                os.fchmod(draft.fileno(), stat.S_IMODE(item.stat.mode) | stat.S_IWUSR)
-                os.replace(draft.name, place)
-            except BaseException:
-                os.unlink(draft.name)
-                raise
-
-    def _is_found_by_listing(self, path: str) -> bool:
-        if not _FOUND_BY_LISTING.fullmatch(split(path)[1]) or is_shard_name(path):
-            return False
-        row = self._view.contents.catalog.rows.get(path)
-        return not (row and row.content in ("offset_index", "apple_double", "hadoop_crc"))
-
-    def _is_plainly_the_jobs(self, path: str) -> bool:
-        return not self._is_source or is_inside(path, self._made) or self._is_found_by_listing(path)
-
-    def _is_hidden(self, path: str, is_folder: bool) -> bool:
-        """Whether a file in the source is kept from the job. An excluded folder is all its own."""
-        catalog, folder = self._view.contents.catalog, split(path)[0]
-        if is_folder or self._is_plainly_the_jobs(path) or self._tree.excludes(folder):
-            return False
-        if self._tree.excludes(path) or (is_shard_name(path) and path not in catalog.rows):
-            return True  # it would be read unchecked
-        return self._view.options.other_files == "hide" and folder in catalog.shard_folders
-
-    def _is_listed(self, path: str, is_folder: bool) -> bool:
-        """For a name that the view itself does not list."""
-        catalog, folder = self._view.contents.catalog, split(path)[0]
-        if self.is_fixed(path) or self._is_hidden(path, is_folder):
-            return False
-        if self._is_plainly_the_jobs(path) or folder not in catalog.folders_above_shards:
-            return True
-        if is_folder:
-            return not (self._tree.excludes(path) or path in catalog.temporary_folders)
-        return folder not in catalog.shard_folders and path not in catalog.leftovers
+            place = Place(opened) if opened else self.place(Spot(path))
+            with os.scandir(place) as entries:
+                for entry in entries:
+                    if not (self.is_fixed(join(path, entry.name)) or entry.name.startswith(DRAFT)):
+                        yield entry

@@ -1,7 +1,6 @@
 """`--writes`: the job's own files in the view."""
 
 import errno
-import fcntl
 import mmap
 import os
 import random
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from driver import cli, status
-from kit import MIB, examples, offset_lines, replace, shard, spoil, without, write
+from kit import MIB, examples, offset_lines, outcome, replace, shard, spoil, tree, without, write
 
 PAYLOADS = examples(20)
 CLEAN, RAW = shard(without(PAYLOADS, 3)), spoil(PAYLOADS, 3)
@@ -24,23 +23,6 @@ FILES = {"train-0": RAW, "train.txt": b"stray", "labels.txt": b"cat", "sub/train
 def kept(request, data, tmp_path):
     write(data, FILES)
     return data if request.param == "the source" else tmp_path / "kept"
-
-
-def tree(folder):
-    def describe(path):
-        if path.is_symlink():
-            return os.readlink(path)
-        return path.stat().st_mode, None if path.is_dir() else path.read_bytes()
-
-    return {str(path.relative_to(folder)): describe(path) for path in folder.rglob("*")}
-
-
-def outcome(action, *paths):
-    try:
-        action(*paths)
-    except OSError as error:
-        return error.errno
-    return None
 
 
 def test_random_changes_do_what_they_do_in_a_plain_folder(data, kept, mount, binding, tmp_path):
@@ -105,7 +87,7 @@ def test_the_dataset_cannot_be_changed(data, kept, mount, binding):
     assert outcome(os.rename, view / "sub", view / "moved") == errno.EROFS
     own.unlink()
     assert tree(data) == before and (view / "train-0").read_bytes() == CLEAN
-    assert status(view)["refused_write"] == {"path": "train-0", "protected": True}
+    assert status(view)["refused_write"] == {"path": "train-0", "protected": True, "hidden": False}
 
 
 def test_what_jobs_do_beside_the_shards(data, kept, mount, binding):
@@ -118,10 +100,11 @@ def test_what_jobs_do_beside_the_shards(data, kept, mount, binding):
     with open(view / "sub/model.ckpt", "rb") as reader:
         replace(view / "sub/model.ckpt", big)
         assert reader.read() == b"old"
-    with open(view / "sub/model.ckpt", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        mapped[:3] = b"new"
-        mapped.flush()
+    with open(view / "sub/model.ckpt", "r+b") as file:
+        assert outcome(mmap.mmap, file.fileno(), 0) == errno.ENODEV  # with no preloaded reader
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as private:
+            assert private[:] == big
+        file.write(b"new")
     assert (kept / "sub/model.ckpt").read_bytes() == b"new" + big[3:]
     os.utime(view / "labels.txt", ns=(1, 2_000_000_123))
     assert (kept / "labels.txt").stat().st_mtime_ns == 2_000_000_123
@@ -129,7 +112,7 @@ def test_what_jobs_do_beside_the_shards(data, kept, mount, binding):
         database.execute("create table runs as select 1")
     (kept / "sub/model.ckpt").write_bytes(b"by another process")
     assert (view / "sub/model.ckpt").read_bytes() == b"by another process"
-    assert set(os.listdir(view)) - {"labels.txt"} == {"runs.db", "sub", "train-0"}
+    assert sorted(os.listdir(view)) == ["labels.txt", "runs.db", "sub", "train-0"]
     assert sorted(os.listdir(view / "sub")) == ["model.ckpt", "train-1"]
     assert (view / "train.txt").read_bytes() == b"stray" and shutil.disk_usage(view).free > 0
     write(data, {"train-0": shard(PAYLOADS[:5])})
@@ -160,7 +143,7 @@ def test_the_jobs_umask_counts_and_what_it_leaves_running_can_still_write(data):
 def test_a_shard_that_arrives_in_the_source_is_not_served_unchecked(data, mount):
     view = mount(write(data, FILES), "--writes", data)
     write(data, {"train-9.tfrecord": RAW, "train-10": RAW})
-    assert sorted(os.listdir(view)) == ["sub", "train-0"]
+    assert sorted(os.listdir(view)) == ["labels.txt", "sub", "train-0"]
     assert not (view / "train-9.tfrecord").exists()
     cli("reload", view)
     assert (view / "train-9.tfrecord").read_bytes() == (view / "train-10").read_bytes() == CLEAN
