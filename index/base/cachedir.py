@@ -65,7 +65,7 @@ def _unsuitable(folder: str, avoid: tuple[str, ...]) -> str | None:
     if any(within(folder, path) for path in avoid):
         return "is inside the source or the mount point"
     if remote := remote_type(folder):
-        return f"is on a network filesystem ({remote})"
+        return f"is on a filesystem that may be shared over a network ({remote})"
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
     except OSError as error:

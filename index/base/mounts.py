@@ -9,12 +9,19 @@ from .text import printable
 
 OUR_TYPE = "fuse.tfrecordfs"  # a listing of the source must not walk into one of our own mounts
 
-_REMOTE = re.compile(r"nfs.*|cifs|smb.*|lustre|gpfs|ceph|9p|afs|beegfs|panfs|wekafs|fuse(\..*)?")
+# Only one host can use these at a time. Any other type may be shared, including one that is new.
+_LOCAL = re.compile(
+    r"ext[234]|xfs|btrfs|zfs|f2fs|bcachefs|jfs|reiserfs|nilfs2|ubifs|hfsplus|(v|ex)fat|ntfs3?"
+    r"|fuseblk|(dev)?tmpfs|ramfs|rootfs|overlay|aufs|shiftfs|ecryptfs|squashfs|erofs|wslfs|lxfs"
+)
 # These may fetch a range again each time that it is read, because they can bypass the page cache.
 _UNCACHED = re.compile(r"9p|beegfs|gpfs|virtiofs|fuse(\..*)?")
-# These object-store mounts keep one download going for each open file, and start it again for
-# every read that is out of order. They give their name as the type or as the source of the mount.
-_STREAMING = re.compile(r"rclone|gcsfuse|mountpoint-s3|s3fs|goofys|geesefs|blobfuse")
+# An object-store mount keeps one download going for each open file, and starts it again for every
+# read that is out of order. It may show no name but its bucket's, or lie under another FUSE mount.
+# So every FUSE mount is taken for one, except these, which are known to serve any range as cheaply.
+_ANY_ORDER = re.compile(
+    r"fuse\.(sshfs|ceph(-fuse)?|glusterfs|daos|juicefs|mfs|quobyte|seaweedfs|squashfuse.*)"
+)
 
 
 class Mounted(NamedTuple):
@@ -68,7 +75,7 @@ def in_place_over(source: str) -> Mounted | None:
 def remote_type(path: str) -> str | None:
     """The type of a path's filesystem, if other hosts may be using it too."""
     mount = holding(path)
-    return mount.type if mount and _REMOTE.fullmatch(mount.type) else None
+    return mount.type if mount and not _LOCAL.fullmatch(mount.type) else None
 
 
 class Storage(NamedTuple):
@@ -84,4 +91,4 @@ def storage_of(device: int) -> Storage:
     mount = next((each for each in mounts() if each.device == wanted), None)
     if not (mount and _UNCACHED.fullmatch(mount.type)):
         return Storage()
-    return Storage(True, bool(_STREAMING.match(mount.type.partition(".")[2] or mount.source)))
+    return Storage(True, mount.type.startswith("fuse") and not _ANY_ORDER.fullmatch(mount.type))

@@ -22,6 +22,7 @@ from kit import (
 )
 
 import tfrecordfs
+from tfrecordfs.index.base import mounts
 from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.vfs.view.access import no_more_private
@@ -185,6 +186,22 @@ def test_the_api_refuses_urls_and_takes_paths_that_look_like_them(data, tmp_path
     write(tmp_path, {"s3:/bucket/a": CLEAN})
     for path in ("s3:/bucket", "./s3://bucket"):
         assert tfrecordfs.build_index(path).totals.records == 19
+
+
+@pytest.mark.parametrize(
+    ("kinds", "is_local", "is_streaming"),
+    [
+        ("ext4 xfs btrfs zfs tmpfs overlay fuseblk", True, False),
+        ("nfs4 lustre dvs virtiofs gfs2 ocfs2 pvfs2 vboxsf newfs fuse.sshfs", False, False),
+        ("fuse fuse.rclone fuse.gcsfuse fuse.ossfs fuse.new", False, True),
+    ],
+)
+def test_an_unknown_filesystem_is_on_the_safe_side(monkeypatch, kinds, is_local, is_streaming):
+    for kind in kinds.split():
+        table = [mounts.Mounted(1, "0:99", "/", kind, "my-bucket", [])]
+        monkeypatch.setattr(mounts, "mounts", table.copy)
+        assert mounts.remote_type("/data") == (None if is_local else kind)
+        assert mounts.storage_of(os.makedev(0, 99)).is_streaming == is_streaming, kind
 
 
 def test_rclone_is_read_in_order_and_once(data, tmp_path, mount):
