@@ -63,20 +63,31 @@ def test_systemd_accepts_the_unit(tmp_path):
         assert (result.returncode == 0 and "tfrecordfs" not in result.stderr) == good, result.stderr
 
 
-@needs_root
-def test_mount_t_and_fstab(source, tmp_path):
-    """In a private namespace, with the helper laid over /sbin as the docs have it installed."""
-    cli("publish", source, tmp_path / "published")
+@pytest.fixture
+def with_helper(tmp_path):
+    """Runs a script in a private namespace, with the helper in /sbin as the docs have it."""
     for name in ("helper", "mnt"):
         (tmp_path / name).mkdir()
     (tmp_path / "helper/mount.fuse.tfrecordfs").symlink_to(
         os.path.dirname(COMMAND) + "/mount.fuse.tfrecordfs"
     )
+
+    def run(script):
+        start = """mount --bind helper "$(realpath /sbin)"; trap 'umount -ql mnt || :' EXIT"""
+        command = ["unshare", "--mount", "sh", "-ec", start + script]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    return run
+
+
+@needs_root
+def test_mount_t_and_fstab(source, tmp_path, with_helper):
+    cli("publish", source, tmp_path / "published")
     settings = f"nofail,_netdev,allow_other,frozen,index={tmp_path}/published,other_files=show"
     (tmp_path / "fstab").write_text(f"{source} {tmp_path}/mnt fuse.tfrecordfs {settings} 0 0\n")
     script = f"""
-mount --bind helper "$(realpath /sbin)"
-trap 'umount -q mnt || :' EXIT
 mount -t fuse.tfrecordfs {source} mnt -o ro,encoding=none
 ls mnt; cp mnt/a copy; umount mnt
 mount -a -T fstab; mount -a -T fstab
@@ -85,10 +96,47 @@ mount -t fuse.tfrecordfs {source} mnt -o strictatime,lazytime,async,noexec,defau
 grep -c "$PWD/mnt .*noexec" /proc/mounts; umount mnt
 mount -t fuse.tfrecordfs {source} mnt -o colour=red 2>&1 | grep -o 'unknown mount option'
 """
-    command = ["unshare", "--mount", "sh", "-ec", script]
-    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=100)
-    assert output == "a\na\na_stray.txt\n1\n1\nunknown mount option\n"
+    assert with_helper(script) == "a\na\na_stray.txt\n1\n1\nunknown mount option\n"
     assert (tmp_path / "copy").read_bytes() == CLEAN
+
+
+@needs_root
+def test_standard_options_are_applied_or_named_and_a_remount_keeps_files_open(
+    source, tmp_path, with_helper
+):
+    """mount(8) removes SELinux's options on a host without it, so the helper gets them directly."""
+    output = with_helper(f"""
+exec 2>&1
+flags() {{ findmnt -no VFS-OPTIONS mnt; }}
+helper/mount.fuse.tfrecordfs {source} mnt \
+    -o 'context="u:r:t:s0:c1,c2",nosymfollow,noatime,sync,writes={tmp_path}/own'
+flags; exec 3< mnt/a
+ln -s a mnt/link; cat mnt/link 2>&- || echo no link
+mount -o remount,ro,noexec mnt; flags
+touch mnt/new 2>&- || echo no write
+mount -o remount,rw,exec,symfollow,atime,wait=1s mnt; flags
+exec 4> mnt/new; mount -o remount,ro mnt || flags
+cmp mnt/link - <&3; exec 3<&- 4>&-; umount mnt
+mount -t fuse.tfrecordfs {source} mnt -o nosymfollow,allow_other
+mount -o remount,rw mnt; flags; umount mnt
+helper/mount.fuse.tfrecordfs {source} mnt -o remount || echo refused
+""")
+    expected = [
+        ".*: not applied: context, sync. .*",
+        "rw,nosuid,nodev,noatime,nosymfollow",
+        "no link",
+        "ro,nosuid,nodev,noexec,noatime,nosymfollow",
+        "no write",
+        ".*: not applied: wait. .*",
+        "rw,nosuid,nodev,relatime",
+        ".*: the kernel did not apply ro .*",
+        "rw,nosuid,nodev,relatime",
+        ".*: not applied: rw. .*",
+        "ro,nosuid,nodev,relatime,nosymfollow",
+        ".*: this is not a tfrecordfs mount point. .*",
+        "refused\n",
+    ]
+    assert re.fullmatch("\n".join(expected), output), output
 
 
 def test_metrics(source, mount):
