@@ -72,6 +72,21 @@ def test_a_source_that_dies_and_is_mounted_again(data, tmp_path, mount):
     assert "indexed again" not in log_of(point) and not status(point)["shards"]["suspect"]
 
 
+def test_shards_that_stop_giving_errors_one_by_one_are_waited_for(data, faulty, mount):
+    source, inject = faulty
+    write(data, FILES | {"p-2": CLEAN, "p-3": CLEAN})
+    point, late = mount(source), ["p-0", "p-1", "z-0"]
+    with ThreadPoolExecutor(1) as pool:
+        inject({"fault": "EIO", "out": 60})
+        for name in [*late]:
+            result = pool.submit((point / name).read_bytes)
+            wait_for(lambda: status(point)["waiting_since"])
+            late.remove(name)
+            inject(*({"fault": "EIO", "name": each} for each in late))
+            assert result.result(30) == FILES[name]
+    assert not status(point)["shards"]["suspect"]
+
+
 def test_a_read_fails_after_the_wait_and_not_twice_as_late(data, faulty, mount):
     source, inject = faulty
     write(data, FILES)

@@ -4,6 +4,7 @@ import errno
 import os
 import threading
 from contextlib import closing
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from kit import compress, examples, parse, raises_eio, shard, wait_for, write
 
 from tfrecordfs.vfs import errands
 from tfrecordfs.vfs.read import inflating
+from tfrecordfs.vfs.recovery import outages
 from tfrecordfs.vfs.view.opener import Opener
 
 pytestmark = pytest.mark.usefixtures("pauses")
@@ -134,6 +136,51 @@ def test_deleted_shards_are_no_outage_while_any_other_is_there(data, waits):
         for number in range(19):
             (data / f"p-{number}").unlink()
         assert len(parse(read(view, "p-3"))) == 200 and not view.stats.outages
+
+
+def take_away(data, *names):
+    """For each file, a function that brings it back."""
+    moved = {name: (data / name).rename(data.with_name(name)) for name in names}
+    return {name: partial(path.rename, data / name) for name, path in moved.items()}
+
+
+@pytest.mark.parametrize("called", [256, 1])
+def test_files_that_return_one_by_one_are_each_waited_for(data, waits, monkeypatch, called):
+    monkeypatch.setattr(outages, "_MOST_CALLED", called)
+    with view_of(write(data, FILES), wait=60) as view:
+        back = take_away(data, *FILES)
+        waits += [back["p-1"], back["p-0"]]
+        assert read(view, "p-0") == CLEAN and not waits
+        for name in ("p-2", "z-0", "labels"):
+            waits += [lambda: None, back[name]]
+            assert read(view, name) == FILES[name] and not waits
+        assert is_unharmed(view) and not view.stats.failed_reads
+
+
+def test_a_shard_that_is_deleted_before_or_after_an_outage_is_not_waited_for(data, waits):
+    with view_of(write(data, FILES), wait=60, max_stand_ins=100) as view:
+        (data / "z-0").unlink()
+        view.outages.outlast("z-0", 0, 1)
+        back = take_away(data, "p-0", "p-1", "p-2", "labels")
+        waits.append(back["p-0"])
+        assert read(view, "p-0") == CLEAN
+        back["p-1"]()  # nobody reads it, and p-2 is still away
+        wait_for(lambda: not view.outages._roll_call.awaits("p-1"))
+        (data / "p-1").unlink()
+        assert [view.outages.outlast(name, 0, 1) for name in ("z-0", "p-1")] == [False, False]
+        waits.append(back["p-2"])
+        assert read(view, "p-2") == CLEAN and not waits
+        back["labels"]()
+
+
+@pytest.mark.parametrize(("wait", "quiet"), [(60, 0.2), (0.2, 60)])
+def test_a_shard_that_never_returns_is_damage_in_the_end(data, monkeypatch, wait, quiet):
+    monkeypatch.setattr(outages, "_QUIET_SECONDS", quiet)
+    with view_of(write(data, FILES), wait=wait) as view:
+        back = take_away(data, *FILES)
+        assert view.outages.why_out("z-0", 0, 1)
+        back["p-0"]()
+        assert read(view, "z-0") == b"" and view.stats.dropped_records == 200
 
 
 def test_reads_that_are_all_refused_are_an_outage(data, waits, storage):

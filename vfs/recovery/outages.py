@@ -3,6 +3,9 @@
 One failed read can't tell the two apart, so other files are asked. The source is *out* if they fail
 too, or if all are gone or refused, as they are when it is not mounted or a ticket has expired. An
 error that only a network gives needs no such witness.
+
+Files may return from an outage one by one, and then those that are back prove nothing about the
+rest. So a `_RollCall` follows each outage, and a file that has yet to answer it is still out.
 """
 
 import errno
@@ -13,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 from tfrecordfs.index.base.errors import cause_of
@@ -39,10 +43,41 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
 # The kernel asks again at once when a read fails. A read that comes this soon after the last one
 # gave up belongs to the same outage, and so is not waited for all over again.
 _SAME_OUTAGE_SECONDS = 3.0
+_MOST_CALLED = 256  # files in a roll call
+_QUIET_SECONDS = 60.0  # when no file has returned for this long, those that still fail are lost
 
 
 class SourceOut(Unservable):
     """The wait for the source has run out. It says nothing about the file that was being read."""
+
+
+class _RollCall:
+    """Notes which files have come back since an outage, for as long as more keep coming."""
+
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline  # by the monotonic clock
+        self._last_return = time.monotonic()
+        self._returned: set[str] = set()
+
+    def awaits(self, path: str) -> bool:
+        end = min(self.deadline, self._last_return + _QUIET_SECONDS)
+        return path not in self._returned and time.monotonic() < end
+
+    def note_return(self, path: str) -> None:
+        if self.awaits(path):
+            self._last_return = time.monotonic()
+            self._returned.add(path)
+
+    def run(self, paths: list[str], error_from: Callable[[str], OSError | None]) -> None:
+        """This needs its own thread, because it must see a file return when nobody reads it.
+
+        Otherwise a file that came back and was then deleted would be waited for.
+        """
+        while any(map(self.awaits, paths)):
+            for path in filter(self.awaits, paths):
+                if not error_from(path):
+                    self.note_return(path)
+            time.sleep(_LONGEST_PAUSE / 2)
 
 
 class Outages:
@@ -58,6 +93,9 @@ class Outages:
         self._began: float | None = None  # of the present outage, by the monotonic clock
         self._last_left = 0.0  # when a thread last stopped waiting
         self._waiting: list[float] = []  # for each thread that waits, when its outage began
+        self._was_out = False  # at the last look
+        self._roll_call = _RollCall(deadline=0)
+        self._deleted: set[str] = set()  # found gone while the source was up, so never awaited
 
     def persist(
         self, path: str, attempt: Callable[[], T], file: Reopens | None = None, offset: int = 0
@@ -70,7 +108,9 @@ class Outages:
         is_confirming = False  # an outage may have ended just before we looked
         while True:
             try:
-                return retry(attempt, file, ONCE if is_confirming else PAUSES, is_final)
+                result = retry(attempt, file, ONCE if is_confirming else PAUSES, is_final)
+                self._deleted.discard(path)
+                return result
             except OSError as error:
                 if isinstance(error, Unservable) or error.errno in REFUSED:
                     raise
@@ -101,10 +141,28 @@ class Outages:
 
     def why_out(self, path: str, offset: int, size: int) -> str:
         """The error that the source gives if it is out, going by a range that failed, or ""."""
-        if not (error := self._error_from(path, range(offset, offset + size))):
-            return ""
-        if error.errno in _OF_A_NETWORK:
+        error = self._error_from(path, range(offset, offset + size))
+        is_out = error is not None and (error.errno in _OF_A_NETWORK or self._others_fail(path))
+        with self._lock:
+            if self._was_out and not is_out:
+                self._start_roll_call()
+            self._was_out = is_out
+        if not error:
+            self._roll_call.note_return(path)
+        elif is_out or (self._roll_call.awaits(path) and path not in self._deleted):
             return cause_of(error)
+        elif error.errno in GONE:
+            self._deleted.add(path)
+        return ""
+
+    def _start_roll_call(self) -> None:
+        self._roll_call.deadline = 0  # which ends its thread
+        self._roll_call = _RollCall((self._began or time.monotonic()) + self._patience)
+        paths = _some([*self._catalog().rows], _MOST_CALLED)
+        run = partial(self._roll_call.run, paths, self._error_from)
+        threading.Thread(target=run, name="roll call", daemon=True).start()
+
+    def _others_fail(self, path: str) -> bool:
         good = bad = gone = 0
         for witness in (path, *(others := self._witnesses(path))):
             if not (found := self._error_from(witness)):
@@ -116,10 +174,8 @@ class Outages:
             if good + bad >= _WITNESSES:
                 break
         if gone and not others:  # the only file is gone, so its folder has to tell
-            is_out = self._device_of_root() != self._device
-        else:
-            is_out = bad > good or not good
-        return cause_of(error) if is_out else ""
+            return self._device_of_root() != self._device
+        return bad > good or not good
 
     def _witnesses(self, path: str) -> list[str]:
         """Some other files, and shards if there are any: from its folder, or else from anywhere."""
