@@ -1,4 +1,8 @@
-"""What runs in the process that `user_function` starts: it loads the function, and calls it."""
+"""What runs in the process that `user_function` starts: it loads the function, and calls it.
+
+The user's code also runs whenever one of its exceptions or results is looked at, so that too is
+done under `_guarded`. Only plain text leaves this process.
+"""
 
 import inspect
 import os
@@ -6,15 +10,18 @@ import signal
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.base.process import is_dying
-from tfrecordfs.index.base.text import gist
+from tfrecordfs.index.base.text import gist, printable
 
 from .checks import UserFunction
+
+T = TypeVar("T")
 
 SLOWER_TO_LOAD = 4  # times the limit for a record
 _MODULE = "tfrecordfs_check"  # not "__main__", so that a script does not start to train
@@ -22,12 +29,15 @@ _MODULE = "tfrecordfs_check"  # not "__main__", so that a script does not start 
 _loaded: list[tuple[UserFunction, Callable[[bytes], object]]] = []
 
 
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    """SIGALRM ends the process even inside a library's C code."""
+def _guarded(seconds: float, work: Callable[[], T]) -> T:
+    """SIGALRM ends the process after `seconds`, even inside a library's C code."""
     signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
-        yield
+        return work()
+    except Error:
+        raise
+    except BaseException as error:
+        raise ChildProcessError(_in_words(error)) from None
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
@@ -56,12 +66,15 @@ def load(function: UserFunction, callers: list[int]) -> None:
     with suppress(OSError):  # a Dask worker may have no such folder
         os.chdir(function.folder)
     sys.argv, sys.path[:0] = [function.path], [os.path.dirname(function.path), function.folder]
+    _guarded(function.timeout * SLOWER_TO_LOAD, partial(_import, function))
+
+
+def _import(function: UserFunction) -> None:
     module = sys.modules[_MODULE] = ModuleType(_MODULE)
     module.__file__ = function.path
     try:
-        with _time_limit(function.timeout * SLOWER_TO_LOAD):
-            exec(compile(function.code, function.path, "exec", dont_inherit=True), vars(module))
-    except (Exception, SystemExit) as error:
+        exec(compile(function.code, function.path, "exec", dont_inherit=True), vars(module))
+    except BaseException as error:
         advice = (
             "Check that the Python of tfrecordfs can import it, and that whatever starts the "
             'training is under `if __name__ == "__main__":`.'
@@ -100,7 +113,8 @@ def _require_work_done(function: UserFunction, result: object) -> None:
         cause = "it builds a TensorFlow graph, and so would check nothing"
         advice = "Put the function in a file that leaves eager execution on."
         raise Error(function.reference, cause, advice)
-    if isinstance(result, Iterator | AsyncIterator | Awaitable) or hasattr(result, "element_spec"):
+    is_lazy = issubclass(type(result), Iterator | AsyncIterator | Awaitable)
+    if is_lazy or hasattr(type(result), "element_spec"):
         cause = f"it returns a {type(result).__name__}, and so would check nothing"
         raise Error(function.reference, cause, "Make it do its work before it returns.")
 
@@ -108,30 +122,38 @@ def _require_work_done(function: UserFunction, result: object) -> None:
 def judge_all(emit: Callable[[str], None], payloads: list[bytes]) -> None:
     """Emits why each record is dropped, or "" if it is kept."""
     function, call = _loaded[0]
+    for payload in payloads:
+        emit(_guarded(function.timeout, partial(_judge, function, call, payload)))
+
+
+def _judge(function: UserFunction, call: Callable[[bytes], object], payload: bytes) -> str:
     if tf := sys.modules.get("tensorflow"):
         # A `tf.function` would be traced anew for each value of bytes, and keep every trace.
         tf.config.run_functions_eagerly(True)
-    for payload in payloads:
-        with _time_limit(function.timeout):
-            try:
-                result = call(payload)
-            except (ImportError, MemoryError) as error:  # these are no verdict on a record
-                cause = f"the function can't run ({_in_words(error)})"
-                advice = "It runs in the Python of tfrecordfs, so give it what it needs there."
-                raise Error(function.reference, cause, advice) from None
-            except Exception as error:
-                verdict = _in_words(error)
-            else:
-                _require_work_done(function, result)
-                verdict = f"{function.name} returned False" if _is_false(result) else ""
-        emit(verdict)
+    try:
+        result = call(payload)
+    except (ImportError, MemoryError) as error:  # these are no verdict on a record
+        cause = f"the function can't run ({_in_words(error)})"
+        advice = "It runs in the Python of tfrecordfs, so give it what it needs there."
+        raise Error(function.reference, cause, advice) from None
+    except Exception as error:
+        return _in_words(error)
+    _require_work_done(function, result)
+    return f"{function.name} returned False" if _is_truth_value(result) and not result else ""
 
 
-def _is_false(result: Any) -> bool:
+def _is_truth_value(result: Any) -> bool:
     """NumPy, TensorFlow and PyTorch each have their own False. None and a label of 0 are not it."""
-    is_truth_value = "bool" in str(getattr(result, "dtype", "")) and set(result.shape) <= {1}
-    return (is_truth_value or isinstance(result, bool)) and not result
+    with suppress(Exception):  # whatever has no such attributes, or odd ones, is something else
+        kind = "bool" if isinstance(result, bool) else str(result.dtype)
+        return "bool" in kind and set(getattr(result, "shape", ())) <= {1}
+    return False
 
 
 def _in_words(error: BaseException) -> str:
-    return ": ".join(filter(None, [type(error).__name__, gist(str(error))]))
+    """As much of an exception's name and message as it will tell, and never nothing."""
+    words = []
+    with suppress(BaseException):
+        words.append(gist(type(error).__name__))
+        words.append(gist(str(error)))
+    return printable(": ".join(filter(None, words))) or "an exception"

@@ -65,14 +65,14 @@ class FunctionChecker:
         function = self._function
         try:
             yield
-        except (Error, HelperDied) as error:
+        except (Error, HelperDied, ChildProcessError) as error:
             _kept.function = None
             _kept.helper.close()
             if isinstance(error, Error):
                 raise
             cause = f"the function crashed {where()} ({error})"
             advice = "Make it raise an exception or return False for a bad record."
-            if error.code == -signal.SIGALRM:
+            if isinstance(error, HelperDied) and error.code == -signal.SIGALRM:
                 limit = duration(function.timeout * patience)
                 cause = f"the function hung for {limit} {where()}"
                 advice = "Correct it, or if it is only slow, raise --check-timeout."

@@ -101,6 +101,38 @@ def test_results_are_kept_until_a_file_changes_and_an_index_runs_no_code(
     assert parse((point / "a").read_bytes()) == without(PAYLOADS[:9], 3)
 
 
+ODD = """
+class Mute(Exception):
+    def __str__(self): raise SystemExit
+    def __setattr__(self, name, value): raise Mute
+class Slow(Exception):
+    def __str__(self):
+        while True: pass
+class Stop(BaseException): pass
+class Undecided:
+    dtype, shape = "bool", ()
+    def __bool__(self): raise Mute
+"""
+
+
+def test_odd_exceptions_drop_a_record_and_odd_results_keep_it(data, checking):
+    flags = checking(f"""{ODD}
+class Numeric(Exception):
+    def __str__(self): return 5
+class Features(dict):
+    __getattr__ = dict.__getitem__
+outcomes = [Mute(), Numeric(), ValueError("a\\udcff\\0"), type("", (Exception,), {{}})()]
+outcomes += [Features(), Features(dtype="bool"), Features(dtype="bool", shape=None)]
+def check(record):
+    outcome = dict(zip({PAYLOADS!r}, outcomes)).get(record)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+""")
+    details = ["Mute", "Numeric", r"ValueError: a\udcff\x00", "an exception"]
+    assert dropped(data, flags) == dict(enumerate(details))
+
+
 BROKEN = {
     "import os\ndef check(r): return r != BAD or os.abort()": "crashed on record 17 of a",
     "import sys\ndef check(r): return r != BAD or sys.exit(0)": "crashed on record 17 of a",
@@ -114,11 +146,18 @@ BROKEN = {
     "def check(r, mode): pass": "can't be called with one argument",
     "def check(r): yield False": "would check nothing",
     "def check(r): raise MemoryError": "can't run (MemoryError)",
+    ODD + "def check(r): raise Slow": "hung for 0.5s on record 0 of a",
+    ODD + "raise Slow": "hung for 2s as its file was loaded",
+    ODD + "raise Mute": "can't be loaded (Mute)",
+    ODD + "raise Stop": "can't be loaded (Stop)",
+    ODD + "def check(r): raise Stop": "crashed on record 0 of a (Stop)",
+    ODD + "def check(r): return Undecided()": "crashed on record 0 of a (Mute)",
+    ODD + "def __getattr__(name): raise Mute": "crashed as its file was loaded (Mute)",
     "import os, time\nos.fork() or time.sleep(99)\ndef check(r): time.sleep(99)": "hung for 0.5s",
 }
 
 
-@pytest.mark.parametrize("code", BROKEN)
+@pytest.mark.parametrize("code", BROKEN, ids=lambda code: code.removeprefix(ODD))
 def test_a_function_that_cannot_give_a_verdict_is_an_error(data, checking, code):
     flags = checking(f"BAD = {PAYLOADS[17]!r}\n{code}")
     for _ in range(1 + ("abort" in code)):  # the second time shows that no verdict was stored
