@@ -17,11 +17,14 @@ _LOCAL = re.compile(
 # These may fetch a range again each time that it is read, because they can bypass the page cache.
 _UNCACHED = re.compile(r"9p|beegfs|gpfs|virtiofs|fuse(\..*)?")
 # An object-store mount keeps one download going for each open file, and starts it again for every
-# read that is out of order. It may show no name but its bucket's, or lie under another FUSE mount.
-# So every FUSE mount is taken for one, except these, which are known to serve any range as cheaply.
+# read that is out of order. There are many, so every named type of FUSE is taken for one, except
+# these, which are known to serve any range as cheaply.
 _ANY_ORDER = re.compile(
     r"fuse\.(sshfs|ceph(-fuse)?|glusterfs|daos|juicefs|mfs|quobyte|seaweedfs|squashfuse.*)"
 )
+# A mount with the bare type `fuse` has only its source to go by: a program's name, a bucket's, or
+# either with a path in the bucket. Other filesystems give a folder, a device or a class's name.
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]+([:#/].*)?|[^/@:]*:.*", re.S)
 
 
 class Mounted(NamedTuple):
@@ -91,4 +94,6 @@ def storage_of(device: int) -> Storage:
     mount = next((each for each in mounts() if each.device == wanted), None)
     if not (mount and _UNCACHED.fullmatch(mount.type)):
         return Storage()
-    return Storage(True, mount.type.startswith("fuse") and not _ANY_ORDER.fullmatch(mount.type))
+    if mount.type == "fuse":
+        return Storage(True, bool(_BUCKET.fullmatch(mount.source)))
+    return Storage(True, mount.type.startswith("fuse.") and not _ANY_ORDER.fullmatch(mount.type))

@@ -204,6 +204,15 @@ def test_an_unknown_filesystem_is_on_the_safe_side(monkeypatch, kinds, is_local,
         assert mounts.storage_of(os.makedev(0, 99)).is_streaming == is_streaming, kind
 
 
+def test_a_bare_fuse_mount_is_read_in_order_if_its_source_may_be_a_bucket(monkeypatch):
+    buckets = ["my-bucket", "gcsfuse", "data.example_1", "bucket:/train", "s3://b/k", "GCS:b"]
+    for source in [*buckets, "/dev/fuse", "/srv/data", "Passthrough", "me@host:/data"]:
+        monkeypatch.setattr(
+            mounts, "mounts", [mounts.Mounted(1, "0:99", "/", "fuse", source, [])].copy
+        )
+        assert mounts.storage_of(os.makedev(0, 99)).is_streaming == (source in buckets), source
+
+
 def test_rclone_is_read_in_order_and_once(data, tmp_path, mount):
     plain = shard(examples(150, 110_000))
     write(data, {"p-0": plain, "p-1": plain, "z-0": compress(plain, "gzip", level=0)})

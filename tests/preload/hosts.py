@@ -16,7 +16,9 @@ def build(kind, folder):
     start = ["env", f"LD_PRELOAD={library.locate()}"]
     if checks := SANITIZERS[kind]:
         flags = ["-O1", f"-fsanitize={checks}", "-fno-sanitize-recover=all", "-Wextra", "-Werror"]
-        flags += (ROOT / "vfs/preload").glob("*.c")
+        # TSan maps memory before it is ready for code that it checks, such as our `mmap`.
+        sources = (ROOT / "vfs/preload").glob("*.c")
+        flags += [each for each in sources if (checks, each.name) != ("thread", "own_files.c")]
         # The sanitizers of gcc 12 fail where addresses are as random as newer kernels make them.
         start = ["setarch", os.uname().machine, "--addr-no-randomize"]
     subprocess.run(["gcc", "-g", "-Wall", *flags, SUPPORT / "host.c", "-o", program], check=True)

@@ -112,7 +112,7 @@ static void manners(void) {
 
 /* Each way of giving a number to another file, in the middle of reading. */
 static void reuse(void) {
-    enum { CLOSE, FCLOSE, CLOSE_RANGE, DUP2, DUP3, FREOPEN, UNSEEN, BOTH_UNSEEN, PIPE, WAYS };
+    enum { CLOSE, FCLOSE, CLOSE_RANGE, DUP2, DUP3, FREOPEN, UNSEEN, BOTH_UNSEEN, FOPEN, PIPE, WAYS };
     for (int way = 0; way < WAYS; way++) {
         int fd = open_shard(), plain = open(other, O_RDONLY), ends[2];
         char byte;
@@ -127,11 +127,12 @@ static void reuse(void) {
         if (way < DUP2) CHECK(syscall(SYS_openat, AT_FDCWD, other, O_RDONLY) == fd);
         if (way == UNSEEN) CHECK(open(other, O_RDONLY) == fd);
         if (way == BOTH_UNSEEN) CHECK(dup(plain) == fd);
+        if (way == FOPEN) CHECK(fileno(fopen(other, "r")) == fd);
         if (way == PIPE) {
             CHECK(!pipe(ends) && ends[0] == fd && write(ends[1], "p", 1) == 1);
             CHECK(read(fd, &byte, 1) == 1 && byte == 'p' && !close(ends[1]));
         } else {
-            check_other(fd, way == BOTH_UNSEEN ? 0 : 100);
+            check_other(fd, 100);
         }
         int again = open_shard();
         CHECK(dup2(again, fd) == fd);

@@ -5,7 +5,8 @@ source "$(dirname "$0")/setup.sh"
 cd "$root"
 
 need_packages "${project_packages[@]}" \
-    libfuse2 acl nginx-light samba smbclient systemd util-linux mount gzip rclone
+    libfuse2 acl nginx-light samba smbclient systemd util-linux mount gzip rclone bindfs musl-tools
+[[ $(dpkg --print-architecture) != amd64 ]] || need_packages libc6-i386
 
 # The environments share no files, so they are installed side by side.
 trap wait EXIT # a failure must leave no install running

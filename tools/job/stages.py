@@ -57,7 +57,8 @@ class Stage:
     ) -> None:
         self.covers: dict[str, str] = {}  # for the command's namespace
         self.environment: dict[str, str] = {}  # what the command gets besides our own
-        if reader := not settings.no_preload and library.path():
+        reader = not settings.no_preload and library.path()
+        if reader and library.fits(reader, account.fields["command"][0]):
             self.environment["LD_PRELOAD"] = library.preloading(reader)
         self._folder: PrivateFolder | None = None
         self._source = source

@@ -1,5 +1,6 @@
 """Finds the preloaded reader, and makes the environment that loads it."""
 
+import ctypes
 import os
 import re
 from collections.abc import Mapping
@@ -24,6 +25,13 @@ def path() -> str | None:
         return locate()
     except Error:
         return None
+
+
+def fits(library: str, program: str) -> bool:
+    """Whether a program could load it. One that is built for another machine can't."""
+    ask = ctypes.CDLL(library).tfrecordfs_fits
+    ask.restype = ctypes.c_bool
+    return bool(ask(os.fsencode(program)))
 
 
 def preloading(library: str, environment: Mapping[str, str] = os.environ) -> str:

@@ -115,6 +115,9 @@ __attribute__((constructor)) static void start(void) {
     errno = saved;
 }
 
+/* For `run`, which starts the first program, and is not preloaded itself. */
+HOOK bool tfrecordfs_fits(const char *name) { return can_load_us(name, true); }
+
 HOOK int execve(const char *path, char *const arguments[], char *const environment[]) {
     FIT(path, false, environment);
     return NEXT(execve)(path, arguments, fit);
