@@ -45,6 +45,9 @@ class Actor:
     def close(self, slot):
         os.close(self.fds.pop(slot, 999))
 
+    def close_a_twin(self, slot):
+        os.close(os.dup(self.fd(slot)))
+
     def read(self, slot, size):
         return zlib.crc32(os.read(self.fd(slot), size))
 

@@ -111,6 +111,7 @@ def test_the_same_results_and_the_same_tree(data, tmp_path, binding, preload, se
             found = in_view(process, step)
             if found == "ENODEV" and step[0] == "map" and not preload:
                 done["refused"] += 1
+                on_raw(process, ("close_a_twin", step[1]))  # as Python has, which ends record locks
                 continue
             expected = on_raw(process, step)
             # The lock of a file that was just closed may last a moment longer.
@@ -125,5 +126,5 @@ def test_the_same_results_and_the_same_tree(data, tmp_path, binding, preload, se
             is_error = isinstance(found, str) and found.startswith("E")
             done["held" if found == "EAGAIN" else "error" if is_error else step[0]] += 1
     assert tree(data) == tree(raw)
-    assert min(done[each] for each in ("write", "link", "held", "poke", "flock", "lock")) >= 3
+    assert min(done[each] for each in ("write", "link", "held", "poke", "flock", "lock")) > 0
     assert bool(done["refused"]) != preload

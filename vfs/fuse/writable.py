@@ -67,15 +67,21 @@ class WritableFilesystem(Filesystem):
         except Answer as error:
             return error.errno == errno.ENOENT
 
-    def retire(self, node: str, secret: str, even_a_folder: bool) -> None:
+    def retire(self, node: str, secret: str) -> None:
         """libfuse gives the inode the secret name, unless this raises."""
-        is_kept = not self.own.pins.at(node) and self._overlay.is_fixed(node)
-        if is_kept or (not even_a_folder and self.own.is_folder(node)):
-            raise Answer(errno.EBUSY, "it keeps its inode")
+        spot = self.own.pins.spot(node)
+        if not spot.is_pinned and self._overlay.is_fixed(spot.path):
+            raise Answer(errno.EBUSY, "it keeps its name")
         if version := self._served_file(node):
             self.inodes.hand_over(version.path, secret)
         else:
             self.own.pins.retire(node, secret)
+
+    def reinstate(self, secret: str, node: str) -> None:
+        """libfuse gives the inode its name back, unless this raises."""
+        if not self.own.pins.is_retired(secret):
+            raise Answer(errno.EBUSY, "the next lookup makes a new one")
+        self.own.pins.move(secret, node)
 
     def retiring(self, node: str, secret: str) -> None:
         super().retiring(without_aliases(node), secret)

@@ -34,7 +34,7 @@ _FOR_A_CLOSE = 0.05
 
 class _Holder(NamedTuple):
     descriptor: Descriptor
-    first: OwnFile  # through which the owner took its first lock
+    file: OwnFile  # through which the owner last took a lock
 
 
 class Locks:
@@ -69,7 +69,7 @@ class Locks:
     def closed(self, file: OwnFile) -> None:
         """A process's locks have ended with its `close`, so any that are left are the file's."""
         for owner, holders in [*self._holders.items()]:
-            for identity in [key for key, each in [*holders.items()] if each.first is file]:
+            for identity in [key for key, each in [*holders.items()] if each.file is file]:
                 with self._lock:
                     self._drop(owner, identity)
 
@@ -79,7 +79,7 @@ class Locks:
         with self._lock:
             holder = self._holders.get(owner, {}).get(identity)
             if holder or kind != fcntl.F_UNLCK:
-                holder = holder or _Holder(_reopened(file), file)
+                holder = _Holder(holder.descriptor if holder else _reopened(file), file)
                 fcntl.fcntl(holder.descriptor.fd, _OFD_SETLK, _without_process(lock))
                 self._holders.setdefault(owner, {})[identity] = holder
             if kind == fcntl.F_UNLCK and not start and not length:

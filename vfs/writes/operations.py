@@ -82,12 +82,6 @@ class OwnFiles:
         return self.overlay.place(Spot(path), waits=False).stat()
 
     @errand
-    def is_folder(self, node: str) -> bool:
-        with suppress(FileNotFoundError):
-            return stat.S_ISDIR(self.overlay.place(self._named(node)).stat().st_mode)
-        return False
-
-    @errand
     def space(self) -> os.statvfs_result:
         return os.statvfs(self.overlay.place(Spot(""), waits=False))
 
@@ -183,13 +177,11 @@ class OwnFiles:
             call_libc("renameat2", AT_FDCWD, os.fsencode(one), AT_FDCWD, os.fsencode(other), flags)
         else:
             os.rename(one, self.overlay.for_replacing(self._named(new)))
-        self.pins.drop(new)
         self.pins.move(old, new)
 
     @_change
     def remove(self, node: str, how: Callable[[Place], None]) -> None:
         how(self.overlay.for_removing(self._named(node)))
-        self.pins.drop(node)
 
     def _named(self, node: str) -> Spot:
         return self.pins.spot(node, by_name=True)

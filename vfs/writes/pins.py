@@ -93,8 +93,3 @@ class Pins:
                 if within(node, old):
                     del self._pins[node]
                     self._pins[new + node[len(old) :]] = pin
-
-    def drop(self, node: str) -> None:
-        """Its name has left libfuse's table, as that of a folder does when it is removed."""
-        with self._lock:
-            self._pins.pop(node, None)

@@ -4,7 +4,7 @@ That API has one inode for each path, and gives an inode up when its name is rem
 would then change into the one that has replaced it, or have no attributes at all. So its inode has
 to be retired first. A callback can't do that: it runs with the path locked, and can't even tell a
 lookup from an `fstat`. The place for it is libfuse's low-level table, through which the path API
-itself gets its requests. Four of its entries are wrapped here, and each goes on to the original.
+itself gets its requests. Five of its entries are wrapped here, and each goes on to the original.
 
 The order of that table is part of libfuse's ABI, but its place in the session is not. It is the
 first long run of pointers into libfuse's code there. Any thread may call.
@@ -14,9 +14,11 @@ import ctypes
 import errno
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from tfrecordfs.index.base.errors import FuseUnavailable
@@ -27,9 +29,17 @@ from .loading import Binding
 from .session import ROOT_ID, Session
 
 # Positions in struct fuse_lowlevel_ops. The path API fills in every entry up to `read`.
-_LOOKUP, _UNLINK, _RENAME, _READ, _GETLK = 2, 9, 12, 15, 31
+_LOOKUP, _UNLINK, _RMDIR, _RENAME, _READ, _GETLK = 2, 9, 10, 12, 15, 31
 _SEARCHED_WORDS = 64
 _GLANCE = 0.2  # seconds between two looks at whether a waiting requester still lives
+
+Original = Callable[..., None]
+
+
+class _Place(NamedTuple):
+    folder: int  # its node id
+    name: bytes
+    requester: int  # the thread that waits for the answer
 
 
 class _Turn:
@@ -40,9 +50,11 @@ class _Turn:
 
 
 class _Thread(threading.local):
+    """What passes between a request here and its callback."""
+
     is_lookup = False
-    # During a request of our own: what its callback is to do with the path.
-    with_path: Callable[[str], None] | None = None
+    has_removed = False  # whether the callback has removed or replaced the name
+    callback: Callable[..., None] | None = None  # for a request of our own; it is given the paths
 
 
 class Names:
@@ -57,77 +69,92 @@ class Names:
         self._kept: list[object] = []
         table, named = _table_of(binding, session), (c_void_p, c_uint64, c_char_p)
         flags = (c_uint,) if binding.version[0] == 3 else ()
-        self._lookup = self._wrap(table, _LOOKUP, self._on_lookup, *named)
-        self._unlink = self._wrap(table, _UNLINK, self._on_unlink, *named)
-        self._rename = self._wrap(table, _RENAME, self._on_rename, *named, *named[1:], *flags)
-        self._getlk = self._wrap(table, _GETLK, self._on_getlk, *named[:2], c_void_p, c_void_p)
+        self._wrap(table, _LOOKUP, self._look_up, *named)
+        self._wrap(table, _UNLINK, self._remove, *named)
+        self._wrap(table, _RMDIR, self._remove, *named)
+        self._wrap(table, _RENAME, self._rename, *named, *named[1:], *flags)
+        self._wrap(table, _GETLK, self._test_lock, *named[:2], c_void_p, c_void_p)
 
-    def _wrap(self, table: Any, position: int, ours: Callable[..., None], *types: Any) -> Any:
-        """Returns the original."""
+    def _wrap(self, table: Any, position: int, ours: Callable[..., None], *types: Any) -> None:
+        """`ours` is given the original, and then its arguments."""
         prototype = CFUNCTYPE(None, *types)
         original = prototype(table[position])
 
         def entry(*arguments: object) -> None:
-            (original if self._session.thread.is_asking else ours)(*arguments)
+            if self._session.thread.is_asking:
+                original(*arguments)
+            else:
+                ours(original, *arguments)
 
         self._kept.append(pointer := prototype(entry))
         table[position] = ctypes.cast(pointer, c_void_p).value
-        return original
 
-    def _on_lookup(self, request: int, folder: int, name: bytes) -> None:
-        def look_up(requester: int) -> None:
-            if self._filesystem.may_be_outdated(os.fsdecode(name)):
-                verdicts: list[bool] = []
-                self.thread.with_path = lambda p: verdicts.append(self._filesystem.is_outdated(p))
-                self._session.look_up(folder, name, requester)
-                self.thread.with_path = None
-                if any(verdicts):
-                    self._retire(folder, name, requester, even_a_folder=True)
+    def _look_up(self, original: Original, request: int, folder: int, name: bytes) -> None:
+        with self._turn(request, folder, name) as place:
+            if not place:
+                return
+            if self._filesystem.may_be_outdated(os.fsdecode(name)) and self._is_outdated(place):
+                self._retire(place)
             self.thread.is_lookup = True
-            self._lookup(request, folder, name)
+            original(request, folder, name)
             self.thread.is_lookup = False
 
-        self._in_turn(request, folder, name, look_up)
+    def _remove(self, original: Original, request: int, folder: int, name: bytes) -> None:
+        self._free(request, folder, name, partial(original, request, folder, name))
 
-    def _on_unlink(self, request: int, folder: int, name: bytes) -> None:
-        def unlink(requester: int) -> None:
-            self._retire(folder, name, requester, even_a_folder=True)  # the kernel knows it is none
-            self._unlink(request, folder, name)
+    def _rename(self, original: Original, request: int, *arguments: Any) -> None:
+        self._free(request, arguments[2], arguments[3], partial(original, request, *arguments))
 
-        self._in_turn(request, folder, name, unlink)
+    def _free(self, request: int, folder: int, name: bytes, go_on: Callable[[], None]) -> None:
+        """For a request that takes a name from its file. If that fails, the inode gets it back."""
+        with self._turn(request, folder, name) as place:
+            if not place:
+                return
+            secret, self.thread.has_removed = self._retire(place), False
+            go_on()
+            if not self.thread.has_removed:
+                with self._answering(self._filesystem.reinstate):
+                    self._session.rename(ROOT_ID, secret, name, folder, place.requester)
 
-    def _on_rename(self, request: int, old: int, name: bytes, folder: int, *rest: Any) -> None:
-        def rename(requester: int) -> None:
-            # A folder may turn out not to be empty, and has to keep its name then.
-            self._retire(folder, rest[0], requester, even_a_folder=False)
-            self._rename(request, old, name, folder, *rest)
-
-        self._in_turn(request, folder, rest[0], rename)
-
-    def _on_getlk(self, request: int, node: int, info: int, lock: int) -> None:
+    def _test_lock(self, original: Original, request: int, node: int, *rest: int) -> None:
         """libfuse first looks in a list of its own, which keeps the OFD locks of closed files.
 
         It uses the node for nothing else, and the top folder's list is empty.
         """
-        self._getlk(request, ROOT_ID, info, lock)
+        original(request, ROOT_ID, *rest)
 
-    def _retire(self, folder: int, name: bytes, requester: int, even_a_folder: bool) -> None:
+    def _is_outdated(self, place: _Place) -> bool:
+        verdicts: list[bool] = []
+        with self._answering(lambda node: verdicts.append(self._filesystem.is_outdated(node))):
+            self._session.look_up(*place)
+        return any(verdicts)
+
+    def _retire(self, place: _Place) -> bytes:
         """It goes to the top folder, since its own may be removed while the file is open."""
-        secret = self._filesystem.inodes.new_secret()
-        self.thread.with_path = lambda path: self._filesystem.retire(path, secret, even_a_folder)
-        self._session.rename(folder, name, secret.encode(), ROOT_ID, requester)
-        self.thread.with_path = None
+        secret = self._filesystem.inodes.new_secret().encode()
+        with self._answering(self._filesystem.retire):
+            self._session.rename(place.folder, place.name, secret, ROOT_ID, place.requester)
+        return secret
 
-    def _in_turn(self, request: int, folder: int, name: bytes, work: Callable[[int], None]) -> None:
+    @contextmanager
+    def _answering(self, callback: Callable[..., None]) -> Iterator[None]:
+        self.thread.callback = callback
+        yield
+        self.thread.callback = None
+
+    @contextmanager
+    def _turn(self, request: int, folder: int, name: bytes) -> Iterator[_Place | None]:
+        """Yields None if the requester was killed as it waited. The request is answered then."""
         requester = self._library.fuse_req_ctx(c_void_p(request))[2]  # after the user and the group
         with self._lock:
             turn = self._turns.setdefault((folder, name), _Turn())
         while not turn.lock.acquire(timeout=_GLANCE):
             if is_dying(requester):
                 self._library.fuse_reply_err(c_void_p(request), c_int(errno.EINTR))
+                yield None
                 return
         try:
-            work(requester)
+            yield _Place(folder, name, requester)
         finally:
             turn.lock.release()
 

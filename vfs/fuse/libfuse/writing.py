@@ -4,6 +4,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import signal
 from collections.abc import Callable
 from ctypes import c_uint32, c_void_p
 from typing import Any
@@ -36,11 +37,15 @@ class WritingCallbacks(Callbacks):
         connection[WANT] &= ~_CAP_READDIRPLUS
         if config:
             config.hard_remove = True
+        if self._binding.version >= (3, 17):
+            # It would never tell us of a signal that is to end the wait for a lock. With this, it
+            # also signals our own thread, so the signal is one that does nothing.
+            config.intr, config.intr_signal = True, signal.SIGURG
         self._names = Names(self._binding, session, self._filesystem)
 
     def getattr(self, path: bytes, stat: Any, info: Any = None) -> None:
-        if with_path := self._names.thread.with_path:
-            with_path(relative(path))
+        if callback := self._names.thread.callback:
+            callback(relative(path))
             raise Answer(errno.ENOENT, "this lookup was our own")
         if info:
             return super().getattr(path, stat, info)
@@ -143,19 +148,22 @@ class WritingCallbacks(Callbacks):
 
     def unlink(self, path: bytes) -> None:
         self._filesystem.own.remove(relative(path), os.unlink)
+        self._names.thread.has_removed = True
 
     def rmdir(self, path: bytes) -> None:
         self._filesystem.own.remove(relative(path), os.rmdir)
+        self._names.thread.has_removed = True
 
     def rename(self, old: bytes, new: bytes, flags: int = 0) -> None:
-        if with_path := self._names.thread.with_path:
-            with_path(relative(old))
+        if callback := self._names.thread.callback:
+            callback(relative(old), relative(new))
         elif self._filesystem.inodes.is_retired(os.fsdecode(os.path.basename(new))):
             super().rename(old, new)
         elif flags & ~RENAME_NOREPLACE:
             raise Answer(errno.EINVAL, "an exchange is not supported")
         else:
             self._filesystem.own.rename(relative(old), relative(new), flags)
+            self._names.thread.has_removed = True
 
     def _is_interrupted(self) -> bool:
         return bool(self._binding.library.fuse_interrupted())
