@@ -48,7 +48,8 @@ with open("slices", "r+b") as file, mmap.mmap(file.fileno(), 0) as slices:
             database.execute("insert into rows values (?)", [rank])
         for at in range(1500 * n + rank, 1500 * (n + 1), 3):
             slices[at] = rank + 1
-        os.write(log, b"%d" % rank * (1_200_000 if n % 10 == 0 else 9) + b"\\n")
+        line = b"%d" % rank * (1_200_000 if n % 10 == 0 else 9)
+        os.writev(log, [line, b"\\n"]) if n % 20 else os.write(log, line + b"\\n")
         for name, lock in (("flocked", fcntl.flock), ("lockfed", fcntl.lockf)):
             with open(name, "r+") as counter:
                 lock(counter, fcntl.LOCK_EX)

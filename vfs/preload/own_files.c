@@ -9,10 +9,11 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 static struct {
-    void *_Atomic mmap, *_Atomic write, *_Atomic flock;
+    void *_Atomic mmap, *_Atomic write, *_Atomic writev, *_Atomic flock;
 } next;
 
 static void done_with(int real) {
@@ -35,17 +36,28 @@ HOOK void *mmap(void *address, size_t size, int protection, int flags, int fd, o
 HOOK void *mmap64(void *, size_t, int, int, int, off_t) __attribute__((alias("mmap")));
 
 /* FUSE splits a long append, so that another rank's could come in between. It also takes the new
- * position from the size that it last saw. */
-HOOK ssize_t write(int fd, const void *data, size_t size) {
+ * position from the size that it last saw. Returns NOT_OURS for any other write. */
+static ssize_t append(int fd, const struct iovec *parts, int count) {
     int saved = errno;
     long flags = syscall(SYS_fcntl, fd, F_GETFL);
     errno = saved;
-    int real = flags >= 0 && flags & O_APPEND && size ? real_file(fd, S_IFREG) : -1;
-    if (real < 0) return NEXT_OR_SYSCALL(write, SYS_write, fd, data, size);
-    ssize_t done = syscall(SYS_fcntl, real, F_SETFL, O_APPEND) ? -1 : syscall(SYS_write, real, data, size);
+    int real = flags >= 0 && flags & O_APPEND ? real_file(fd, S_IFREG) : -1;
+    if (real < 0) return NOT_OURS;
+    ssize_t done = syscall(SYS_fcntl, real, F_SETFL, O_APPEND);
+    if (!done) done = syscall(SYS_writev, real, parts, count);
     if (done > 0) syscall(SYS_lseek, fd, syscall(SYS_lseek, real, 0L, SEEK_CUR), SEEK_SET);
     done_with(real);
     return done;
+}
+
+HOOK ssize_t write(int fd, const void *data, size_t size) {
+    ssize_t done = append(fd, &(struct iovec){(void *)data, size}, 1);
+    return done != NOT_OURS ? done : NEXT_OR_SYSCALL(write, SYS_write, fd, data, size);
+}
+
+HOOK ssize_t writev(int fd, const struct iovec *parts, int count) {
+    ssize_t done = append(fd, parts, count);
+    return done != NOT_OURS ? done : NEXT_OR_SYSCALL(writev, SYS_writev, fd, parts, count);
 }
 
 /* The kernel keeps the lock of a folder to one mount. The daemon's descriptor holds the real one,
@@ -59,6 +71,6 @@ HOOK int flock(int fd, int operation) {
 
 __attribute__((constructor)) static void start(void) {
     int saved = errno;
-    (void)NEXT(mmap), (void)NEXT(write), (void)NEXT(flock);
+    (void)NEXT(mmap), (void)NEXT(write), (void)NEXT(writev), (void)NEXT(flock);
     errno = saved;
 }

@@ -23,6 +23,7 @@ PARTS = {
         preloaded.cold,
         preloaded.images,
         preloaded.bystanders,
+        preloaded.own_files,
         reading.passes,
         reading.queue,
         reading.parallel,

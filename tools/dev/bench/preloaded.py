@@ -1,5 +1,6 @@
 """How fast TensorFlow reads with the preloaded reader, as it does under `run --in-place`."""
 
+import json
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 import corpus
 from corpus import Corpus
 from reading import slowed
-from rig import PRELOAD, Rig, Row, rate, timed, times, touch_memory
+from rig import COMMAND, PRELOAD, Rig, Row, rate, timed, times, touch_memory
 
 _SMALL_READS = """
 import os, sys, time
@@ -23,6 +24,35 @@ for _ in range(50_000):
         os.read(fd, 4096)
     os.close(fd)
 print(time.perf_counter() - started)
+"""
+_OWN_FILES = """
+import json, os, sys, tempfile, time
+def large():
+    with open("large", "wb", buffering=0) as file:
+        for _ in range(64):
+            file.write(block)
+def again():
+    with open("large", "rb", buffering=0) as file:
+        while file.read(len(block)):
+            pass
+def small():
+    for number in range(1000):
+        with open(f"small{number}", "wb", buffering=0) as file:
+            file.write(block[:1000])
+        os.unlink(f"small{number}")
+def lines():
+    with open("log", "ab", buffering=0) as file:
+        for _ in range(1000):
+            file.write(block[:100])
+block, took = os.urandom(4 << 20), []
+with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
+    os.chdir(folder)
+    for work in (large, again, small, lines):
+        started = time.perf_counter()
+        work()
+        took.append(time.perf_counter() - started)
+    os.chdir("/")
+print(json.dumps(took))
 """
 
 
@@ -120,3 +150,18 @@ def bystanders(rig: Rig) -> Iterator[Row]:
         found = rig.medians({"ours": partial(run, reads, variable), "raw": partial(run, reads)})
         each = "{:.2f} and {:.2f} µs".format(*(found[name] * 20 for name in ("ours", "raw")))
         yield Row(f"preloaded: {what}", f"{times(found['raw'] / found['ours'])} raw", each)
+
+
+def own_files(rig: Rig) -> Iterator[Row]:
+    def run(name: str, *prefix: object) -> dict[Any, float]:
+        took = json.loads(timed(*prefix, sys.executable, "-c", _OWN_FILES, folder)[1])
+        return {(name, what): seconds for what, seconds in zip(works, took, strict=True)}
+
+    works = ("write 256 MiB", "read it", "make and remove 1,000 files", "append 1,000 lines")
+    folder = rig.corpus("5 MB").folder
+    prefix = COMMAND, "run", "-q", "--in-place", folder, "--"
+    found = rig.medians({"ours": partial(run, "ours", *prefix), "raw": partial(run, "raw")})
+    for what in works:
+        ours, raw = found["ours", what], found["raw", what]
+        detail = f"{ours * 1000:.0f} ms; raw {raw * 1000:.1f}"
+        yield Row(f"own files: {what}", f"{times(raw / ours)} raw", detail)

@@ -75,6 +75,7 @@ class Rig:
     def __init__(self, data: Path, scratch: Path, rounds: int) -> None:
         os.environ.update(NO_GCE_CHECK="true", CUDA_VISIBLE_DEVICES="-1")
         os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
+        os.environ["XDG_STATE_HOME"] = str(scratch / "state")
         self.data = data
         self.scratch = scratch
         self.point = scratch / "mnt"
