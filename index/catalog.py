@@ -7,7 +7,7 @@ its named queries go over those without making an object for each file.
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
 from operator import add, countOf
@@ -126,14 +126,8 @@ class Catalog:
     @cached_property
     def folders_above_shards(self) -> set[str]:
         """The top folder, and all that have a shard below them, even one that is left out."""
-        found = {""}
         failed = (split(path)[0] for path, each in self.failures.items() if each.is_shard)
-        for first in (*self.shard_folders, *failed):
-            folder = first
-            while folder not in found:
-                found.add(folder)
-                folder = split(folder)[0]
-        return found
+        return with_folders_above({*self.shard_folders, *failed})
 
     def non_shards_named(self, pattern: re.Pattern[str]) -> list[Row]:
         """Those in whose paths a match starts, as for `containing`. By path."""
@@ -221,6 +215,16 @@ class Catalog:
 
     def _rows_of(self, paths: set[str]) -> list[Row]:
         return [self.rows[path] for path in sorted(paths)]
+
+
+def with_folders_above(folders: Iterable[str]) -> set[str]:
+    found = {""}
+    for first in folders:
+        folder = first
+        while folder not in found:
+            found.add(folder)
+            folder = split(folder)[0]
+    return found
 
 
 def _gather(column: Sequence[Any], runs: list[slice]) -> list[Any]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from driver import cli, started, status
-from kit import MIB, examples, needs_root, replace, shard, wait_for, write
+from kit import MIB, examples, needs_root, outcome, replace, shard, wait_for, write
 
 FILES = {"train-0": shard(examples(20))}
 RANKS = 3
@@ -146,6 +146,33 @@ getattr(fcntl, sys.argv[1])(open(sys.argv[2], sys.argv[3]), fcntl.LOCK_SH)
             assert [waiter.wait(30) for waiter in waiters[1:]] == [7, -signal.SIGKILL]
             holder.close()
             assert waiters[0].wait(30) == 0
+
+
+def test_a_lock_file_can_be_made_while_others_remove_it(data, mount, binding):
+    def use_it():
+        for _ in range(300):
+            os.close(os.open(view / "lock", os.O_RDONLY | os.O_CREAT))
+            outcome(os.unlink, view / "lock")
+        return True
+
+    view = mount(write(data, FILES), "--writes", data)
+    with ThreadPoolExecutor() as pool:
+        assert all(each.result(120) for each in [pool.submit(use_it) for _ in range(3)])
+
+
+def test_waiters_for_a_lock_cannot_take_all_the_daemons_threads(data, mount):
+    def wait():
+        with open(view / "lock") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+
+    view = mount(write(data, {**FILES, "lock": b""}), "--writes", data)
+    threads = Path(f"/proc/{status(view)['pid']}/task")
+    with ThreadPoolExecutor(200) as pool, open(data / "lock") as holder:
+        fcntl.flock(holder, fcntl.LOCK_EX)
+        waiters = [pool.submit(wait) for _ in range(200)]
+        wait_for(lambda: len(os.listdir(threads)) > 200)
+        assert (view / "train-0").read_bytes() == FILES["train-0"]
+    assert [each.result(30) for each in waiters] == [None] * 200
 
 
 def test_a_removed_file_stays_whole_while_it_is_open_and_then_frees_its_room(data, mount, binding):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import pytest
@@ -113,6 +114,7 @@ WRITERS = {
     "rewrites": "cat $1 > out/pred.tfrecord",
     "renames": "cat $1 > out/draft; mv out/draft out/pred.tfrecord",
     "starts afresh": "rm -rf out; mkdir out; cat $1 > out/pred.tfrecord",
+    "swaps folders": "mkdir new; cat $1 > new/pred.tfrecord; rm -rf out; mv new out",
     "keeps the last folder": "rm -rf old; mv out old; mkdir out; cat $1 > out/pred.tfrecord",
     "removes, and appends": "rm -f out/pred.tfrecord; cat $1 >> out/pred.tfrecord",
 }
@@ -127,6 +129,50 @@ def test_a_job_that_writes_records_can_run_again(data, tmp_path, binding, how):
     # Until it is changed, it is served like any shard.
     assert in_place(data, "wc -c < out/pred.tfrecord; " + script % 1).stdout == sizes(CLEAN)
     assert (data / "out/pred.tfrecord").read_bytes() == shard(PAYLOADS[:5])
+
+
+def test_records_with_any_name_stay_the_jobs_and_nothing_else_becomes_so(data, elsewhere):
+    write(data, {"kept/notes": b"", "kept/a.csv": b"mine"})
+    script = f"""
+        mkdir val new; ln -s {elsewhere} linked; ! mv -T new kept; : >> kept/a.csv
+        cat train-0 > val/written; cat train-0 >> val/appended; gzip < train-0 > val/packed
+    """
+    in_place(data, script, "--exclude=*.csv")
+    write(data, {"val/downloaded": RAW})
+    script = """
+        rm val/written val/packed; : <> val/appended; wc -c < val/downloaded
+        for name in val/downloaded linked/eval/val-0 kept/a.csv; do
+            (: > $name) || echo refused
+        done
+        rm val/appended
+    """
+    assert in_place(data, script, "--exclude=*.csv").stdout == sizes(CLEAN) + "refused\n" * 3
+
+
+def test_an_output_that_is_opened_for_writing_and_left_alone_stays_clean(data):
+    write(data, {"train-0": RAW}), write(data.parent, {"raw": RAW})
+    in_place(data, "cat ../raw > out.tfrecord")
+    script = f"""
+        : <> out.tfrecord; ln out.tfrecord twin
+        until [ $(wc -c < out.tfrecord) = {len(CLEAN)} ]; do sleep 0.01; done
+    """
+    assert in_place(data, script).returncode == 0
+
+
+def test_the_file_that_a_shard_leads_to_cannot_be_moved_away(data):
+    (write(data, {"blobs/ab/cd": RAW}) / "train-0").symlink_to("blobs/ab/cd")
+    in_place(data, "mv blobs/ab blobs/old || mv blobs old", "--exclude=blobs", code=1)
+    assert (data / "train-0").read_bytes() == RAW
+
+
+def test_odd_links_do_not_stop_a_listing(data, mount):
+    write(data, {"train-0": RAW, "ckpt/x": b""})
+    links = {"train_loop": "train_loop", "through": "train-0/x", "train_latest": data / "ckpt"}
+    for name, target in links.items():
+        (data / name).symlink_to(target)
+    mount(data, "--writes", data, at=data)  # so an absolute link leads into the mount
+    listing = subprocess.check_output(["ls", data], text=True, timeout=30)
+    assert listing.split() == ["ckpt", "through", "train-0", "train_latest"]
 
 
 def test_a_rank_sees_the_records_that_another_is_writing(data):

@@ -4,7 +4,7 @@ import errno
 import os
 import subprocess
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from driver import log_of
@@ -49,6 +49,18 @@ def test_it_fails_once_the_wait_is_over(data, tmp_path, mount):
         view = mount(data, "--writes", data, "--wait=0")
     assert outcome((view / "out").mkdir) == outcome((view / "out").stat) == errno.EIO
     assert (view / "train-0").stat().st_size == len(CLEAN) and os.listdir(data) == []
+
+
+def test_files_of_two_filesystems_are_never_taken_for_one(data, mount):
+    with ExitStack() as stack:
+        for name in "ab":
+            (point := write(data, {"train-0": CLEAN}) / name).mkdir()
+            subprocess.run(["mount", "-t", "tmpfs", "none", point], check=True, timeout=30)
+            stack.callback(subprocess.run, ["umount", "-l", point], timeout=30)
+            (point / "file").write_text(name)
+        view = mount(data, "--writes", data)
+        assert (data / "a/file").stat().st_ino == (data / "b/file").stat().st_ino
+        assert not os.path.samefile(view / "a/file", view / "b/file")
 
 
 def test_a_folders_fsync_reaches_the_storage(data, mount, binding):

@@ -120,6 +120,16 @@ def test_what_jobs_do_beside_the_shards(data, kept, mount, binding):
     assert (view / "train-0").read_bytes() == shard(PAYLOADS[:5])
 
 
+def test_a_copy_in_another_folder_keeps_what_it_can(data, tmp_path, mount):
+    write(data, {**FILES, "logs/a": b"a"})
+    (data / "logs").chmod(0o700), os.utime(data / "logs/a", (5, 5))
+    view = mount(data, "--writes", tmp_path / "kept")
+    (view / "new").mkdir()
+    assert outcome(os.rename, view / "new", view / "logs") == errno.ENOTEMPTY
+    (view / "logs/a").chmod(0o600)
+    assert ((view / "logs/a").stat().st_mtime, (view / "logs").stat().st_mode) == (5, 0o40700)
+
+
 def test_excluded_files_are_the_jobs_unless_a_shard_leads_to_them(data, mount):
     write(data, {"raw/a": RAW, "raw/notes": b"", "job.log": b"1"})
     (data / "train-0").symlink_to("raw/a")

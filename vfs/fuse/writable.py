@@ -24,6 +24,7 @@ from tfrecordfs.vfs.writes.links import without_aliases
 from tfrecordfs.vfs.writes.locks import Locks
 from tfrecordfs.vfs.writes.operations import CHANGING, OwnFiles
 from tfrecordfs.vfs.writes.overlay import Entries, Entry
+from tfrecordfs.vfs.writes.pins import Pin
 from tfrecordfs.vfs.writes.storage import Place
 
 from .adapter import Attributes, Filesystem, Groups
@@ -39,12 +40,15 @@ class WritableFilesystem(Filesystem):
         self._overlay = InSource(view, is_in_place) if self._is_source else Apart(view, [folder])
         self.own = OwnFiles(self._overlay, view.stats)
         self.locks = Locks()
-        # These three are by handle.
+        self.device = os.stat(view.dataset.tree.reach(folder)).st_dev
+        # These four are by handle.
         self.files: dict[int, OwnFile] = {}  # the job's open files and folders
         self._behind: dict[int, OwnFile] = {}  # the real files of the view's, once they are needed
         self._folders: dict[int, tuple[str, list[tuple[str, Entry | None]]]] = {}
+        self._lent: set[int] = set()  # those that a preloaded reader may have written itself
         self._changeable: set[str] = set()  # the names of the view's files that are not fixed
-        self._reopening: set[int] = set()  # the threads that we have told to open a file again
+        # By thread: the node that we have told it to open again, and then the pin of that file.
+        self._reopening: dict[int, tuple[str, Pin | None]] = {}
 
     def errno_for(self, operation: str, error: BaseException) -> int:
         if isinstance(error, Answer):
@@ -94,6 +98,8 @@ class WritableFilesystem(Filesystem):
         if self._is_retired_version(node):
             return super().stat(node, requester)
         if not self._served_file(node) and (found := self.own.stat(node)):
+            if is_lookup and self._reopening and stat.S_ISREG(found.st_mode):
+                self._hold_for_reopening(node, requester().thread)
             return found
         path = self.own.pins.spot(node).path
         version = super().stat(viewed := self._viewed(node), requester)
@@ -152,17 +158,24 @@ class WritableFilesystem(Filesystem):
 
     def _open_own(self, node: str, flags: int, thread: int) -> int:
         """If the file has gone since its lookup, the kernel must learn that, to create it."""
-        is_second_try = thread in self._reopening
-        self._reopening.discard(thread)
         try:
-            return self._add(self.own.open(node, flags))
+            handle = self._add(self.own.open(node, flags))
         except Answer as error:
-            if is_second_try or error.errno not in (errno.ENOENT, errno.ELOOP):
+            if error.errno not in (errno.ENOENT, errno.ELOOP):
                 raise
-        self._reopening.add(thread)
-        raise _again()
+            self._reopening[thread] = self.own.pins.spot(node).path, None
+            raise _again() from None
+        self._reopening.pop(thread, None)
+        return handle
 
-    def create(self, node: str, flags: int, mode: int) -> int:
+    def _hold_for_reopening(self, node: str, thread: int) -> None:
+        """The kernel tries only twice, so the file that its second lookup finds must not escape."""
+        path = self.own.pins.spot(node).path
+        if thread in self._reopening and self._reopening[thread][0] == path:
+            self._reopening[thread] = path, self.own.hold(node)
+
+    def create(self, node: str, flags: int, mode: int, requester: Requester) -> int:
+        self._reopening.pop(requester.thread, None)
         return self._add(self.own.open(node, flags | os.O_CREAT, mode))
 
     def _add(self, file: OwnFile) -> int:
@@ -177,6 +190,18 @@ class WritableFilesystem(Filesystem):
         buffer[: len(data)] = data
         return len(data)
 
+    def write(self, handle: int, data: bytes, offset: int, flags: int) -> int:
+        done = (file := self.files[handle]).write(data, offset, flags)
+        if not offset:
+            self.own.note_content(file)
+        return done
+
+    def flush(self, handle: int) -> None:
+        if file := self.files.get(handle):
+            file.flush()
+            if handle in self._lent:
+                self.own.note_content(file)
+
     def real_file(self, handle: int) -> OwnFile:
         """For any open file or folder."""
         if file := self.files.get(handle) or self._behind.get(handle):
@@ -187,6 +212,7 @@ class WritableFilesystem(Filesystem):
 
     def ticket(self, handle: int, request: int) -> bytes | None:
         if request == GET_REAL_FILE and handle not in self.handles.open:
+            self._lent.add(handle)
             return self._leases.server.offer(handle, self.real_file(handle).real)
         return super().ticket(handle, request)
 
@@ -196,6 +222,7 @@ class WritableFilesystem(Filesystem):
             super().release(handle)
 
     def _close_real_file(self, handle: int) -> None:
+        self._lent.discard(handle)
         if file := self.files.pop(handle, None) or self._behind.pop(handle, None):
             self.locks.closed(file)
 

@@ -4,11 +4,12 @@ A path is the job's if it is in that folder, and otherwise the view's. A file of
 there when the job first changes it. Any thread may call.
 """
 
+import errno
 import os
 import stat
 from contextlib import closing, suppress
 
-from tfrecordfs.index.base.paths import DRAFT
+from tfrecordfs.index.base.paths import DRAFT, split
 from tfrecordfs.vfs.view.contents import Item
 
 from .overlay import Entries, Entry, Overlay, Protected
@@ -29,21 +30,20 @@ class Apart(Overlay):
     def for_making(self, spot: Spot) -> Place:
         if self.is_fixed(spot.path):
             raise Protected(spot.path)
-        return self.place(spot, make=True)
+        return self._in_copied_folder(spot)
 
-    for_replacing = for_making
+    def for_replacing(self, spot: Spot) -> Place:
+        if self._listed_by_view(spot.path) and not self.is_fixed(spot.path):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
+        return self.for_making(spot)
 
     def for_writing(self, spot: Spot, flags: int) -> Place:
         return self.for_attributes(spot)
 
     def for_attributes(self, spot: Spot) -> Place:
-        place = self.for_making(spot)
-        if not place.exists() and (item := self._beneath(spot.path)):
-            if item.row:
-                self._copy(item, place)
-            else:
-                os.makedirs(place, exist_ok=True)
-        return place
+        if self.is_fixed(spot.path):
+            raise Protected(spot.path)
+        return self._copied(spot)
 
     def for_removing(self, spot: Spot) -> Place:
         if self.is_fixed(spot.path) or self._beneath(spot.path):  # which would show again
@@ -55,6 +55,20 @@ class Apart(Overlay):
             return self._view.contents.item(path)
         return None
 
+    def _in_copied_folder(self, spot: Spot) -> Place:
+        if (above := split(spot.path)[0]) and self._beneath(above):
+            self._copied(Spot(above))
+        return self.place(spot)
+
+    def _copied(self, spot: Spot) -> Place:
+        place = self._in_copied_folder(spot)
+        if not place.exists() and (item := self._beneath(spot.path)):
+            if item.row:
+                self._copy(item, place)
+            else:
+                os.makedirs(place, stat.S_IMODE(item.stat.mode) | stat.S_IRWXU, exist_ok=True)
+        return place
+
     def _copy(self, item: Item, place: Place) -> None:
         """Several processes may copy at once. The first copy stays, since it may be in use."""
         draft = Place(place.base, f"{DRAFT}-{os.urandom(8).hex()}")
@@ -63,6 +77,7 @@ class Apart(Overlay):
                 os.fchmod(out.fileno(), stat.S_IMODE(item.stat.mode) | stat.S_IWUSR)
                 out.writelines(file.chunks())
                 out.flush()
+                os.utime(out.fileno(), ns=(item.stat.atime, item.stat.mtime))
                 os.fsync(out.fileno())
             try:
                 os.link(draft, place)

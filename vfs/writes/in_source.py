@@ -1,25 +1,40 @@
 """The overlay for a job that writes into the source itself.
 
-The job sees all that is not fixed as it is now, so what the view would hide or leave unlisted has
-to be kept from it here, and be safe from it too. A shard that is an output is the view's for as
-long as it is as it was indexed. Any thread may call.
+The job sees all that is not fixed as it is now, apart from what `showing` keeps from it, which also
+has to be safe from it. A shard that is an output is the view's for as long as it is as it was
+indexed. Any thread may call.
 """
 
 import errno
 import os
+import stat
+from collections import Counter
 from contextlib import suppress
+from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import join, split, within
-from tfrecordfs.index.classify.names import is_shard_name
-from tfrecordfs.index.classify.strays import is_found_by_listing
+from tfrecordfs.index.catalog import with_folders_above
+from tfrecordfs.index.classify.names import OFFSET_INDEX_SUFFIXES, is_companion, is_shard_name
+from tfrecordfs.index.records.framing import HEADER, claimed_length
 from tfrecordfs.index.sources.attributes import Stat
+from tfrecordfs.vfs.view.contents import Contents
 from tfrecordfs.vfs.view.view import View
 
 from .links import Links, at_last_alias, without_aliases
 from .outputs import Outputs
 from .overlay import Entries, Entry, Overlay, Protected
 from .pins import Spot
+from .showing import Showing
 from .storage import Descriptor, Place
+
+_COMPRESSED = (b"\x1f\x8b", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # gzip and zlib
+
+
+class _Loose(NamedTuple):
+    """The outputs that some contents take for the dataset, and the folders with only those."""
+
+    contents: Contents | None
+    paths: frozenset[str]
 
 
 class InSource(Overlay):
@@ -29,8 +44,12 @@ class InSource(Overlay):
         super().__init__(view, [view.dataset.tree.source, *links.values()])
         self._is_in_place = is_in_place
         self._links = Links(view, is_in_place)
-        self._outputs = Outputs(self._tree)
-        self._changed: set[str] = set()  # the indexed outputs that the job has begun to change
+        self._outputs = Outputs(self._top)
+        self._outputs.sweep(self._tree)
+        self._showing = Showing(view, self._outputs)
+        self._loose = _Loose(None, frozenset())
+        self._loose_paths()
+        self._reopening = Counter[str]()  # outputs that are about to be opened for writing
         self._withheld: set[str] = set()  # what was left out of a listing that the job has seen
 
     def in_view(self, path: str) -> str | None:
@@ -40,27 +59,30 @@ class InSource(Overlay):
 
     def is_fixed(self, path: str) -> bool:
         viewed = self.in_view(path)
-        return viewed is not None and self._is_of_dataset(viewed) and viewed not in self._outputs
+        if viewed is None or not self._is_of_dataset(viewed):
+            return False
+        return viewed not in self._loose_paths()
 
     # Looking
 
     def stat(self, spot: Spot) -> os.stat_result | None:
-        found = (place := self.place(spot)).stat()
-        if spot.is_pinned:
+        found = self.place(spot).stat()
+        if spot.is_pinned or stat.S_ISDIR(found.st_mode):
             return found
         if self._is_still_served(spot.path, found):
             return None
-        if self._is_hidden_now(spot.path, place):
+        if self._showing.is_hidden(without_aliases(spot.path)):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         return found
 
     def entries(self, path: str, opened: Descriptor | None) -> Entries:
-        names = self._listed_by_view(path)
+        names, folder = self._listed_by_view(path), without_aliases(path)
         found: Entries = {name: None for name in names if self.is_fixed(join(path, name))}
+        real = {entry.name: Entry.of(entry) for entry in self._scan(path, opened)}
         self._outputs.refresh()
-        for entry in self._scan(path, opened):
-            if self._is_listed(inner := join(path, entry.name), entry):
-                found[entry.name] = Entry.of(entry)
+        for name, entry in real.items():
+            if self._showing.is_listed(inner := join(folder, name)):
+                found[name] = entry
             else:
                 self._withheld.add(inner)
         return found
@@ -73,101 +95,127 @@ class InSource(Overlay):
         is_right = self._is_in_place or path in self._outputs or within(absolute, self._top)
         return text if is_right else absolute
 
-    # Changing
+    # What may be changed
 
     def for_making(self, spot: Spot) -> Place:
-        place = self.for_removing(spot)
-        if not place.exists():
-            self._outputs.add(without_aliases(spot.path))
-        return place
+        return self._unless_of_dataset(spot)
 
     def for_replacing(self, spot: Spot) -> Place:
         """A job that has listed the folder may take an unlisted file's name to be free."""
-        path, place = spot.path, self.for_removing(spot)
-        is_misled = path in self._withheld and not self._is_output(path)
-        if place.exists() and (is_misled or self._is_hidden_now(path, place)):
+        path, place = without_aliases(spot.path), self._unless_of_dataset(spot)
+        is_misled = path in self._withheld and not self._showing.is_listed(path)
+        if place.exists() and (is_misled or self._showing.is_hidden(path)):
             raise Protected(path, is_hidden=True)
-        self._outputs.add(without_aliases(path))
         return place
 
     def for_writing(self, spot: Spot, flags: int) -> Place:
+        """A file that is opened only to be written, and not at its end, is being overwritten."""
+        path, appends = without_aliases(spot.path), flags & os.O_APPEND
         if flags & os.O_EXCL:
             return self.for_making(spot)
-        if flags & os.O_TRUNC:
+        if flags & os.O_TRUNC or (flags & os.O_WRONLY and not appends):
             return self.for_replacing(spot)
-        place = self.for_making(spot)
-        if not spot.is_pinned and self._is_hidden_now(spot.path, place):
-            if is_shard_name(spot.path) or not flags & os.O_APPEND:
-                raise Protected(spot.path, is_hidden=True)
-            self._outputs.add(without_aliases(spot.path))
+        place = self._unless_of_dataset(spot)
+        if (
+            (is_shard_name(path) or not appends)
+            and place.exists()
+            and self._showing.is_hidden(path)
+        ):
+            raise Protected(path, is_hidden=True)
         return place
 
     def for_attributes(self, spot: Spot) -> Place:
         is_folder = self.in_view(spot.path) in self._view.contents.catalog.folders_above_shards
-        return self.place(spot) if is_folder else self.for_removing(spot)
+        return self.place(spot) if is_folder else self._unless_of_dataset(spot)
 
     def for_removing(self, spot: Spot) -> Place:
+        return self._unless_of_dataset(spot)
+
+    def _unless_of_dataset(self, spot: Spot) -> Place:
         if self.is_fixed(spot.path):
             raise Protected(spot.path)
-        path, place = without_aliases(spot.path), self.place(spot)
-        if self._tree.excludes(path) and self._is_a_shards_target(place):
+        place = self.place(spot)
+        if self._tree.excludes(without_aliases(spot.path)) and self._holds_a_shard(place):
             raise Protected(spot.path)
-        if self._is_of_dataset(path):
-            self._changed.add(path)
         return place
+
+    def _holds_a_shard(self, place: Place) -> bool:
+        """A shard may be a link to a file that is excluded, and so is not fixed itself."""
+        with suppress(FileNotFoundError):
+            inodes = {(found := place.stat()).st_ino}
+            for *_, names, folder in os.fwalk(place) if stat.S_ISDIR(found.st_mode) else ():
+                inodes.update(os.lstat(name, dir_fd=folder).st_ino for name in names)
+            for path in self._view.contents.catalog.listing.files.passing(
+                "inode", inodes.__contains__
+            ):
+                is_fixed = self.is_fixed(self._links.with_aliases(path))
+                if is_fixed and os.stat(self._tree.locate(path)).st_dev == found.st_dev:
+                    return True
+        return False
+
+    # What has been changed
+
+    def take_over(self, spot: Spot, flags: int) -> None:
+        super().take_over(spot, flags)
+        self._reopening[without_aliases(spot.path)] += 1
+
+    def note_open(self, path: str) -> None:
+        """From now on its pin keeps it the job's."""
+        if self._reopening:
+            self._reopening -= Counter([without_aliases(path)])
+
+    def note_name(self, path: str, is_link: bool = False) -> None:
+        plain = without_aliases(path)
+        may_be_sidecar = plain.lower().endswith(OFFSET_INDEX_SUFFIXES) or is_companion(plain)
+        if is_link or may_be_sidecar or self._showing.withholds_name(plain):
+            self._outputs.add(plain)
+
+    def note_content(self, path: str, file: Descriptor) -> None:
+        plain = without_aliases(path)
+        if plain not in self._outputs and not self._tree.excludes(plain):
+            with suppress(OSError), open(file.path, "rb", buffering=0) as reader:
+                head = reader.read(HEADER)
+                if head.startswith(_COMPRESSED) or claimed_length(head) is not None:
+                    self._outputs.add(plain)
+
+    def note_second_name(self, old: str, new: str, is_folder: bool) -> None:
+        old, new = without_aliases(old), without_aliases(new)
+        self.note_name(new)
+        if is_folder:
+            self._outputs.refresh()
+        for path in filter(self._outputs.has_now, self._outputs if is_folder else [old]):
+            if within(path, old):
+                self._outputs.add(new + path[len(old) :])
+                self.note_removal(path)
+
+    def note_removal(self, path: str) -> None:
+        plain = without_aliases(path)
+        if self._outputs.has_now(plain) and not os.path.lexists(self._tree.place(plain)):
+            self._outputs.discard(plain)
 
     def _start_of(self, path: str) -> tuple[str, str]:
         link, rest = at_last_alias(path)
         return self._tree.real(link) if link else self._top, rest
 
-    def _is_a_shards_target(self, place: Place) -> bool:
-        """A shard may be a link to a file that is excluded, and so is not fixed itself."""
-        with suppress(FileNotFoundError):
-            found, files = place.stat(), self._view.contents.catalog.listing.files
-            for path in files.passing("inode", found.st_ino.__eq__):
-                is_fixed = self.is_fixed(self._links.with_aliases(path))
-                if is_fixed and os.path.samestat(found, os.stat(self._tree.locate(path))):
-                    return True
-        return False
-
-    # What the job is shown
-
-    def _is_output(self, path: str) -> bool:
-        return without_aliases(path) in self._outputs
-
     def _is_still_served(self, path: str, found: os.stat_result) -> bool:
         viewed, catalog = self.in_view(path), self._view.contents.catalog
-        if viewed is None or viewed in self._changed or viewed not in catalog.rows:
+        if viewed is None or viewed in self._reopening or viewed not in catalog.rows:
             return False
-        indexed = catalog.listing.files[viewed].signature
-        return self._is_of_dataset(viewed) and indexed.matches(Stat.of(found).signature)
+        indexed, now = catalog.listing.files[viewed], Stat.of(found)
+        is_same = indexed.signature.matches(now.signature) and indexed.mode == now.mode
+        return is_same and self._is_of_dataset(viewed)
 
-    def _is_hidden_now(self, path: str, place: Place) -> bool:
-        """As `_is_hidden`, for a file that another rank may just have made."""
-        if not self._is_hidden(path, place):
-            return False
-        self._outputs.refresh()
-        return not self._is_output(path)
-
-    def _is_hidden(self, path: str, real: os.PathLike[str]) -> bool:
-        """Whether a file is kept from the job, even by name. An excluded folder is all its own."""
-        plain, contents = without_aliases(path), self._view.contents
-        folder, name = split(plain)
-        if is_found_by_listing(name) or self._tree.excludes(folder) or self._is_output(path):
-            return False
-        is_unchecked = (
-            is_shard_name(name) and (self.in_view(path) or "") not in contents.catalog.rows
-        )
-        is_shown = contents.shows(plain, listed=False) and not self._tree.excludes(plain)
-        return (is_unchecked or not is_shown) and not os.path.isdir(real)
-
-    def _is_listed(self, path: str, entry: os.DirEntry[str]) -> bool:
-        plain, contents = without_aliases(path), self._view.contents
-        if self._is_hidden(path, entry):
-            return False
-        if split(plain)[0] not in contents.catalog.folders_above_shards or self._is_output(path):
-            return True
-        if not entry.is_dir():
-            return contents.shows(plain, listed=True)
-        is_left_out = self._tree.excludes(plain) or plain in contents.catalog.temporary_folders
-        return not is_left_out or is_found_by_listing(entry.name)
+    def _loose_paths(self) -> frozenset[str]:
+        """An output stays loose when it is removed, or the view would serve it again."""
+        contents, (known, earlier) = self._view.contents, self._loose
+        if contents is known:
+            return earlier
+        catalog = contents.catalog
+        outputs = {path for path in (*earlier, *self._outputs) if self._is_of_dataset(path)}
+        outputs -= catalog.folders_above_shards
+        if outputs:
+            shards = (*catalog.rows.passing("kind", "other".__ne__), *catalog.failures)
+            above = with_folders_above({split(path)[0] for path in shards if path not in outputs})
+            outputs |= catalog.folders_above_shards - above
+        self._loose = _Loose(contents, paths := frozenset(outputs))
+        return paths

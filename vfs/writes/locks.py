@@ -26,7 +26,7 @@ from .storage import Descriptor
 
 FLOCK = struct.Struct("hhqqi4x")  # struct flock: the type, whence, start, length and process id
 _OFD_GETLK, _OFD_SETLK = 36, 37
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02  # seconds
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02  # seconds; with very many waiters it is longer
 # The kernel tells us that a file is closed only after `close` has returned. So a `flock` may last a
 # moment longer than its holder thinks, and even a call that must not block waits this long.
 _FOR_A_CLOSE = 0.05
@@ -104,7 +104,7 @@ def _persist(
         if is_interrupted():  # the kernel starts the call again, if the signal's handler says so
             raise Answer(errno.EINTR, "a signal came")
         errands.pause(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
+        pause = min(2 * pause, max(_LONGEST_PAUSE, threading.active_count() * _FIRST_PAUSE))
 
 
 def _identity(file: OwnFile) -> tuple[int, int]:

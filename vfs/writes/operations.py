@@ -4,12 +4,13 @@ Each method takes libfuse's path for an inode, its *node*. Any thread may call.
 """
 
 import errno
+import fcntl
 import logging
 import os
 import stat
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Concatenate, ParamSpec, TypeVar
 
 from tfrecordfs.index.base.errors import cause_of
@@ -57,7 +58,7 @@ class OwnFiles:
         self.overlay = overlay
         self.pins = Pins()
         self._stats = stats
-        self._entered = deque[Pin](maxlen=_MOST_ENTERED)
+        self._entered = deque[Pin | None](maxlen=_MOST_ENTERED)
         self._umask = os.umask(0)
         os.umask(self._umask)
 
@@ -103,7 +104,7 @@ class OwnFiles:
 
     @errand
     def readlink(self, node: str) -> str:
-        return self.overlay.link_text(self.pins.spot(node))
+        return self.overlay.link_text(self._named(node))
 
     @errand
     def access(self, node: str, mask: int) -> None:
@@ -112,9 +113,11 @@ class OwnFiles:
 
     def enter(self, node: str) -> None:
         """A working folder stays the same folder when another process renames it."""
-        if self.pins.at(node) not in self._entered:
-            if pin := self.open(node, os.O_PATH | os.O_DIRECTORY).pin:
-                self._entered.append(pin)
+        if not (pin := self.pins.at(node)) or pin not in self._entered:
+            self._entered.append(self.hold(node))
+
+    def hold(self, node: str) -> Pin | None:
+        return self.open(node, os.O_PATH).pin
 
     # Opening
 
@@ -137,10 +140,12 @@ class OwnFiles:
             else:
                 place = self.overlay.place(spot)
             flags = flags & (_PASSED_FLAGS | os.O_PATH) | (0 if place.follows else os.O_NOFOLLOW)
-            with self._with_mode(place, mode if flags & os.O_CREAT else 0):
+            with self._making(spot, place, mode) if flags & os.O_CREAT else nullcontext():
                 real = Descriptor(place, flags, mode)
             if not pin.file or flags & os.O_CREAT:
                 pin.set(real)
+        if flags & CHANGING:
+            self.overlay.note_open(spot.path)
         return OwnFile(real, pin)
 
     @errand
@@ -149,8 +154,13 @@ class OwnFiles:
 
     @_change
     def take_over(self, node: str, flags: int) -> None:
-        """Make a file of the view the job's, because it is about to be written."""
-        self.overlay.for_writing(self.pins.spot(node), flags)
+        self.overlay.take_over(self.pins.spot(node), flags)
+
+    @errand
+    def note_content(self, file: OwnFile) -> None:
+        is_writable = fcntl.fcntl(file.real.fd, fcntl.F_GETFL) & os.O_ACCMODE
+        if is_writable and file.pin and not self.pins.is_retired(file.pin.node):
+            self.overlay.note_content(file.pin.node, file.real)
 
     # Changing
 
@@ -160,38 +170,52 @@ class OwnFiles:
 
     @_change
     def make(self, node: str, mode: int, how: Callable[[Place], None]) -> None:
-        with self._with_mode(place := self.overlay.for_making(self._named(node)), mode):
+        place = self.overlay.for_making(spot := self._named(node))
+        with self._making(spot, place, mode):
             how(place)
 
     @_change
     def link(self, old: str, new: str) -> None:
-        one = self.overlay.for_attributes(self.pins.spot(old))
-        other = self.overlay.for_making(self._named(new))
-        os.link(one, other.name, dst_dir_fd=other.base.fd, follow_symlinks=one.follows)
+        one = self.overlay.for_attributes(first := self.pins.spot(old))
+        other = self.overlay.for_making(second := self._named(new))
+        with self._making(second, other):
+            os.link(one, other.name, dst_dir_fd=other.base.fd, follow_symlinks=one.follows)
+        self.overlay.note_second_name(first.path, second.path, is_folder=False)
 
     @_change
     def rename(self, old: str, new: str, flags: int) -> None:
-        one = self.overlay.for_removing(self._named(old))
-        if flags:  # the kernel has looked, but another rank may have been quicker
-            other = self.overlay.for_making(self._named(new))
-            call_libc("renameat2", AT_FDCWD, os.fsencode(one), AT_FDCWD, os.fsencode(other), flags)
-        else:
-            os.rename(one, self.overlay.for_replacing(self._named(new)))
+        first, second = self._named(old), self._named(new)
+        one = self.overlay.for_removing(first)
+        other = self.overlay.for_making(second) if flags else self.overlay.for_replacing(second)
+        is_folder = stat.S_ISDIR(one.stat().st_mode)
+        with self._making(second, other):
+            if flags:  # the kernel has looked, but another rank may have been quicker
+                paths = AT_FDCWD, os.fsencode(one), AT_FDCWD, os.fsencode(other)
+                call_libc("renameat2", *paths, flags)
+            else:
+                os.rename(one, other)
         self.pins.move(old, new)
+        self.overlay.note_second_name(first.path, second.path, is_folder)
 
     @_change
     def remove(self, node: str, how: Callable[[Place], None]) -> None:
-        how(self.overlay.for_removing(self._named(node)))
+        how(self.overlay.for_removing(spot := self._named(node)))
+        self.overlay.note_removal(spot.path)
 
     def _named(self, node: str) -> Spot:
         return self.pins.spot(node, by_name=True)
 
     @contextmanager
-    def _with_mode(self, place: Place, mode: int) -> Iterator[None]:
-        """For making a file. The job's umask is in `mode` already, and ours must not count too."""
-        masked = mode & self._umask
-        is_new = masked and not place.exists()
-        yield
+    def _making(self, spot: Spot, place: Place, mode: int = 0) -> Iterator[None]:
+        """For a call that may make a name. `mode` has had the job's umask, and ours is undone."""
+        is_new, masked = not place.exists(), mode & self._umask
         if is_new:
+            self.overlay.note_name(spot.path, stat.S_ISLNK(mode))
+        try:
+            yield
+        except OSError:
+            self.overlay.note_removal(spot.path)
+            raise
+        if is_new and masked:
             with suppress(OSError):  # some storage has no modes
                 os.chmod(place, stat.S_IMODE(place.stat().st_mode) | masked)

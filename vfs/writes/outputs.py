@@ -1,7 +1,7 @@
-"""Remembers which names in a source were made through a view, by this job or by any other.
+"""Remembers the files that jobs have made in a source, where a view could mistake them.
 
-Those are *outputs*. An output may hold records, and so be indexed by the next run, but it never
-becomes a part of the dataset that can't be changed. Nor is it hidden, whatever its name.
+Those are *outputs*. One with records is indexed by the next run, but never becomes a part of the
+dataset that can't be changed. One that is named like a stray or a shard is not hidden.
 
 Each output has a marker in the user's state folder: a link that is named by a digest of its path,
 and holds that path. So ranks share them with no lock. Any thread may call.
@@ -9,13 +9,15 @@ and holds that path. So ranks share them with no lock. Any thread may call.
 
 import logging
 import os
+import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import blake2b
 
 from tfrecordfs.index.base.cachedir import cache_folder, name_for
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.paths import split, within
+from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.sources.tree import Tree
 
@@ -25,49 +27,59 @@ _IN_THE_MAKING = 60  # seconds, for which a marker is kept though its file is no
 
 
 class Outputs:
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-        self._markers: set[str] = set()
-        self._folder = _folder_for(tree.source)
+    def __init__(self, source: str) -> None:
+        """`source` is a real path."""
+        self._folder = _folder_for(source)
+        self._lock = threading.Lock()
+        self._paths: dict[str, str] = {}  # by marker
+        self._unsaved: set[str] = set()  # the markers that could not be written
         self.refresh()
-        self._sweep()
 
     def __contains__(self, path: str) -> bool:
-        """All that is in an output is one too."""
-        while path and self._markers:
-            if _marker(path) in self._markers:
-                return True
-            path = split(path)[0]
-        return False
+        return _marker(path) in self._paths
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._paths.values()])
+
+    def has_now(self, path: str) -> bool:
+        """As `in`, for a file that another rank may just have made."""
+        marker = _marker(path)
+        return marker in self._paths or os.path.lexists(os.path.join(self._folder, marker))
 
     def add(self, path: str) -> None:
-        """Call this before the file is made, so that no other rank meets it without its marker."""
-        if path in self:
-            return
-        self._markers.add(marker := _marker(path))
-        try:
-            if self._folder:
+        with self._lock:
+            self._paths[marker := _marker(path)] = path
+            try:
                 os.makedirs(self._folder, 0o700, exist_ok=True)
                 with suppress(FileExistsError):
                     os.symlink(path, os.path.join(self._folder, marker))
-        except OSError as error:
-            said = "Can't note that the job has made %s (%s), so a later run may not change it."
-            log.warning(said, quote(path), cause_of(error))
+            except OSError as error:
+                self._unsaved.add(marker)
+                said = "Can't note that the job has made %s (%s), so a later run may not change it."
+                log.warning(said, quote(path), cause_of(error))
+
+    def discard(self, path: str) -> None:
+        with self._lock, suppress(OSError):
+            self._paths.pop(marker := _marker(path), None)
+            os.unlink(os.path.join(self._folder, marker))
 
     def refresh(self) -> None:
-        """Take in what other ranks have made."""
-        with suppress(OSError):
-            self._markers.update(os.listdir(self._folder))
+        """Take in what other ranks have made and removed."""
+        with self._lock, suppress(OSError):
+            markers = {*os.listdir(self._folder), *self._unsaved}
+            paths = {marker: path for marker, path in self._paths.items() if marker in markers}
+            for marker in markers - paths.keys():
+                with suppress(OSError):
+                    paths[marker] = os.readlink(os.path.join(self._folder, marker))
+            self._paths = paths
 
-    def _sweep(self) -> None:
-        """Forget the outputs that are gone. The source has just been listed, so it is in place."""
-        for marker in [*self._markers]:
+    def sweep(self, tree: Tree) -> None:
+        """Forget the outputs that are gone. The source must be in place."""
+        for path in self:
             with suppress(OSError):
-                link = os.path.join(self._folder, marker)
-                is_old = os.lstat(link).st_mtime < time.time() - _IN_THE_MAKING
-                if is_old and not os.path.lexists(self._tree.place(os.readlink(link))):
-                    self._markers.remove(marker)
-                    os.unlink(link)
+                made = os.lstat(os.path.join(self._folder, _marker(path))).st_mtime
+                if made < time.time() - _IN_THE_MAKING and not os.path.lexists(tree.place(path)):
+                    self.discard(path)
 
 
 def _marker(path: str) -> str:

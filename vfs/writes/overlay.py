@@ -1,7 +1,7 @@
 """Decides whether a path is the view's or the job's, and where the job's are kept.
 
 A path is *fixed* if it is a shard, a sidecar that the view corrects, or a folder with those below
-it, and no job has made it. Fixed paths are always the view's, can't be changed, and are found
+it, and is no output. Fixed paths are always the view's, can't be changed, and are found
 without touching storage. The rest depends on the folder that `--writes` names: `in_source` is for
 the source itself, and `apart` for any other. Any thread may call.
 """
@@ -68,8 +68,8 @@ class Overlay(ABC):
 
     # Looking
 
-    def place(self, spot: Spot, make: bool = False, waits: bool = True) -> Place:
-        """Where a path of the job's is kept. With `make`, the folders above it are made."""
+    def place(self, spot: Spot, waits: bool = True) -> Place:
+        """Where a path of the job's is kept."""
         if spot.base and spot.is_pinned:
             return Place(spot.base)
         top, rest = self._start_of(spot.path)
@@ -81,7 +81,7 @@ class Overlay(ABC):
         else:
             start = self._storage.enter(point, waits)
         folder, name = split(way)
-        return Place(start.below(folder, make), name or ".")
+        return Place(start.below(folder), name or ".")
 
     @abstractmethod
     def stat(self, spot: Spot) -> os.stat_result | None:
@@ -101,7 +101,7 @@ class Overlay(ABC):
                 return Descriptor(self.place(Spot(path)), os.O_RDONLY | os.O_DIRECTORY)
         return Descriptor(self._tree.locate(path), os.O_RDONLY | os.O_NONBLOCK)
 
-    # Changing. Each of these returns the `place` of a path, once it may be used in that way.
+    # What may be changed. Each of these returns the `place` of a path, or raises `Protected`.
 
     @abstractmethod
     def for_making(self, spot: Spot) -> Place:
@@ -122,6 +122,27 @@ class Overlay(ABC):
     @abstractmethod
     def for_removing(self, spot: Spot) -> Place:
         """To remove it, or to rename it."""
+
+    # What has been changed
+
+    def take_over(self, spot: Spot, flags: int) -> None:
+        """Make a file of the view the job's, because it is about to be opened with these flags."""
+        self.for_writing(spot, flags)
+
+    def note_open(self, path: str) -> None:
+        """The job has opened it to change it."""
+
+    def note_name(self, path: str, is_link: bool = False) -> None:
+        """The job is making it. No other rank must meet it before this is known."""
+
+    def note_content(self, path: str, file: Descriptor) -> None:
+        """The job has written to it."""
+
+    def note_second_name(self, old: str, new: str, is_folder: bool) -> None:
+        """The job has linked or renamed it."""
+
+    def note_removal(self, path: str) -> None:
+        """It may be gone."""
 
     def _start_of(self, path: str) -> tuple[str, str]:
         """A real folder, and the way from there."""

@@ -23,7 +23,8 @@ _MOST_RETIRED = 4096  # kept beyond those that are pinned, for requests that wer
 class Pin:
     """It lasts as long as some open file refers to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, node: str) -> None:
+        self.node = node
         self.file: Descriptor | None = None  # until its first `open` has ended
         self.opening = threading.Lock()
 
@@ -67,7 +68,7 @@ class Pins:
 
     def pin(self, node: str) -> Pin:
         with self._lock:
-            return self._pins.setdefault(node, Pin())
+            return self._pins.setdefault(node, Pin(node))
 
     def has_any_named(self, name: str) -> bool:
         with self._lock:
@@ -92,4 +93,5 @@ class Pins:
             for node, pin in [*self._pins.items()]:
                 if within(node, old):
                     del self._pins[node]
-                    self._pins[new + node[len(old) :]] = pin
+                    pin.node = new + node[len(old) :]
+                    self._pins[pin.node] = pin

@@ -49,14 +49,12 @@ class Descriptor:
         """It leads to this very file, whatever has become of its name."""
         return f"/proc/self/fd/{self.fd}"
 
-    def below(self, path: str, make: bool = False) -> "Descriptor":
+    def below(self, path: str) -> "Descriptor":
         """A folder below this one, however long its path is."""
-        is_stepwise = make or len(os.fsencode(path)) >= _PATH_MAX
         folder = self
-        for step in filter(None, path.split("/") if is_stepwise else [path]):
-            if make:
-                with suppress(FileExistsError):
-                    os.mkdir(step, dir_fd=folder.fd)
+        for step in filter(
+            None, path.split("/") if len(os.fsencode(path)) >= _PATH_MAX else [path]
+        ):
             folder = Descriptor(step, os.O_PATH | os.O_DIRECTORY, at=folder.fd)
         return folder
 

@@ -65,7 +65,8 @@ def serve(
         # Without hard_remove, a rename over an open file would be two steps, and leave a file.
         options["big_writes"] = options["hard_remove"] = has_writes
     elif binding.version >= (3, 12):
-        options["max_threads"] = 160  # so that reads which hang can't take them all
+        # So that reads which hang can't take them all. Each wait for a lock takes one too.
+        options["max_threads"] = 100_000 if has_writes else 160
     callbacks = (WritingCallbacks if has_writes else Callbacks)(binding, filesystem, on_mounted)
     # The binding looks at this only to learn which callbacks and features are wanted.
     names = {name for name in dir(type(callbacks)) if name[0] != "_"}.difference(_BEYOND_FUSEPY)

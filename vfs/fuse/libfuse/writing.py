@@ -7,6 +7,7 @@ import os
 import signal
 from collections.abc import Callable
 from ctypes import c_uint32, c_void_p
+from stat import S_IFLNK
 from typing import Any
 
 from tfrecordfs.vfs.fuse.writable import WritableFilesystem
@@ -23,6 +24,7 @@ from .session import Session
 _CAP_ATOMIC_O_TRUNC, _CAP_IOCTL_DIR = 1 << 3, 1 << 11
 _CAP_READDIRPLUS = 1 << 13
 _AT_SYMLINK_NOFOLLOW = 0x100
+_DEVICE_SHIFT = 40  # bits
 _TWO_TIMES = 4 * ctypes.sizeof(ctypes.c_long)  # bytes, as two struct timespec
 
 
@@ -47,10 +49,14 @@ class WritingCallbacks(Callbacks):
         if callback := self._names.thread.callback:
             callback(relative(path))
             raise Answer(errno.ENOENT, "this lookup was our own")
+        filesystem, is_lookup = self._filesystem, self._names.thread.is_lookup
         if info:
-            return super().getattr(path, stat, info)
-        found = self._filesystem.stat(relative(path), self._requester, self._names.thread.is_lookup)
-        return fill(stat.contents, found)
+            found = filesystem.fstat(info.contents.fh)
+        else:
+            found = filesystem.stat(relative(path), self._requester, is_lookup)
+        fill(stat.contents, found)
+        if isinstance(found, os.stat_result):  # the mount is one device, and its files may not be
+            stat.contents.st_ino ^= (found.st_dev ^ filesystem.device) << _DEVICE_SHIFT
 
     fgetattr = getattr
 
@@ -58,19 +64,18 @@ class WritingCallbacks(Callbacks):
 
     def create(self, path: bytes, mode: int, info_pointer: Any) -> None:
         info = info_pointer.contents
-        info.fh = self._filesystem.create(relative(path), info.flags, mode)
+        info.fh = self._filesystem.create(relative(path), info.flags, mode, self._requester())
         info.direct_io = True
 
     def write(self, path: None, buffer: Any, size: int, offset: int, info: Any) -> int:
-        file = self._filesystem.files[info.contents.fh]
-        return file.write(ctypes.string_at(buffer, size), offset, info.contents.flags)
+        data = ctypes.string_at(buffer, size)
+        return self._filesystem.write(info.contents.fh, data, offset, info.contents.flags)
 
     def fallocate(self, path: None, mode: int, offset: int, size: int, info: Any) -> None:
         self._filesystem.files[info.contents.fh].allocate(mode, offset, size)
 
     def flush(self, path: None, info: Any) -> None:
-        if file := self._filesystem.files.get(info.contents.fh):
-            file.flush()
+        self._filesystem.flush(info.contents.fh)
 
     def fsync(self, path: None, only_data: int, info: Any) -> None:
         self._filesystem.real_file(info.contents.fh).sync()
@@ -137,7 +142,7 @@ class WritingCallbacks(Callbacks):
         self._filesystem.own.make(relative(path), mode, lambda place: os.mknod(place, mode, device))
 
     def symlink(self, text: bytes, path: bytes) -> None:
-        self._filesystem.own.make(relative(path), 0, lambda place: os.symlink(text, place))
+        self._filesystem.own.make(relative(path), S_IFLNK, lambda place: os.symlink(text, place))
 
     def readlink(self, path: bytes, buffer: Any, size: int) -> None:
         text = os.fsencode(self._filesystem.own.readlink(relative(path)))[: size - 1] + b"\0"
