@@ -108,9 +108,14 @@ class Evidence:
         for each in self._sets:
             for key in (each.name, kin_of(each.paths[0]), None) if each.records else ():
                 groups[key].append(each)
-        found = {}
+        found, damaged = {}, {row.path: row for row in self._catalog.salvaged if row.records}
         for name, sets in groups.items():
             size = sum(each.size for each in sets)
             records, shards = sum(each.records for each in sets), sum(each.filled for each in sets)
-            found[name] = Typical(size / records, size / shards)
+            # What is left of a damaged shard would make the others seem smaller than they were.
+            remains = [damaged[path] for each in sets for path in damaged.keys() & each.paths]
+            whole_size = size - sum(row.size - row.lost for row in remains)
+            whole = shards - len(remains)
+            shard = whole_size / whole if whole else 0
+            found[name] = Typical(size / records, max(shard, size / shards))
         return found

@@ -114,6 +114,12 @@ def test_a_failed_copy_counts_in_a_set_of_any_name(data, bad):
     assert "about 100 records and 50%" in refusal(data, max_loss=1)
 
 
+def test_damaged_shards_do_not_make_a_missing_one_seem_smaller(data):
+    write(data, {SERIES[0]: CLEAN, SERIES[1]: CLEAN[:999]})
+    report = indexed(data).report
+    assert report.totals.absent_bytes - report.files[1].absent_bytes == 2 * len(CLEAN)
+
+
 def test_an_empty_file_passes_a_limit_of_0(data):
     indexed(
         write(data, {SERIES[0]: CLEAN, **dict.fromkeys(SERIES[1:], b"")}), max_loss=0
