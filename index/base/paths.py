@@ -9,7 +9,7 @@ from typing import Any
 
 from .errors import Error, UsageError
 
-DRAFT = ".tfrecordfs-draft"  # the name of a file that `export` or `repair` has not finished
+DRAFT = ".tfrecordfs-draft"  # starts the name of every temporary file of `export` and `repair`
 ORIGINALS = ".tfrecordfs-originals"  # the folder in which `repair` keeps what it has replaced
 
 # fsspec chains schemes with "::", and pathlib leaves only one of the two slashes.

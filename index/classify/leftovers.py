@@ -37,12 +37,16 @@ def finished_names(path: str) -> list[str]:
     return [join(folder, match[1]) for match in matches if match]
 
 
+def is_draft(path: str) -> bool:
+    return split(path)[1].startswith(DRAFT)
+
+
 def unfinished_downloads(paths: Collection[str]) -> set[str]:
-    """Those whose finished files are there too, and the drafts of a repair that was killed."""
+    """Those whose finished files are there too, and the drafts and locks of a repair."""
     return {
         path
         for path in containing(_SIGNS, paths)
-        if any(name in paths for name in finished_names(path)) or split(path)[1] == DRAFT
+        if any(name in paths for name in finished_names(path)) or is_draft(path)
     }
 
 

@@ -31,6 +31,7 @@ class Copy(NamedTuple):
     whole: Piece  # all its bytes
     pieces: list[Piece]  # of a compressed shard, these are places in the inflated bytes
     faults: list[Skip]  # in its compression
+    has_copies: bool  # whether damage has repeated some of its records
 
     @property
     def is_whole(self) -> bool:
@@ -58,7 +59,8 @@ def open_copy(name: str, dataset: Dataset, row: Row, opened: ExitStack) -> Copy:
         pieces = [piece._replace(gap=MISPLACED) if piece.gap else piece for piece in pieces]
     elif not (pieces or is_compressed) and has_remains(row):
         pieces = pieces_of(raw, [Skip(0, row.size, Reason.NO_RECORDS)])
-    return Copy(name, row, Piece(raw, 0, row.size), pieces, faults)
+    has_copies = any(isinstance(each, Skip) and each.reason == Reason.COPY for each in found)
+    return Copy(name, row, Piece(raw, 0, row.size), pieces, faults, has_copies)
 
 
 def has_remains(row: Row) -> bool:

@@ -70,7 +70,7 @@ def _pins(ours: Pieces, theirs: Pieces, unique: dict[int, int]) -> Iterator[tupl
 
 def _between_pins(ours: Pieces, theirs: Pieces) -> list[Piece]:
     if size_of(ours) == size_of(theirs):
-        return _overlay(ours, theirs)
+        return list(theirs) if _is_overwritten(ours, theirs) else _overlay(ours, theirs)
     if shared := _shared_end(ours, theirs):
         return [*_between_pins(ours[:-shared], theirs[:-shared]), *ours[-shared:]]
     _compare_starts(ours, theirs)
@@ -99,6 +99,18 @@ def _after_last_pin(ours: Pieces, theirs: Pieces, may_grow: bool) -> list[Piece]
     if keys_of(merged[ours_end:]):
         raise OtherVersion("it has more records after the last")
     return merged[:ours_end]
+
+
+def _is_overwritten(ours: Pieces, theirs: Pieces) -> bool:
+    """Whether a block of another file, with its valid records, lies over our stretch.
+
+    Such a block tears a record at each end, and its own records start anywhere. Another version of
+    the file would have to differ just there, and yet be as long to the byte.
+    """
+    if not (ours[2:] and ours[0].gap and ours[-1].gap and all(piece.key for piece in theirs)):
+        return False
+    our_starts = {at for at, piece in zip(_offsets(ours), ours, strict=False) if piece.key}
+    return our_starts.isdisjoint(_offsets(theirs))
 
 
 def _may_replace(gap: Piece, theirs: Pieces) -> bool:

@@ -1,15 +1,20 @@
 """A shard as a list of its records and gaps, each of which knows where its bytes are to be had."""
 
+import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from tfrecordfs.index.records.framing import FOOTER
+from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.records.segments import Reason, Segment, Skip, load, whole_records
-from tfrecordfs.index.records.window import ByteSource
+from tfrecordfs.index.records.window import ByteSource, read
 
 from .gaps import MISPLACED, Gap, read_gap
+
+_MOST_ATTEMPTS = 4  # of a download, within one record
+_MOST_COMPARED = 16 << 20  # bytes, which are held in memory
 
 
 class Piece(NamedTuple):
@@ -46,8 +51,26 @@ def pieces_of(stream: ByteSource, found: Iterable[Segment | Skip]) -> list[Piece
     for at in (at for at, has_copies in gaps.items() if not has_copies):
         start, size = pieces[at][1:3]
         gap = read_gap(stream, start, start + size, at == len(pieces) - 1, sizes)
-        pieces[at] = pieces[at]._replace(gap=gap)
+        is_junk = gap.held_a_record and _is_false_start(pieces, at)
+        pieces[at] = pieces[at]._replace(gap=Gap(tail=gap.tail) if is_junk else gap)
     return pieces
+
+
+def _is_false_start(pieces: list[Piece], at: int) -> bool:
+    """Whether a gap only repeats bytes of the records on either side, and so shows no other.
+
+    A download leaves one if it breaks off inside a record, and goes on from a little earlier.
+    """
+    near = pieces[max(0, at - 1) : at + 2]
+    if at + 1 == len(pieces) or size_of(near) > _MOST_COMPARED:
+        return False
+    rest, following = (bytes(read(*piece[:3])) for piece in pieces[at : at + 2])
+    before = bytes(read(*pieces[at - 1][:3])) if at else b""
+    for _ in range(_MOST_ATTEMPTS):
+        rest = rest[len(os.path.commonprefix([rest, following])) :]
+        if before.endswith(rest):
+            return True
+    return False
 
 
 def keys_of(pieces: Iterable[Piece]) -> list[int]:
@@ -78,6 +101,21 @@ class Joined:
             if got < len(wanted):
                 break
         return done
+
+
+class Result(NamedTuple):
+    """The bytes that are to take a shard's place."""
+
+    data: Joined
+    encoding: Encoding
+    keys: list[int]  # of its records
+    is_whole: bool
+    ends_in_damage: bool = False
+
+    @property
+    def reach(self) -> int:
+        """Of a plain shard: about how many records its bytes stand for, damaged ones included."""
+        return round(self.data.size * len(self.keys) / sum(key >> 32 for key in self.keys))
 
 
 def _ranges(pieces: Iterable[Piece]) -> Iterator[Piece]:

@@ -1,22 +1,25 @@
 """Works out, for each damaged shard, the best that its copies can make of it. It writes nothing."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.base.paths import within
-from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.base.text import count, quote
 from tfrecordfs.index.classify.sets import set_of
 from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.sources.attributes import Stat
+from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.segment_map import SegmentMap
 
 from .copies import Copy, Replica, has_remains, open_copy
 from .merging import OtherVersion
-from .rebuilding import Rebuild, Result
-from .targets import Targets
+from .pieces import Result, keys_of
+from .rebuilding import Rebuild
+from .targets import Targets, own_name
 from .versions import Known, stated_digest
 
 _COST_OF_A_RECORD = 2000
@@ -24,6 +27,12 @@ _AMBIGUOUS = (
     "its copies differ from each other, and nothing shows which is the original; give only one"
 )
 _STALE = "it is of a stale series, and `tfrecordfs check` says which shards to move out"
+_NO_HELP = "it is damaged too, and can't make up for the damage"
+_NO_RECORDS = "it has no valid record"
+_TOO_SHORT = (
+    "it may be cut short, as it ends after {} where more are expected, and a part of a shard "
+    "would hide the loss of the rest; if you want it even so, copy it by hand"
+)
 
 
 class Plan(NamedTuple):
@@ -35,10 +44,7 @@ class Plan(NamedTuple):
     problem: str = ""  # what else is in the way
     scanned: Stat | None = None  # the source's file that it was made for; None if that is missing
     removed: int = 0  # bytes, if all that it does is to take out what the copy does not have
-
-    @property
-    def gain(self) -> int:
-        return len(self.result.keys) - self.records if self.result else 0
+    gain: int = 0  # records that come back
 
 
 class Planner:
@@ -93,20 +99,38 @@ class Planner:
         except OtherVersion:
             return Plan(path, records, None, [], rebuild.passed_over, _AMBIGUOUS)
         names = [copy.name for copy in rebuild.copies if copy.name not in rebuild.passed_over]
-        if not (result and (result.is_whole or len(result.keys) > records)):
-            no_help = dict.fromkeys(names, "it is damaged too, and can't make up for the damage")
-            return Plan(path, records, None, [], rebuild.passed_over | no_help)
+        if not result or (why := self._why_not(path, ours, known, result)):
+            unused = dict.fromkeys(names, why if result else _NO_HELP)
+            return Plan(path, records, None, [], rebuild.passed_over | unused)
         files = {each.file for each in result.data.ranges}
         used = [copy.name for copy in rebuild.copies if copy.whole.file in files]
         # A copy that only shows some bytes to be junk lends none of its own.
         removed = 0 if used or not ours else ours.row.size - result.data.size
-        return Plan(path, records, result, used or names[:1], rebuild.passed_over, removed=removed)
+        gain = (Counter(result.keys) - Counter(keys_of(ours.pieces if ours else ()))).total()
+        plan = Plan(path, records, result, used or names[:1], rebuild.passed_over)
+        return plan._replace(removed=removed, gain=gain)
+
+    def _why_not(self, path: str, ours: Copy | None, known: Known, result: Result) -> str:
+        """Why the best that the copies give is not to be written, or "" if it is."""
+        records = ours.row.records if ours else 0
+        removes_damage = result.is_whole and not (ours and records and ours.is_whole)
+        if not (removes_damage or len(result.keys) > records):
+            return _NO_HELP
+        if known.digest or self.targets.stated.get(path) == known.records is not None:
+            return ""  # a pointer has vouched for it, or metadata will go on showing any loss
+        if not result.keys:
+            return _NO_RECORDS
+        is_as_long = ours and ours.row.size == result.data.size
+        if result.encoding == "none" and not is_as_long and known.is_too_short(result, records):
+            return _TOO_SHORT.format(count(len(result.keys), "record"))
+        return ""
 
     def _refuse_link_into_copy(self, path: str) -> None:
         tree = self._dataset.tree
-        real = tree.real(path) if path in self._catalog.rows else tree.root
+        real = own_name(tree, path)
         if not within(real, tree.root) and any(each.holds(real) for each in self._replicas):
-            raise OSError(f"it is a link to {quote(real)}, and copies are never written to")
+            cause = f"its folder is a link to {quote(os.path.dirname(real))}"
+            raise OSError(f"{cause}, and copies are never written to")
 
     def _open_ours(self, path: str, opened: ExitStack) -> Copy | None:
         """None if the file is missing, or its storage gives none of its bytes."""
@@ -121,9 +145,12 @@ class Planner:
         return None
 
     def _known(self, path: str, ours: Copy | None) -> Known:
-        known = Known(self.targets.written_records(path))
+        counts = self.targets.counts_beside(path)
+        known = Known(self.targets.written_records(path), beside=[*counts.values()])
         if ours and ours.row.records:
-            return known._replace(original=ours.row.was)
+            return self._known_with_survivors(
+                ours.row, known, is_last=path >= max(counts, default="")
+            )
         if former := self._catalog.former.get(path):
             known = known._replace(original=former.whole_identity)
         elif ours and ours.row.content == "lfs_pointer":
@@ -133,6 +160,15 @@ class Planner:
             known = known._replace(original=ours.row.was, least_size=size)
         rows, read_block = self.targets.witnesses(path), self._dataset.map_block
         return known._replace(witnesses=[(row, SegmentMap(row, read_block)) for row in rows])
+
+    def _known_with_survivors(self, row: Row, known: Known, is_last: bool) -> Known:
+        """The last shard of a set is often short, so the others are no measure of it."""
+        known = known._replace(original=row.was, beside=() if is_last else known.beside)
+        # A count that rests on the file alone is too low if it was also cut between two records.
+        is_own_count = not (row.known_size or row.path in self.targets.stated)
+        if is_own_count and known.records == row.written_records < known.even_share:
+            return known._replace(records=None)
+        return known
 
     def _require_encoding(self, path: str, ours: Copy | None, copy: Copy) -> None:
         """The shard's reader takes only one."""

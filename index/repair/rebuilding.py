@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.records.inflate import Encoding
@@ -10,17 +9,8 @@ from tfrecordfs.index.records.inflate import Encoding
 from .blending import blend
 from .copies import Copy, scan_bytes
 from .merging import OtherVersion, merge
-from .pieces import Joined, Piece, keys_of
-from .versions import Known, require_same_stream
-
-
-class Result(NamedTuple):
-    """The bytes that are to take a shard's place."""
-
-    data: Joined
-    encoding: Encoding
-    keys: list[int]  # of its records
-    is_whole: bool
+from .pieces import Joined, Piece, Result, keys_of
+from .versions import Known, ends_in_whole_download, require_same_stream
 
 
 class Rebuild:
@@ -45,7 +35,7 @@ class Rebuild:
         """Raises OtherVersion if two copies each fit the source, and do not fit each other."""
         for copy in self.copies:
             with self.trying(copy.name):
-                if self._known.is_original(copy):
+                if self._known.is_original(copy) or self._is_in_ours(copy):
                     return Result(
                         Joined([copy.whole]), copy.row.encoding, keys_of(copy.pieces), True
                     )
@@ -61,10 +51,15 @@ class Rebuild:
         encoding: Encoding = min(encodings or seeming, default="none")
         return self._plain() if encoding == "none" else self._compressed(encoding)
 
+    def _is_in_ours(self, copy: Copy) -> bool:
+        is_counted = self._known.records in (None, copy.row.records)
+        return bool(self._ours and is_counted and ends_in_whole_download(self._ours, copy))
+
     def _plain(self) -> Result | None:
         """Each copy is first tried alone, so that one wrong version does not spoil the others."""
         known, start = self._known, self._ours.pieces if self._ours else []
         may_grow = known.records is not None or not start or start[-1].gap is not None
+        may_grow |= len(keys_of(start)) < known.even_share
         agreeing: list[Copy] = []
         pieces = start
         for copy in (each for each in self.copies if each.row.encoding == "none"):
@@ -103,7 +98,8 @@ class Rebuild:
             data += blended or [piece]
             keys += keys_of(scan_bytes(Joined(blended), "none")[0] if blended else [piece])
             is_whole &= bool(blended or piece.key)
-        return Result(Joined(data), "none", keys, is_whole and written in (None, len(keys)))
+        is_whole &= written in (None, len(keys))
+        return Result(Joined(data), "none", keys, is_whole, bool(data and data[-1].gap))
 
     def _compressed(self, encoding: Encoding) -> Result | None:
         """Compressed bytes can't be cut at records, so a shard comes back whole or not at all."""

@@ -1,8 +1,9 @@
 """The only code that changes a source: it puts a repaired shard in the place of a damaged one.
 
-In order: the new file is written where no listing shows it, and read back from storage. The damaged
-one is kept outside the source. One rename then swaps them. So a kill or a full disk leaves either
-the old shard or the new, and an open file keeps the bytes that it had.
+In order: the new file is written under a name that no other repair uses, and read back from
+storage. The damaged one is kept outside the source. One rename then swaps them. So a kill or a full
+disk leaves either the old shard or the new, and an open file keeps the bytes that it had. Only the
+shard's own name changes: if that is a link, the file that it leads to is never written.
 """
 
 import errno
@@ -11,13 +12,12 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from tfrecordfs.index.base.cachedir import name_for
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.paths import DRAFT, ORIGINALS, claim_folder
+from tfrecordfs.index.base.paths import DRAFT, ORIGINALS, claim_folder, open_private
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.records.window import Window
 from tfrecordfs.index.sources.attributes import Stat
@@ -26,9 +26,13 @@ from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.location import refuse_inside
 
 from .copies import scan_bytes
-from .pieces import is_among, keys_of
+from .locks import BUSY, LOCK, Locks
+from .pieces import Result, is_among, keys_of
 from .planning import Plan
-from .rebuilding import Result
+from .targets import own_name
+from .writers import CHANGED, require_idle, require_no_writer, wait_for_distant_writer
+
+_WAIT = "Wait for it to end, and run the command again."
 
 
 class Originals:
@@ -50,20 +54,29 @@ class Originals:
             )
 
     def keep(self, location: str, path: str) -> str:
-        """By a hard link, which takes no room, or else by a copy. Returns where it is."""
+        """By a hard link, which takes no room, or else by a copy. Returns where it is.
+
+        A symlink is kept as one, which leads to the same file.
+        """
         if self.folder is None:
             os.makedirs(self.parent, exist_ok=True)
             # It is private, because the folders above the shard may have been.
             self.folder = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.parent)
         os.makedirs(os.path.dirname(kept := os.path.join(self.folder, path)), exist_ok=True)
         try:
-            os.link(location, kept)
+            if os.path.islink(location):
+                os.symlink(os.path.realpath(location), kept)
+            else:
+                os.link(location, kept)
         except OSError:
-            with _removed_on_failure(kept):
+            try:
                 shutil.copy(location, kept)
                 with suppress(OSError):  # its bytes are what matters
                     shutil.copystat(location, kept)
                 _sync(kept)
+            except BaseException:
+                _remove(kept)
+                raise
         _sync(os.path.dirname(kept))
         return kept
 
@@ -75,95 +88,125 @@ def _can_make(folder: str) -> bool:
     return os.access(folder, os.W_OK)
 
 
-def require_writable(tree: Tree, path: str) -> None:
-    if not _can_make(folder := os.path.dirname(_target(tree, path))):
+def require_replaceable(tree: Tree, plan: Plan) -> None:
+    """Raises OSError for what would stop `Replacer.replace`, as far as that shows beforehand."""
+    if not _can_make(folder := os.path.dirname(target := _target(tree, plan.path))):
         raise OSError(errno.EACCES, f"{quote(folder)} is read-only, or is not yours to write to")
+    if plan.scanned:
+        with SourceFile(tree.locate(plan.path)) as old:
+            require_idle(old.fd, plan.scanned)
+    elif os.path.exists(target):
+        raise OSError(errno.EBUSY, CHANGED)
 
 
 @contextmanager
-def sole_repairer(tree: Tree) -> Iterator[None]:
-    fd = os.open(tree.reach(tree.root), os.O_RDONLY)
-    try:
+def sole_repairer(tree: Tree, originals: Originals) -> Iterator["Replacer"]:
+    """A second repair of the source on this host is refused at once, and need not scan first."""
+    with ExitStack() as held:
+        held.callback(os.close, fd := os.open(tree.reach(tree.root), os.O_RDONLY))
         if not claim_folder(fd):
-            raise Error(tree.source, "another repair is running here", "Wait for it.")
-        yield
-    finally:
-        os.close(fd)
+            raise Error(tree.source, BUSY, _WAIT)
+        yield Replacer(tree, held.enter_context(closing(Locks())), originals)
 
 
-def replace(
-    tree: Tree,
-    plan: Plan,
-    model: Stat | None,
-    originals: Originals,
-    progress: Callable[[int], None],
-) -> str | None:
-    """Returns where the original is kept, if there was one. On OSError, the shard is as it was.
+class Replacer:
+    def __init__(self, tree: Tree, locks: Locks, originals: Originals) -> None:
+        self._tree = tree
+        self._locks = locks
+        self._originals = originals
+        self._scanned_at = time.monotonic()
 
-    The new file gets the owner and the mode of `model`.
-    """
-    path, result, scanned = plan.path, plan.result, plan.scanned
-    assert result
-    target = _target(tree, path)
-    os.makedirs(folder := os.path.dirname(target), exist_ok=True)
-    draft = os.path.join(folder, DRAFT)
-    with suppress(FileNotFoundError):
-        os.unlink(draft)  # which a kill has left
-    with _removed_on_failure(draft), _unlisted(draft) as (file, location):
-        with file:  # a bucket stores a file, and reports a failure, only when it is closed
-            _copy_attributes(file.fileno(), location, target if scanned else None, model)
-            for chunk in Window(result.data).chunks(0, result.data.size):
-                file.write(chunk)
-                progress(file.tell())
-            file.flush()
-            os.fsync(file.fileno())
-        _verify(location, result)
-        _require_unchanged(target, scanned)
+    def begin(self, paths: Iterable[str]) -> None:
+        """After the scan: lock the folders of these files, and clear them of what a kill left."""
+        self._scanned_at = time.monotonic()
+        if os.path.exists(self._tree.place(LOCK)):  # a source of one shard does not list it
+            paths = [LOCK, *paths]
+        for folder in sorted({os.path.dirname(_target(self._tree, path)) for path in paths}):
+            try:
+                self._locks.hold(folder)
+            except OSError as error:  # any other cause is given for each shard that it stops
+                if error.errno == errno.EBUSY:
+                    raise Error(folder, BUSY, _WAIT) from None
+
+    def replace(
+        self, plan: Plan, model: Stat | None, progress: Callable[[int], None]
+    ) -> str | None:
+        """Returns where the original is kept, if there was one. On OSError, the shard is as it was.
+
+        The new file gets the owner and the mode of `model`.
+        """
+        assert plan.result
+        target = _target(self._tree, plan.path)
+        os.makedirs(folder := os.path.dirname(target), exist_ok=True)
+        self._locks.hold(folder)
+        draft = os.path.join(folder, f"{DRAFT}-{os.urandom(16).hex()}")
+        with ExitStack() as cleanup:
+            cleanup.callback(_remove, draft)
+            # A bucket stores a file, and reports a failure, only when it is closed.
+            with open(draft, "xb", opener=open_private if model else None) as file:
+                is_own_file = plan.scanned and not os.path.islink(target)
+                _copy_attributes(file.fileno(), draft, target if is_own_file else None, model)
+                for chunk in Window(plan.result.data).chunks(0, plan.result.data.size):
+                    file.write(chunk)
+                    progress(file.tell())
+                file.flush()
+                os.fsync(file.fileno())
+            _verify(draft, plan.result)
+            kept = self._keep(target, plan.path) if os.path.lexists(target) else None
+            if plan.scanned:
+                old = cleanup.enter_context(SourceFile(self._tree.locate(plan.path)))
+                wait_for_distant_writer(old.fd, plan.scanned, self._scanned_at)
+                self._locks.hold(folder)
+                _swap(draft, target, old.fd, plan.scanned)
+            else:
+                self._locks.hold(folder)
+                _add(draft, target)
+        _sync(folder)
+        return kept
+
+    def _keep(self, target: str, path: str) -> str:
         try:
-            kept = originals.keep(target, path) if scanned else None
+            return self._originals.keep(target, path)
         except OSError as error:
-            cause = f"its original can't be kept in {quote(originals.parent)} ({cause_of(error)})"
+            place = quote(self._originals.parent)
+            cause = f"its original can't be kept in {place} ({cause_of(error)})"
             raise OSError(error.errno, f"{cause}; choose another folder with --keep") from None
-        if location != draft:
-            _link(location, draft)
-        os.replace(draft, target)
-    _sync(folder)
-    return kept
 
 
 def _target(tree: Tree, path: str) -> str:
-    """A link stays, and the file that it leads to is replaced."""
+    return tree.reach(own_name(tree, path))
+
+
+def _swap(draft: str, target: str, fd: int, scanned: Stat) -> None:
+    """A writer may open the old file, which `fd` is, just before the rename. It gets it back."""
+    old = f"{draft}-old"
+    with suppress(OSError):  # a bucket has no hard links
+        os.link(target, old, follow_symlinks=False)
     try:
-        return tree.locate(path)
-    except FileNotFoundError:
-        place = tree.place(path)
-        return os.path.realpath(place) if os.path.islink(place) else place
-
-
-@contextmanager
-def _unlisted(draft: str) -> Iterator[tuple[IO[bytes], str]]:
-    """A new file, and a path that leads to it even when it is closed.
-
-    It has no name, unless the filesystem can't do that.
-    """
-    with ExitStack() as held:
-        try:
-            fd = os.open(os.path.dirname(draft), os.O_TMPFILE | os.O_WRONLY, 0o666)
-        except OSError:
-            location, mode = draft, "xb"
-        else:
-            held.callback(os.close, fd)
-            location, mode = f"/proc/self/fd/{fd}", "wb"
-        yield held.enter_context(open(location, mode)), location
-
-
-def _link(location: str, name: str) -> None:
-    """Python follows the link in /proc only if it is given a folder's descriptor."""
-    folder = os.open(os.path.dirname(name), os.O_PATH)
-    try:
-        os.link(location, os.path.basename(name), dst_dir_fd=folder, follow_symlinks=True)
+        require_idle(fd, scanned)
+        os.replace(draft, target)
+        if os.path.lexists(old):
+            try:
+                require_no_writer(fd)
+                # Some FUSE filesystems answer for `fd` by its name, which is now another file's.
+                now = os.fstat(fd) if os.path.islink(old) else os.stat(old)
+                if not Stat.of(now).signature.matches(scanned.signature):
+                    raise OSError(errno.EBUSY, CHANGED)
+            except OSError:
+                os.replace(old, target)
+                raise
     finally:
-        os.close(folder)
+        _remove(old)
+
+
+def _add(draft: str, target: str) -> None:
+    """A hard link, unlike a rename, fails if a writer has made the missing shard meanwhile."""
+    try:
+        os.link(draft, target)
+    except OSError:
+        if os.path.exists(target):
+            raise OSError(errno.EBUSY, CHANGED) from None
+        os.replace(draft, target)  # in a bucket, or over a symlink that leads nowhere
 
 
 def _copy_attributes(fd: int, location: str, original: str | None, model: Stat | None) -> None:
@@ -203,20 +246,6 @@ def _verify(location: str, result: Result) -> None:
     )
     if not is_right or size != result.data.size:
         raise OSError(errno.EIO, "the new file did not read back right, so its storage is suspect")
-
-
-def _require_unchanged(target: str, scanned: Stat | None) -> None:
-    now = Stat.of(os.stat(target)) if os.path.exists(target) else None
-    if not (now.signature.matches(scanned.signature) if now and scanned else now is scanned):
-        raise OSError(errno.EBUSY, "it changed during the repair; wait until its writer has ended")
-
-
-@contextmanager
-def _removed_on_failure(path: str) -> Iterator[None]:
-    with ExitStack() as cleanup:
-        cleanup.callback(_remove, path)
-        yield
-        cleanup.pop_all()
 
 
 def _remove(path: str) -> None:

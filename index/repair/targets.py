@@ -1,14 +1,16 @@
 """Which shards of a source need a repair, and which can vouch for a copy."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 
 from tfrecordfs.index.base.paths import split
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.index.classify.leftovers import finished_names
-from tfrecordfs.index.classify.sets import set_of
+from tfrecordfs.index.classify.leftovers import finished_names, is_draft
+from tfrecordfs.index.classify.sets import kin_of, set_of
 from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.index.gate.failed_copies import ShardNames, failed_shards
 from tfrecordfs.index.gate.series import stale_series, unwanted
@@ -21,10 +23,37 @@ from .copies import Replica
 _MOST_FELLOWS = 3
 
 
+def own_name(tree: Tree, path: str) -> str:
+    """The real path of a file, but for its last part, which may be a symlink or be missing."""
+    folder, name = os.path.split(whole := os.path.join(tree.root, path))
+    with suppress(OSError):
+        return os.path.join(tree.resolve(folder), name)
+    return whole
+
+
+def names_on_the_way(tree: Tree, path: str) -> list[str]:
+    """Its `own_name`, and then that of each file that its symlinks lead to in turn."""
+    names = [own_name(tree, path)]
+    with suppress(OSError):  # the last one is no symlink
+        while len(names) == len(set(names)):
+            link = os.readlink(tree.reach(names[-1]))
+            names.append(own_name(tree, os.path.join(os.path.dirname(names[-1]), link)))
+    return names
+
+
+def on_any_mount(tree: Tree, name: str) -> tuple[int, str]:
+    """Stands for an `own_name`, even if a link reaches it through another mount of its storage."""
+    folder, last = os.path.split(name)
+    with suppress(OSError):
+        return os.stat(tree.reach(folder)).st_ino, last
+    return 0, name
+
+
 class Targets:
     def __init__(self, tree: Tree, found: Snapshot, replicas: Sequence[Replica]) -> None:
         self._catalog, corrections, self._report = found
         self._replicas = replicas
+        self.stated = corrections.stated  # the counts of records that the dataset's metadata gives
         self._shards = [row for row in self._catalog.unchecked.every() if row.is_shard]
         self._absent = Absent(tree, self._catalog, self._shards, replicas)
         self._salvaged = [row for row in self._shards if row.records and not row.is_whole]
@@ -62,7 +91,8 @@ class Targets:
         names, seen = ShardNames(self._catalog), set(self.damaged)
         for replica in self._replicas:
             for path in self._absent.among(replica.paths()):
-                if path not in seen and (names.resemble(path) or path in self._catalog.former):
+                is_shard = names.resemble(path) or path in self._catalog.former
+                if is_shard and not (path in seen or is_draft(path)):
                     seen.add(path)
                     name = quote(replica.name_of(path))
                     yield path, f"it is not in the source, but there is a {name}"
@@ -75,6 +105,11 @@ class Targets:
         """How many records a damaged shard should have, if that is known."""
         index = self._longer_indexes.get(path)
         return self._report.written_records(path) or (index.listed_records if index else None)
+
+    def counts_beside(self, path: str) -> dict[str, int]:
+        """How many records were written to the other shards of its set, where known. By path."""
+        counts = self._counts.get(set_of(path)) or self._counts.get(kin_of(path), {})
+        return {other: records for other, records in counts.items() if other != path}
 
     def fellows(self, path: str) -> list[Row]:
         """A few intact shards: of the same set if there are any, or else the nearest others."""
@@ -94,6 +129,14 @@ class Targets:
 
     def _sizes_of_copies(self, path: str) -> set[int | None]:
         return {each.size_of(path) for each in self._replicas} - {None}
+
+    @cached_property
+    def _counts(self) -> dict[object, dict[str, int]]:
+        found = defaultdict[object, dict[str, int]](dict)
+        for row in self._shards:
+            for key in (set_of(row.path), kin_of(row.path)) if row.written_records else ():
+                found[key][row.path] = row.written_records
+        return found
 
     @cached_property
     def _intact(self) -> dict[str, list[Row]]:

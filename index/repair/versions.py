@@ -18,11 +18,12 @@ from tfrecordfs.index.storage.segment_map import SegmentMap
 
 from .copies import Copy, Replica
 from .merging import OTHER_RECORDS, OtherVersion, merge
-from .pieces import Joined, Piece, is_among, keys_of
+from .pieces import Joined, Piece, Result, is_among, keys_of
 
 _LFS_DIGEST = re.compile(rb"^oid sha256:([0-9a-f]{64})\s*$", re.M)
 _TRAILER = 8  # bytes; those of zlib have only four
 _END = 32
+_TOO_FEW_TO_TELL = 2 * _END  # bytes of a stream that are little more than its header
 _NOT_AS_INDEXED = (
     "its records are not those that the index knew; if the source has since been written anew, "
     "delete its index with `tfrecordfs cache remove SOURCE`"
@@ -37,6 +38,30 @@ class Known(NamedTuple):
     original: str = ""  # its `Row.identity` when it was indexed whole
     least_size: int = 0
     witnesses: Sequence[tuple[Row, SegmentMap]] = ()  # a few other shards of the source
+    beside: Sequence[int] = ()  # how many records the shards of its set have, in their order
+
+    @property
+    def even_share(self) -> int:
+        """The fewest records that it can have, if its set was split evenly. Otherwise 0."""
+        usual = self.beside[:-1] if self.beside[2:] else self.beside  # the last is often short
+        return max(usual) - 1 if usual[1:] and max(usual) - min(usual) <= 1 else 0
+
+    def is_too_short(self, result: Result, survivors: int) -> bool:
+        """Whether a plain result may lack its end, so that to write it would hide a loss.
+
+        Nothing in a file shows how much was cut from it, or even that it was cut between two
+        records. But a shard with no records is reported as wholly lost, going by its set.
+        """
+        if self.records is not None:
+            return not (survivors or result.is_whole) and result.reach < self.records
+        if survivors:
+            return not result.ends_in_damage and result.reach < self.even_share
+        if result.is_whole and self.original:
+            return False
+        fewest = self.even_share or min(self.beside, default=0) // 2
+        if result.ends_in_damage and self.beside:
+            fewest = sum(self.beside) // len(self.beside)
+        return result.reach < fewest or result.data.size < self.least_size
 
     def require_count(self, records: int, is_whole: bool) -> None:
         if self.records is not None and (
@@ -78,6 +103,26 @@ def stated_digest(pointer: ByteSource) -> str:
     return match[1].decode() if match else ""
 
 
+def ends_in_whole_download(ours: Copy, theirs: Copy) -> bool:
+    """Whether our download began again, and the last attempt is the whole of their file.
+
+    If the first attempt was damaged, our records are out of order, and can't be lined up.
+    """
+    size, start = theirs.row.size, ours.row.size - theirs.row.size
+
+    def is_alike(offset: int, length: int) -> bool:
+        """Whether a range of our file is the start of theirs."""
+        parts = ((at, min(WINDOW, length - at)) for at in range(0, length, WINDOW))
+        return all(
+            read(ours.whole.file, offset + at, part) == read(theirs.whole.file, at, part)
+            for at, part in parts
+        )
+
+    if not (theirs.is_whole and start > 0 and (ours.has_copies or is_alike(0, start))):
+        return False
+    return set(keys_of(ours.pieces)) <= set(keys_of(theirs.pieces)) and is_alike(start, size)
+
+
 def require_same_stream(ours: Copy, theirs: Joined, pieces: Sequence[Piece]) -> None:
     """Compare a damaged compressed shard with a whole one, whose `pieces` are given."""
     our_keys, their_keys = keys_of(ours.pieces), keys_of(pieces)
@@ -94,7 +139,7 @@ def require_same_stream(ours: Copy, theirs: Joined, pieces: Sequence[Piece]) -> 
                 return
     if not is_among(our_keys, their_keys):
         raise OtherVersion(OTHER_RECORDS)
-    if not _ends_fit(ours.whole.file, ours.whole.size, theirs):
+    if ours.row.size > _TOO_FEW_TO_TELL and not _ends_fit(ours.whole.file, ours.whole.size, theirs):
         raise OtherVersion("its compressed bytes end differently")
 
 

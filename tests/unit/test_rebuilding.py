@@ -122,6 +122,38 @@ def test_whatever_the_damage_no_record_is_lost_or_made_up(tmp_path, seed):
             parse(result)
 
 
+@pytest.mark.parametrize("encoding", ["none", "gzip"])
+@pytest.mark.parametrize("kind", PAYLOADS)
+def test_a_download_that_began_again_early_or_after_damage(tmp_path, kind, encoding):
+    original = compress(shard(PAYLOADS[kind]), encoding)
+    attempts = [original[:size] for size in (1, 5, 11, 12, 13, 40)]
+    if kind != "mostly equal":
+        attempts += [original[:30] + original[:20], flip(original[:2500], 1200)]
+    for attempt in attempts:
+        assert planned(tmp_path, attempt + original, original)[1] == original, len(attempt)
+
+
+@pytest.mark.parametrize("back", [0, 3, 30])
+def test_a_download_that_went_on_from_the_start_of_a_record_or_just_before(tmp_path, back):
+    original, at = shard(PAYLOADS["varied"]), start_of(PAYLOADS["varied"], 9)
+    ours = flip(original[: at + 25] + original[at - back :], 9000)
+    assert planned(tmp_path, ours, original)[1] == original
+
+
+def test_what_is_left_of_a_lost_record_may_look_like_the_start_of_the_next(tmp_path):
+    payloads = PAYLOADS["one size"]
+    original = shard(payloads)
+    ours = original[: start_of(payloads, 9) + 13] + original[start_of(payloads, 10) :]
+    assert planned(tmp_path, ours, original)[1] == original
+
+
+def test_a_block_of_another_shard_is_taken_out(tmp_path):
+    original, other = shard(PAYLOADS["varied"]), shard(examples(120, first=7000))
+    plan, result = planned(tmp_path, ours := overwrite(original, 4096, other[4096:8192]), original)
+    assert result == original
+    assert plan.gain == sum(shard([each]) not in ours for each in PAYLOADS["varied"])
+
+
 def other_versions(payloads):
     changed = examples(1, 100, first=5000)[0]
     yield "one record changed", [*payloads[:70], changed, *payloads[71:]]

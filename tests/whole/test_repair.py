@@ -186,8 +186,8 @@ def test_taking_out_junk_is_said_aloud_and_a_copy_is_never_written_to(tmp_path, 
     assert "only takes out 4.1 kB" in cli("repair", data, "--from", backup, "-q").stderr
     assert files_in(data) == WHOLE
     other = write(tmp_path / "other", {NAMES[0]: (damaged := flip(WHOLE[NAMES[0]], 99))})
-    (data / NAMES[0]).unlink()
-    (data / NAMES[0]).symlink_to(other / NAMES[0])
+    (data / "sub").symlink_to(other)
+    write(backup, {f"sub/{NAMES[0]}": WHOLE[NAMES[0]]})
     assert "never written to" in repair(data, other, backup, code=3)["shards"][0]["problem"]
     assert files_in(other) == {NAMES[0]: damaged}
 
@@ -220,8 +220,7 @@ def test_one_shard_as_the_source_a_link_and_an_awkward_name(tmp_path, data):
     blobs = write(tmp_path / "blobs", {"1": flip(original, 99), "good": original})
     (data / name).symlink_to(blobs / "1")
     assert "\x1b" not in cli("repair", data / name, "--from", blobs / "good").stdout
-    assert (data / name).is_symlink() and (blobs / "1").read_bytes() == original
-    assert os.listdir(data) == [name]
+    assert files_in(data) == {name: original} and (blobs / "1").read_bytes() == flip(original, 99)
 
 
 def test_a_saved_dataset_loads_whole_again(tf2, tmp_path, data):

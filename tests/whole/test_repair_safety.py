@@ -25,6 +25,7 @@ from kit import (
     without,
     write,
 )
+from repairs import files_in
 
 PAYLOADS = examples(200)
 WHOLE, DAMAGED = shard(PAYLOADS), spoil(PAYLOADS, 5)
@@ -36,7 +37,7 @@ left = int(sys.argv.pop(1))
 def fatal(function):
     def call(*args, **options):
         global left
-        if sys._getframe(1).f_globals["__name__"].endswith("replacing"):
+        if sys._getframe(1).f_globals["__name__"].startswith("tfrecordfs.index.repair"):
             if (left := left - 1) < 0:
                 os.kill(os.getpid(), signal.SIGKILL)
         return function(*args, **options)
@@ -86,11 +87,12 @@ def test_a_kill_at_any_step_leaves_the_old_shard_or_the_new(tmp_path, data, back
         now = (data / "a.tfrecord").read_bytes()
         assert now == DAMAGED or [p.read_bytes() for p in keep.rglob("a.*")] == [DAMAGED]
         assert report(data)["totals"]["records"] == {DAMAGED: 199, WHOLE: 200}[now]
+        cli("repair", data, "--from", backup)
+        assert files_in(data) == {"a.tfrecord": WHOLE}
         seen.add((code, now == WHOLE))
         if not code:
             break
     assert seen == {(-signal.SIGKILL, False), (-signal.SIGKILL, True), (0, True)}
-    assert os.listdir(data) == ["a.tfrecord"]
 
 
 @needs_root

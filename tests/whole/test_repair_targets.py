@@ -91,10 +91,11 @@ def test_an_unfinished_download_does_not_stand_for_its_shard(tmp_path, data, for
     assert files_in(data) == WHOLE | unfinished
 
 
-def test_a_shard_that_its_writer_left_with_no_records(tmp_path, data):
+def test_a_shard_with_no_records_comes_back_only_if_something_vouches_for_it(tmp_path, data):
     whole = {"t-0-of-2": compress(SHARDS[0], "gzip"), "t-1-of-2": compress(b"", "gzip")}
     (write(data, whole) / "t-1-of-2").unlink()
-    repair(data, write(tmp_path / "copy", whole))
+    repair(data, copy := write(tmp_path / "copy", whole), code=3)
+    repair(write(data, {"t-1-of-2": pointer(whole["t-1-of-2"])}), copy)
     assert files_in(data) == whole
 
 
@@ -104,7 +105,8 @@ def test_links_that_share_a_file_and_one_that_leads_nowhere(tmp_path, data):
     (data / "fold/part-0").symlink_to("../all/part-0")
     (data / "fold/part-1").symlink_to("../../blob")
     assert [*repair(data, write(tmp_path / "copy", whole))["by_path"]] == without([*whole], 1)
-    assert files_in(data) == whole
+    assert files_in(data) == whole and (data / "fold/part-0").is_symlink()
+    assert not (tmp_path / "blob").exists()
 
 
 def test_a_stale_series_is_neither_completed_nor_made_to_look_new(tmp_path, data):

@@ -1,7 +1,6 @@
 """The command `repair`: puts the original bytes of damaged shards back."""
 
 import json
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -10,10 +9,18 @@ from typing import Literal, NamedTuple
 
 from tfrecordfs.index.base.errors import Error, LossError, UsageError, cause_of
 from tfrecordfs.index.base.text import amount, count, quote, some_names
-from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.classify.leftovers import is_draft
+from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.index.repair.copies import Replica
 from tfrecordfs.index.repair.planning import Plan, Planner
-from tfrecordfs.index.repair.replacing import Originals, replace, require_writable, sole_repairer
+from tfrecordfs.index.repair.replacing import (
+    Originals,
+    Replacer,
+    require_replaceable,
+    sole_repairer,
+)
+from tfrecordfs.index.repair.targets import names_on_the_way, on_any_mount
+from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.tools.common import open_dataset, update
 from tfrecordfs.tools.output.progress import Meter
 from tfrecordfs.tools.output.terminal import Terminal, tell
@@ -22,6 +29,10 @@ from tfrecordfs.tools.settings import Settings
 _ONLY_REMOVES = (
     "{}: the repair only takes out {} that the copy does not have. If that copy was itself cleaned "
     "of damage, as an export is, those bytes were records, and you should keep the original."
+)
+_IS_LINKED_TO = (
+    "{} is a link to it that was not repaired, and would get its records; "
+    "repair or remove that link first"
 )
 
 
@@ -37,6 +48,10 @@ class _Outcome(NamedTuple):
     problem: str = ""
     original: str | None = None
 
+    @property
+    def is_written(self) -> bool:
+        return self.state in ("repaired", "improved")
+
 
 def repair(args: Namespace, settings: Settings) -> None:
     if not (folders := vars(args)["from"]):
@@ -46,27 +61,23 @@ def repair(args: Namespace, settings: Settings) -> None:
     replicas = [Replica(folder, "--from", settings.jobs) for folder in folders]
     settings, out = settings.without_stores()._replace(rescan=not args.quick), Terminal(sys.stdout)
     is_text = not (args.json or settings.quiet)
-    by_file: dict[str, _Outcome] = {}  # several links may lead to one file
+    outcomes = []
     with open_dataset(args.source, settings) as dataset:
         tree = dataset.tree
         if single := next((each for each in replicas if each.is_one_file and not tree.only), None):
             advice = "Give --from a folder, or give the one shard as the source."
             raise UsageError(single.path, "this is one file, and the source is a folder", advice)
         originals = Originals(tree, args.keep)
-        with nullcontext() if args.dry_run else sole_repairer(tree):
+        with nullcontext() if args.dry_run else sole_repairer(tree, originals) as replacer:
             planner = Planner(dataset, found := update(dataset, settings), replicas)
-            for path in planner.targets.damaged:
-                file = os.path.realpath(tree.place(path))
-                if file in by_file and by_file[file].state != "damaged":
-                    continue
-                with planner.plan(path) as plan:
-                    outcome = _carry_out(
-                        plan, dataset, planner, None if args.dry_run else originals, settings.quiet
-                    )
-                by_file[file] = outcome
+            if replacer:
+                replacer.begin([*planner.targets.damaged, *filter(is_draft, found.catalog.rows)])
+            for outcome in _repair_each(tree, found, planner, replacer, settings.quiet):
+                outcomes.append(outcome)
                 if is_text:
                     _say_outcome(outcome, args.dry_run, out)
-        outcomes, doubts = [*by_file.values()], dict(planner.targets.doubts())
+        doubts = dict(planner.targets.doubts())
+    outcomes.sort(key=lambda each: each.path)
     if args.json:
         shards = [each._asdict() for each in outcomes]
         rest = {"dry_run": args.dry_run, "originals": originals.folder, "doubts": doubts}
@@ -79,6 +90,35 @@ def repair(args: Namespace, settings: Settings) -> None:
         for line in _closing_lines(outcomes, originals, args.dry_run):
             out.say(line)
     _require_whole(found, outcomes, args.dry_run)
+
+
+def _repair_each(
+    tree: Tree, found: Snapshot, planner: Planner, replacer: Replacer | None, quiet: bool
+) -> Iterator[_Outcome]:
+    """A shard may be a symlink to another, and then gets whatever the other is given.
+
+    That is right if records survive, which show the two to be one shard. If none do, they may be
+    two failed downloads that a cache has joined. So such a link gets a file of its own first.
+    """
+    ways = {path: names_on_the_way(tree, path) for path in planner.targets.damaged}
+    with_records = found.catalog.rows.where("records")
+    written: set[str] = set()
+    needed_by: dict[object, str] = {}  # for a name: a link to it that has no records of its own
+    for path in sorted(ways, key=lambda p: len(ways[p]) * (1 if p in with_records else -1)):
+        name, *further = ways[path]
+        if not written.isdisjoint(ways[path]):
+            continue
+        with planner.plan(path) as plan:
+            if plan.result and (link := needed_by.get(on_any_mount(tree, name))):
+                problem = _IS_LINKED_TO.format(quote(link))
+                outcome = _predicted(plan._replace(result=None, problem=problem))
+            else:
+                outcome = _carry_out(plan, tree, planner, replacer, quiet)
+        if outcome.is_written:
+            written.add(name)
+        elif path not in with_records:
+            needed_by |= {on_any_mount(tree, each): path for each in further}
+        yield outcome
 
 
 def _predicted(plan: Plan) -> _Outcome:
@@ -94,9 +134,9 @@ def _predicted(plan: Plan) -> _Outcome:
 
 
 def _carry_out(
-    plan: Plan, dataset: Dataset, planner: Planner, originals: Originals | None, quiet: bool
+    plan: Plan, tree: Tree, planner: Planner, replacer: Replacer | None, quiet: bool
 ) -> _Outcome:
-    """With no `originals`, it is a dry run."""
+    """With no `replacer`, it is a dry run."""
     if not plan.result:
         return _predicted(plan)
     size, kept = plan.result.data.size, None
@@ -107,11 +147,9 @@ def _carry_out(
                 meter("repairing", done, size)
 
         try:
-            require_writable(dataset.tree, plan.path)
-            if originals:
-                kept = replace(
-                    dataset.tree, plan, planner.model_for(plan.path), originals, progress
-                )
+            require_replaceable(tree, plan)
+            if replacer:
+                kept = replacer.replace(plan, planner.model_for(plan.path), progress)
         except OSError as error:
             unchanged = _predicted(plan._replace(result=None))
             return unchanged._replace(state="failed", problem=cause_of(error))
@@ -136,7 +174,7 @@ def _say_outcome(outcome: _Outcome, is_plan: bool, out: Terminal) -> None:
 
 
 def _closing_lines(outcomes: list[_Outcome], originals: Originals, is_plan: bool) -> Iterator[str]:
-    written = [each for each in outcomes if each.state in ("repaired", "improved")]
+    written = [each for each in outcomes if each.is_written]
     shards = count(len(written), "shard")
     records = count(sum(each.records_back for each in written), "record")
     if not outcomes:
