@@ -45,6 +45,7 @@ class Plan(NamedTuple):
     scanned: Stat | None = None  # the source's file that it was made for; None if that is missing
     removed: int = 0  # bytes, if all that it does is to take out what the copy does not have
     gain: int = 0  # records that come back
+    is_short: bool = False  # it looks whole, but is far shorter than the rest of its set
 
 
 class Planner:
@@ -108,7 +109,9 @@ class Planner:
         removed = 0 if used or not ours else ours.row.size - result.data.size
         gain = (Counter(result.keys) - Counter(keys_of(ours.pieces if ours else ()))).total()
         plan = Plan(path, records, result, used or names[:1], rebuild.passed_over)
-        return plan._replace(removed=removed, gain=gain)
+        is_unproven = not (records or known.records or known.digest or known.original)
+        is_short = is_unproven and 2 * len(result.keys) < min(known.beside, default=0)
+        return plan._replace(removed=removed, gain=gain, is_short=is_short)
 
     def _why_not(self, path: str, ours: Copy | None, known: Known, result: Result) -> str:
         """Why the best that the copies give is not to be written, or "" if it is."""
@@ -147,10 +150,9 @@ class Planner:
     def _known(self, path: str, ours: Copy | None) -> Known:
         counts = self.targets.counts_beside(path)
         known = Known(self.targets.written_records(path), beside=[*counts.values()])
+        known = known._replace(is_last=path >= max(counts, default=""))
         if ours and ours.row.records:
-            return self._known_with_survivors(
-                ours.row, known, is_last=path >= max(counts, default="")
-            )
+            return self._known_with_survivors(ours.row, known)
         if former := self._catalog.former.get(path):
             known = known._replace(original=former.whole_identity)
         elif ours and ours.row.content == "lfs_pointer":
@@ -161,9 +163,8 @@ class Planner:
         rows, read_block = self.targets.witnesses(path), self._dataset.map_block
         return known._replace(witnesses=[(row, SegmentMap(row, read_block)) for row in rows])
 
-    def _known_with_survivors(self, row: Row, known: Known, is_last: bool) -> Known:
-        """The last shard of a set is often short, so the others are no measure of it."""
-        known = known._replace(original=row.was, beside=() if is_last else known.beside)
+    def _known_with_survivors(self, row: Row, known: Known) -> Known:
+        known = known._replace(original=row.was)
         # A count that rests on the file alone is too low if it was also cut between two records.
         is_own_count = not (row.known_size or row.path in self.targets.stated)
         if is_own_count and known.records == row.written_records < known.even_share:

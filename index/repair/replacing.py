@@ -1,4 +1,4 @@
-"""The only code that changes a source: it puts a repaired shard in the place of a damaged one.
+"""The only code that changes a shard: it puts a repaired shard in the place of a damaged one.
 
 In order: the new file is written under a name that no other repair uses, and read back from
 storage. The damaged one is kept outside the source. One rename then swaps them. So a kill or a full

@@ -39,12 +39,14 @@ class Known(NamedTuple):
     least_size: int = 0
     witnesses: Sequence[tuple[Row, SegmentMap]] = ()  # a few other shards of the source
     beside: Sequence[int] = ()  # how many records the shards of its set have, in their order
+    is_last: bool = False  # of its set, and so it may be short
 
     @property
     def even_share(self) -> int:
         """The fewest records that it can have, if its set was split evenly. Otherwise 0."""
         usual = self.beside[:-1] if self.beside[2:] else self.beside  # the last is often short
-        return max(usual) - 1 if usual[1:] and max(usual) - min(usual) <= 1 else 0
+        is_even = usual[1:] and max(usual) - min(usual) <= 1
+        return max(usual) - 1 if is_even and not self.is_last else 0
 
     def is_too_short(self, result: Result, survivors: int) -> bool:
         """Whether a plain result may lack its end, so that to write it would hide a loss.
@@ -58,7 +60,7 @@ class Known(NamedTuple):
             return not result.ends_in_damage and result.reach < self.even_share
         if result.is_whole and self.original:
             return False
-        fewest = self.even_share or min(self.beside, default=0) // 2
+        fewest = self.even_share
         if result.ends_in_damage and self.beside:
             fewest = sum(self.beside) // len(self.beside)
         return result.reach < fewest or result.data.size < self.least_size

@@ -54,8 +54,8 @@ CUTS = {
 def test_a_cut_copy_does_not_hide_the_loss_of_a_shard(tmp_path, data, cut, is_indexed):
     if is_indexed:
         cli("index", write(data, WHOLE))
-    lost = {NAMES[0]: PAGE, NAMES[2]: bytes(999), NAMES[5]: None}
-    (write(data, WHOLE | present(lost)) / NAMES[5]).unlink()
+    lost = {NAMES[0]: PAGE, NAMES[2]: bytes(999), NAMES[4]: None}
+    (write(data, WHOLE | present(lost)) / NAMES[4]).unlink()
     copy = write(tmp_path / "copy", WHOLE | {name: CUTS[cut](PAYLOADS[name]) for name in lost})
     found = repair(data, copy, code=3)
     assert {each["state"] for each in found["shards"]} == {"damaged"}
@@ -63,6 +63,14 @@ def test_a_cut_copy_does_not_hide_the_loss_of_a_shard(tmp_path, data, cut, is_in
     assert (totals["lost_records"], round(totals["loss_percent"])) == (150, 50)
     repair(data, copy, write(tmp_path / "backup", WHOLE))
     assert files_in(data) == WHOLE
+
+
+@pytest.mark.parametrize(("counts", "lost"), [([50, 50, 50, 7], 3), ([50, 7, 31, 44], 1)])
+def test_a_shard_that_was_written_short_comes_back(tmp_path, data, counts, lost):
+    whole = {f"t-{n}-of-4": shard(examples(each, first=100 * n)) for n, each in enumerate(counts)}
+    (write(data, whole) / f"t-{lost}-of-4").unlink()
+    said = cli("repair", data, "--from", write(tmp_path / "copy", whole)).stderr
+    assert files_in(data) == whole and "the copy has only 7 records" in said
 
 
 def test_a_part_of_a_missing_shard_comes_back_if_the_rest_still_shows(tmp_path, data):

@@ -30,6 +30,10 @@ _ONLY_REMOVES = (
     "{}: the repair only takes out {} that the copy does not have. If that copy was itself cleaned "
     "of damage, as an export is, those bytes were records, and you should keep the original."
 )
+_IS_SHORT = (
+    "{}: the copy has only {}, far fewer than the other shards of its set. If it was cut short "
+    "between two records, the rest are lost, and no report will show that."
+)
 _IS_LINKED_TO = (
     "{} is a link to it that was not repaired, and would get its records; "
     "repair or remove that link first"
@@ -155,6 +159,8 @@ def _carry_out(
             return unchanged._replace(state="failed", problem=cause_of(error))
     if plan.removed:
         tell(_ONLY_REMOVES.format(quote(plan.path), amount(plan.removed)))
+    if plan.is_short:
+        tell(_IS_SHORT.format(quote(plan.path), count(len(plan.result.keys), "record")))
     return _predicted(plan)._replace(original=kept)
 
 
