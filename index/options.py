@@ -1,6 +1,6 @@
 """How a source is indexed, and how much loss is accepted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .content.checks import Checks
@@ -19,6 +19,7 @@ class IndexOptions(NamedTuple):
     exact: Sequence[str] = ()
     allow_empty: bool = False
     accept_changes: bool = False
+    is_output: Callable[[str], bool] | None = None  # whether a job has made a file, and may again
 
     @property
     def how_to_accept(self) -> str:

@@ -194,7 +194,7 @@ class Report:
         bad = {
             shown.name: each.paths[0]
             for shown, each in zip(self.sets, self._sets, strict=True)
-            if not each.records and not all(map(self._is_empty, each.paths))
+            if not each.records and not all(map(self._may_be_empty, each.paths))
         }
         if empty := starved(bad, [each.paths[0] for each in self._sets if each.records]):
             cause = f"{count(len(empty), 'set')} with no records: {some_names(empty)}"
@@ -215,10 +215,10 @@ class Report:
         """Whether a file is a shard, or was plainly meant to be one."""
         return row.is_shard or bool((loss := self._losses.get(row.path)) and loss.skipped)
 
-    def _is_empty(self, path: str) -> bool:
-        """Pipelines write empty side outputs."""
-        row = self._catalog.rows.get(path)
-        return bool(row and (row.intact or not row.size))
+    def _may_be_empty(self, path: str) -> bool:
+        """Pipelines write empty side outputs, and a job's own need hold no records at all."""
+        row, is_output = self._catalog.rows.get(path), self._options.is_output
+        return bool(row and (row.intact or not row.size or (is_output and is_output(path))))
 
     def _report_sets(self) -> list[SetReport]:
         lost: Counter[str] = Counter()

@@ -15,6 +15,7 @@ from tfrecordfs.vfs.daemon.daemon import MountOptions
 from tfrecordfs.vfs.fuse import requirements
 from tfrecordfs.vfs.fuse.libfuse import loading
 from tfrecordfs.vfs.view.view import View
+from tfrecordfs.vfs.writes.outputs import Outputs
 
 from .common import open_dataset, summarise, update
 from .layout import note_layout
@@ -49,6 +50,8 @@ def prepared(
         # TensorBoard's files are made of records too, but they are the job's, and no training data.
         indexed_as = settings._replace(exclude=(*settings.exclude, LOGS))
     with open_dataset(source, indexed_as, point) as dataset:
+        if settings.writes == dataset.tree.source:
+            dataset.options = dataset.options._replace(is_output=Outputs(settings.writes).has_now)
         on_indexed(found := update(dataset, settings))
         view = View(dataset, found, settings.view_options())
         summarise(dataset, found, settings, stream)

@@ -105,12 +105,14 @@ def test_a_job_that_numbers_its_output_sees_that_of_earlier_runs(data, name):
     write(data, {"train-0": RAW, "train_test_split.txt": b"a stray"})
     script = f"shopt -s nullglob; old=({name.format('*')}); echo x > {name.format('${#old[@]}')}"
     for _ in range(3):
-        in_place(data, script, "--exclude=[0-9].csv", "--allow-empty")
+        in_place(data, script, "--exclude=[0-9].csv")
     assert {name.format(n) for n in range(3)} < set(os.listdir(data))
-    assert "train_test_split.txt" not in in_place(data, "ls", "--allow-empty").stdout
+    assert "train_test_split.txt" not in in_place(data, "ls").stdout
 
 
 WRITERS = {
+    "has side files": "rm -r out; mkdir out; echo x >out/pred.json; cp $1 out/pred.tfrecord",
+    "moves an excluded folder": "mkdir tmp; cp $1 tmp/pred.tfrecord; rm -r out; mv tmp out",
     "rewrites": "cat $1 > out/pred.tfrecord",
     "renames": "cat $1 > out/draft; mv out/draft out/pred.tfrecord",
     "starts afresh": "rm -rf out; mkdir out; cat $1 > out/pred.tfrecord",
@@ -125,9 +127,10 @@ def test_a_job_that_writes_records_can_run_again(data, tmp_path, binding, how):
     (write(data, {"train-0": RAW}) / "out").mkdir()
     outputs = write(tmp_path / "outputs", {"0": RAW, "1": shard(PAYLOADS[:5])})
     script = f"set -- {outputs}/%d; {WRITERS[how]}; cmp $1 out/pred.tfrecord; ! rm train-0"
-    in_place(data, script % 0)
+    in_place(data, script % 0, "--exclude=tmp")
     # Until it is changed, it is served like any shard.
-    assert in_place(data, "wc -c < out/pred.tfrecord; " + script % 1).stdout == sizes(CLEAN)
+    again = in_place(data, "wc -c < out/pred.tfrecord; " + script % 1, "--exclude=tmp")
+    assert again.stdout == sizes(CLEAN)
     assert (data / "out/pred.tfrecord").read_bytes() == shard(PAYLOADS[:5])
 
 
@@ -157,6 +160,27 @@ def test_an_output_that_is_opened_for_writing_and_left_alone_stays_clean(data):
         until [ $(wc -c < out.tfrecord) = {len(CLEAN)} ]; do sleep 0.01; done
     """
     assert in_place(data, script).returncode == 0
+
+
+def test_an_output_with_no_records_is_itself_and_stops_no_run(data):
+    write(data, {"train-0": RAW})
+    in_place(data, "mkdir o; echo 1 > o/text-0-of-1; head -c 50 train-0 > o/cut.tfrecord")
+    assert in_place(data, "sed -i s/1/2/ o/text-0-of-1; wc -c < o/cut.tfrecord").stdout == "50\n"
+    assert (data / "o/text-0-of-1").read_text() == "2\n"
+
+
+def test_a_job_may_remove_its_link_to_a_shard_and_not_write_through_it(data, elsewhere):
+    in_place(data, f"ln -s {elsewhere}/eval/val-0 val-0")
+    script = "wc -c < val-0; (: > val-0) || truncate -s0 val-0 || rm val-0"
+    assert in_place(data, script).stdout == sizes(CLEAN)
+    assert (elsewhere / "eval/val-0").read_bytes() == RAW and not os.path.lexists(data / "val-0")
+
+
+def test_a_job_can_run_again_through_a_link_to_its_scratch_folder(data, tmp_path):
+    (tmp_path / "scratch").mkdir()
+    (write(data, {"train-0": RAW}) / "out").symlink_to(tmp_path / "scratch")
+    script = "ls out/; rm -f out/*; cat train-0 > out/pred.tfrecord; echo x > out/pred.json"
+    assert [in_place(data, script).stdout for _ in "12"] == ["", "pred.json\npred.tfrecord\n"]
 
 
 def test_the_file_that_a_shard_leads_to_cannot_be_moved_away(data):

@@ -41,11 +41,10 @@ class WritableFilesystem(Filesystem):
         self.own = OwnFiles(self._overlay, view.stats)
         self.locks = Locks()
         self.device = os.stat(view.dataset.tree.reach(folder)).st_dev
-        # These four are by handle.
+        # These three are by handle.
         self.files: dict[int, OwnFile] = {}  # the job's open files and folders
         self._behind: dict[int, OwnFile] = {}  # the real files of the view's, once they are needed
         self._folders: dict[int, tuple[str, list[tuple[str, Entry | None]]]] = {}
-        self._lent: set[int] = set()  # those that a preloaded reader may have written itself
         self._changeable: set[str] = set()  # the names of the view's files that are not fixed
         # By thread: the node that we have told it to open again, and then the pin of that file.
         self._reopening: dict[int, tuple[str, Pin | None]] = {}
@@ -190,18 +189,6 @@ class WritableFilesystem(Filesystem):
         buffer[: len(data)] = data
         return len(data)
 
-    def write(self, handle: int, data: bytes, offset: int, flags: int) -> int:
-        done = (file := self.files[handle]).write(data, offset, flags)
-        if not offset:
-            self.own.note_content(file)
-        return done
-
-    def flush(self, handle: int) -> None:
-        if file := self.files.get(handle):
-            file.flush()
-            if handle in self._lent:
-                self.own.note_content(file)
-
     def real_file(self, handle: int) -> OwnFile:
         """For any open file or folder."""
         if file := self.files.get(handle) or self._behind.get(handle):
@@ -212,7 +199,6 @@ class WritableFilesystem(Filesystem):
 
     def ticket(self, handle: int, request: int) -> bytes | None:
         if request == GET_REAL_FILE and handle not in self.handles.open:
-            self._lent.add(handle)
             return self._leases.server.offer(handle, self.real_file(handle).real)
         return super().ticket(handle, request)
 
@@ -222,7 +208,6 @@ class WritableFilesystem(Filesystem):
             super().release(handle)
 
     def _close_real_file(self, handle: int) -> None:
-        self._lent.discard(handle)
         if file := self.files.pop(handle, None) or self._behind.pop(handle, None):
             self.locks.closed(file)
 

@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import join, split, within
 from tfrecordfs.index.catalog import with_folders_above
-from tfrecordfs.index.classify.names import OFFSET_INDEX_SUFFIXES, is_companion, is_shard_name
-from tfrecordfs.index.records.framing import HEADER, claimed_length
+from tfrecordfs.index.classify.names import is_shard_name
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.vfs.view.contents import Contents
 from tfrecordfs.vfs.view.view import View
@@ -26,8 +25,6 @@ from .overlay import Entries, Entry, Overlay, Protected
 from .pins import Spot
 from .showing import Showing
 from .storage import Descriptor, Place
-
-_COMPRESSED = (b"\x1f\x8b", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # gzip and zlib
 
 
 class _Loose(NamedTuple):
@@ -46,6 +43,9 @@ class InSource(Overlay):
         self._links = Links(view, is_in_place)
         self._outputs = Outputs(self._top)
         self._outputs.sweep(self._tree)
+        # The job writes through these links without us, so whatever appears there may be its own.
+        for link in links.keys() - view.contents.catalog.folders_above_shards:
+            self._outputs.add(f"{link}/")
         self._showing = Showing(view, self._outputs)
         self._loose = _Loose(None, frozenset())
         self._loose_paths()
@@ -79,12 +79,9 @@ class InSource(Overlay):
         names, folder = self._listed_by_view(path), without_aliases(path)
         found: Entries = {name: None for name in names if self.is_fixed(join(path, name))}
         real = {entry.name: Entry.of(entry) for entry in self._scan(path, opened)}
-        self._outputs.refresh()
-        for name, entry in real.items():
-            if self._showing.is_listed(inner := join(folder, name)):
-                found[name] = entry
-            else:
-                self._withheld.add(inner)
+        unlisted = self._showing.unlisted(join(folder, name) for name in real)
+        self._withheld |= unlisted
+        found |= {name: each for name, each in real.items() if join(folder, name) not in unlisted}
         return found
 
     def link_text(self, spot: Spot) -> str:
@@ -103,7 +100,7 @@ class InSource(Overlay):
     def for_replacing(self, spot: Spot) -> Place:
         """A job that has listed the folder may take an unlisted file's name to be free."""
         path, place = without_aliases(spot.path), self._unless_of_dataset(spot)
-        is_misled = path in self._withheld and not self._showing.is_listed(path)
+        is_misled = path in self._withheld and self._showing.unlisted([path])
         if place.exists() and (is_misled or self._showing.is_hidden(path)):
             raise Protected(path, is_hidden=True)
         return place
@@ -126,7 +123,7 @@ class InSource(Overlay):
 
     def for_attributes(self, spot: Spot) -> Place:
         is_folder = self.in_view(spot.path) in self._view.contents.catalog.folders_above_shards
-        return self.place(spot) if is_folder else self._unless_of_dataset(spot)
+        return self.place(spot) if is_folder else self._unless_a_served_link(spot)
 
     def for_removing(self, spot: Spot) -> Place:
         return self._unless_of_dataset(spot)
@@ -136,6 +133,13 @@ class InSource(Overlay):
             raise Protected(spot.path)
         place = self.place(spot)
         if self._tree.excludes(without_aliases(spot.path)) and self._holds_a_shard(place):
+            raise Protected(spot.path)
+        return place
+
+    def _unless_a_served_link(self, spot: Spot) -> Place:
+        """The job may remove its link to a shard, but the shard is not the job's."""
+        found = (place := self._unless_of_dataset(spot)).stat()
+        if stat.S_ISLNK(found.st_mode) and self._is_still_served(spot.path, found):
             raise Protected(spot.path)
         return place
 
@@ -156,6 +160,7 @@ class InSource(Overlay):
     # What has been changed
 
     def take_over(self, spot: Spot, flags: int) -> None:
+        self._unless_a_served_link(spot)
         super().take_over(spot, flags)
         self._reopening[without_aliases(spot.path)] += 1
 
@@ -164,29 +169,22 @@ class InSource(Overlay):
         if self._reopening:
             self._reopening -= Counter([without_aliases(path)])
 
-    def note_name(self, path: str, is_link: bool = False) -> None:
+    def note_name(self, path: str) -> None:
         plain = without_aliases(path)
-        may_be_sidecar = plain.lower().endswith(OFFSET_INDEX_SUFFIXES) or is_companion(plain)
-        if is_link or may_be_sidecar or self._showing.withholds_name(plain):
+        if not self._tree.excludes(split(plain)[0]):  # which is all the job's anyway
             self._outputs.add(plain)
 
-    def note_content(self, path: str, file: Descriptor) -> None:
-        plain = without_aliases(path)
-        if plain not in self._outputs and not self._tree.excludes(plain):
-            with suppress(OSError), open(file.path, "rb", buffering=0) as reader:
-                head = reader.read(HEADER)
-                if head.startswith(_COMPRESSED) or claimed_length(head) is not None:
-                    self._outputs.add(plain)
-
-    def note_second_name(self, old: str, new: str, is_folder: bool) -> None:
+    def note_rename(self, old: str, new: str, place: Place) -> None:
         old, new = without_aliases(old), without_aliases(new)
         self.note_name(new)
-        if is_folder:
-            self._outputs.refresh()
-        for path in filter(self._outputs.has_now, self._outputs if is_folder else [old]):
-            if within(path, old):
-                self._outputs.add(new + path[len(old) :])
-                self.note_removal(path)
+        self.note_removal(old)
+        if not stat.S_ISDIR(place.stat().st_mode):
+            return
+        for folder, folders, files in os.walk(top := os.fspath(place)):
+            for inner in (os.path.join(folder, name)[len(top) :] for name in (*folders, *files)):
+                if self._outputs.has_now(old + inner) or self._tree.excludes(old):
+                    self.note_name(new + inner)
+                    self.note_removal(old + inner)
 
     def note_removal(self, path: str) -> None:
         plain = without_aliases(path)
@@ -201,9 +199,14 @@ class InSource(Overlay):
         viewed, catalog = self.in_view(path), self._view.contents.catalog
         if viewed is None or viewed in self._reopening or viewed not in catalog.rows:
             return False
+        if stat.S_ISLNK(found.st_mode):  # one that leads out of the view can't be left a link
+            with suppress(OSError):
+                if not within(real := self._tree.real(viewed), self._top):
+                    found = os.stat(self._tree.reach(real))
         indexed, now = catalog.listing.files[viewed], Stat.of(found)
         is_same = indexed.signature.matches(now.signature) and indexed.mode == now.mode
-        return is_same and self._is_of_dataset(viewed)
+        has_records = bool(catalog.rows[viewed].records)
+        return is_same and (has_records or viewed in self._view.contents.sidecars)
 
     def _loose_paths(self) -> frozenset[str]:
         """An output stays loose when it is removed, or the view would serve it again."""
@@ -211,10 +214,12 @@ class InSource(Overlay):
         if contents is known:
             return earlier
         catalog = contents.catalog
+        shards = (*catalog.rows.passing("kind", "other".__ne__), *catalog.failures)
         outputs = {path for path in (*earlier, *self._outputs) if self._is_of_dataset(path)}
+        if self._outputs.whole_folders:
+            outputs.update(filter(self._outputs.__contains__, (*shards, *contents.sidecars)))
         outputs -= catalog.folders_above_shards
         if outputs:
-            shards = (*catalog.rows.passing("kind", "other".__ne__), *catalog.failures)
             above = with_folders_above({split(path)[0] for path in shards if path not in outputs})
             outputs |= catalog.folders_above_shards - above
         self._loose = _Loose(contents, paths := frozenset(outputs))

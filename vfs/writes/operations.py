@@ -4,7 +4,6 @@ Each method takes libfuse's path for an inode, its *node*. Any thread may call.
 """
 
 import errno
-import fcntl
 import logging
 import os
 import stat
@@ -128,7 +127,10 @@ class OwnFiles:
 
     @_change
     def _open_to_change(self, node: str, flags: int, mode: int) -> OwnFile:
-        return self._open(node, flags, mode)
+        try:
+            return self._open(node, flags, mode)
+        finally:
+            self.overlay.note_open(self.pins.spot(node).path)
 
     def _open(self, node: str, flags: int, mode: int) -> OwnFile:
         """The pin is there before the file is opened, so that a lookup waits to see its file."""
@@ -144,8 +146,8 @@ class OwnFiles:
                 real = Descriptor(place, flags, mode)
             if not pin.file or flags & os.O_CREAT:
                 pin.set(real)
-        if flags & CHANGING:
-            self.overlay.note_open(spot.path)
+        if flags & os.O_TRUNC and not self.pins.is_retired(node):
+            self.overlay.note_name(spot.path)
         return OwnFile(real, pin)
 
     @errand
@@ -155,12 +157,6 @@ class OwnFiles:
     @_change
     def take_over(self, node: str, flags: int) -> None:
         self.overlay.take_over(self.pins.spot(node), flags)
-
-    @errand
-    def note_content(self, file: OwnFile) -> None:
-        is_writable = fcntl.fcntl(file.real.fd, fcntl.F_GETFL) & os.O_ACCMODE
-        if is_writable and file.pin and not self.pins.is_retired(file.pin.node):
-            self.overlay.note_content(file.pin.node, file.real)
 
     # Changing
 
@@ -176,18 +172,16 @@ class OwnFiles:
 
     @_change
     def link(self, old: str, new: str) -> None:
-        one = self.overlay.for_attributes(first := self.pins.spot(old))
+        one = self.overlay.for_attributes(self.pins.spot(old))
         other = self.overlay.for_making(second := self._named(new))
         with self._making(second, other):
             os.link(one, other.name, dst_dir_fd=other.base.fd, follow_symlinks=one.follows)
-        self.overlay.note_second_name(first.path, second.path, is_folder=False)
 
     @_change
     def rename(self, old: str, new: str, flags: int) -> None:
         first, second = self._named(old), self._named(new)
         one = self.overlay.for_removing(first)
         other = self.overlay.for_making(second) if flags else self.overlay.for_replacing(second)
-        is_folder = stat.S_ISDIR(one.stat().st_mode)
         with self._making(second, other):
             if flags:  # the kernel has looked, but another rank may have been quicker
                 paths = AT_FDCWD, os.fsencode(one), AT_FDCWD, os.fsencode(other)
@@ -195,7 +189,8 @@ class OwnFiles:
             else:
                 os.rename(one, other)
         self.pins.move(old, new)
-        self.overlay.note_second_name(first.path, second.path, is_folder)
+        with suppress(OSError):  # another rank may have moved it on
+            self.overlay.note_rename(first.path, second.path, other)
 
     @_change
     def remove(self, node: str, how: Callable[[Place], None]) -> None:
@@ -210,7 +205,7 @@ class OwnFiles:
         """For a call that may make a name. `mode` has had the job's umask, and ours is undone."""
         is_new, masked = not place.exists(), mode & self._umask
         if is_new:
-            self.overlay.note_name(spot.path, stat.S_ISLNK(mode))
+            self.overlay.note_name(spot.path)
         try:
             yield
         except OSError:

@@ -1,7 +1,8 @@
-"""Remembers the files that jobs have made in a source, where a view could mistake them.
+"""Remembers what jobs have made in a source. Those files and folders are *outputs*.
 
-Those are *outputs*. One with records is indexed by the next run, but never becomes a part of the
-dataset that can't be changed. One that is named like a stray or a shard is not hidden.
+One with records is indexed by the next run, but never becomes a part of the dataset that can't be
+changed. One that is named like a stray or a shard is not hidden. A path that ends with a slash
+stands for all that is below it.
 
 Each output has a marker in the user's state folder: a link that is named by a digest of its path,
 and holds that path. So ranks share them with no lock. Any thread may call.
@@ -28,23 +29,22 @@ _IN_THE_MAKING = 60  # seconds, for which a marker is kept though its file is no
 
 class Outputs:
     def __init__(self, source: str) -> None:
-        """`source` is a real path."""
+        """`source` is a real path. `in` knows of other runs' outputs only after a `refresh`."""
         self._folder = _folder_for(source)
         self._lock = threading.Lock()
         self._paths: dict[str, str] = {}  # by marker
+        self.whole_folders: tuple[str, ...] = ()
         self._unsaved: set[str] = set()  # the markers that could not be written
-        self.refresh()
 
     def __contains__(self, path: str) -> bool:
-        return _marker(path) in self._paths
+        return _marker(path) in self._paths or path.startswith(self.whole_folders)
 
     def __iter__(self) -> Iterator[str]:
         return iter([*self._paths.values()])
 
     def has_now(self, path: str) -> bool:
         """As `in`, for a file that another rank may just have made."""
-        marker = _marker(path)
-        return marker in self._paths or os.path.lexists(os.path.join(self._folder, marker))
+        return path in self or os.path.lexists(os.path.join(self._folder, _marker(path)))
 
     def add(self, path: str) -> None:
         with self._lock:
@@ -54,9 +54,10 @@ class Outputs:
                 with suppress(FileExistsError):
                     os.symlink(path, os.path.join(self._folder, marker))
             except OSError as error:
+                if not self._unsaved:
+                    said = "Can't note outputs in %s (%s), so a later run may not change them."
+                    log.warning(said, quote(self._folder), cause_of(error))
                 self._unsaved.add(marker)
-                said = "Can't note that the job has made %s (%s), so a later run may not change it."
-                log.warning(said, quote(path), cause_of(error))
 
     def discard(self, path: str) -> None:
         with self._lock, suppress(OSError):
@@ -72,9 +73,11 @@ class Outputs:
                 with suppress(OSError):
                     paths[marker] = os.readlink(os.path.join(self._folder, marker))
             self._paths = paths
+            self.whole_folders = tuple(path for path in paths.values() if path.endswith("/"))
 
     def sweep(self, tree: Tree) -> None:
         """Forget the outputs that are gone. The source must be in place."""
+        self.refresh()
         for path in self:
             with suppress(OSError):
                 made = os.lstat(os.path.join(self._folder, _marker(path))).st_mtime

@@ -130,16 +130,13 @@ class Overlay(ABC):
         self.for_writing(spot, flags)
 
     def note_open(self, path: str) -> None:
-        """The job has opened it to change it."""
+        """The job has opened it to change it, or has failed to."""
 
-    def note_name(self, path: str, is_link: bool = False) -> None:
+    def note_name(self, path: str) -> None:
         """The job is making it. No other rank must meet it before this is known."""
 
-    def note_content(self, path: str, file: Descriptor) -> None:
-        """The job has written to it."""
-
-    def note_second_name(self, old: str, new: str, is_folder: bool) -> None:
-        """The job has linked or renamed it."""
+    def note_rename(self, old: str, new: str, place: Place) -> None:
+        """The job has renamed it, and `place` has it now."""
 
     def note_removal(self, path: str) -> None:
         """It may be gone."""

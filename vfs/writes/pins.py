@@ -23,8 +23,7 @@ _MOST_RETIRED = 4096  # kept beyond those that are pinned, for requests that wer
 class Pin:
     """It lasts as long as some open file refers to it."""
 
-    def __init__(self, node: str) -> None:
-        self.node = node
+    def __init__(self) -> None:
         self.file: Descriptor | None = None  # until its first `open` has ended
         self.opening = threading.Lock()
 
@@ -68,7 +67,7 @@ class Pins:
 
     def pin(self, node: str) -> Pin:
         with self._lock:
-            return self._pins.setdefault(node, Pin(node))
+            return self._pins.setdefault(node, Pin())
 
     def has_any_named(self, name: str) -> bool:
         with self._lock:
@@ -93,5 +92,4 @@ class Pins:
             for node, pin in [*self._pins.items()]:
                 if within(node, old):
                     del self._pins[node]
-                    pin.node = new + node[len(old) :]
-                    self._pins[pin.node] = pin
+                    self._pins[new + node[len(old) :]] = pin

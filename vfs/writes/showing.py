@@ -4,6 +4,7 @@ Paths are those of the source, with no aliases. Any thread may call.
 """
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 
 from tfrecordfs.index.base.paths import split
@@ -24,15 +25,15 @@ class Showing:
         """Whether what is there is kept from the job, even by name."""
         return self._hides_name(path) and not (self._outputs.has_now(path) or self._is_folder(path))
 
-    def is_listed(self, path: str) -> bool:
-        """Refresh the outputs first."""
-        if not self.withholds_name(path) or path in self._outputs:
-            return True
-        if not self._is_folder(path):
-            return False
-        return not self._unlists_folder(path)
+    def unlisted(self, paths: Iterable[str]) -> set[str]:
+        """Those that a listing leaves out."""
+        found = {path for path in paths if self._withholds_name(path) and path not in self._outputs}
+        if found:
+            self._outputs.refresh()  # another rank may just have made some
+        others = (path for path in found if path not in self._outputs)
+        return {path for path in others if not self._is_folder(path) or self._unlists_folder(path)}
 
-    def withholds_name(self, path: str) -> bool:
+    def _withholds_name(self, path: str) -> bool:
         """Whether a file or folder with this name might be left out of a listing."""
         contents = self._view.contents
         if split(path)[0] not in contents.catalog.folders_above_shards:

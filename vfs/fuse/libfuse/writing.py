@@ -7,7 +7,6 @@ import os
 import signal
 from collections.abc import Callable
 from ctypes import c_uint32, c_void_p
-from stat import S_IFLNK
 from typing import Any
 
 from tfrecordfs.vfs.fuse.writable import WritableFilesystem
@@ -68,14 +67,15 @@ class WritingCallbacks(Callbacks):
         info.direct_io = True
 
     def write(self, path: None, buffer: Any, size: int, offset: int, info: Any) -> int:
-        data = ctypes.string_at(buffer, size)
-        return self._filesystem.write(info.contents.fh, data, offset, info.contents.flags)
+        file = self._filesystem.files[info.contents.fh]
+        return file.write(ctypes.string_at(buffer, size), offset, info.contents.flags)
 
     def fallocate(self, path: None, mode: int, offset: int, size: int, info: Any) -> None:
         self._filesystem.files[info.contents.fh].allocate(mode, offset, size)
 
     def flush(self, path: None, info: Any) -> None:
-        self._filesystem.flush(info.contents.fh)
+        if file := self._filesystem.files.get(info.contents.fh):
+            file.flush()
 
     def fsync(self, path: None, only_data: int, info: Any) -> None:
         self._filesystem.real_file(info.contents.fh).sync()
@@ -142,7 +142,7 @@ class WritingCallbacks(Callbacks):
         self._filesystem.own.make(relative(path), mode, lambda place: os.mknod(place, mode, device))
 
     def symlink(self, text: bytes, path: bytes) -> None:
-        self._filesystem.own.make(relative(path), S_IFLNK, lambda place: os.symlink(text, place))
+        self._filesystem.own.make(relative(path), 0, lambda place: os.symlink(text, place))
 
     def readlink(self, path: bytes, buffer: Any, size: int) -> None:
         text = os.fsencode(self._filesystem.own.readlink(relative(path)))[: size - 1] + b"\0"
