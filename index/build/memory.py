@@ -69,4 +69,7 @@ def _start_alike(old: Row, new: Row, store: Store) -> bool:
         blocks = filter(None, map(store.map_block, block_names(row.map_blocks)))
         return map_blocks.first_records(blocks, _COMPARED)
 
-    return new.headless or all(a == b for a, b in zip(first(old), first(new), strict=False))
+    pairs = [*zip(first(old), first(new), strict=False)]
+    if new.skips:  # one of them may be lost, and the later ones have then moved up
+        pairs = pairs[:1]
+    return new.headless or all(a == b for a, b in pairs)

@@ -18,6 +18,7 @@ from threading import Event, Thread
 
 from tfrecordfs.index.base.paths import DRAFT
 from tfrecordfs.index.base.process import is_dying
+from tfrecordfs.index.base.text import quote
 
 LOCK = f"{DRAFT}-lock"
 BUSY = "another repair is running here"
@@ -29,6 +30,7 @@ class Locks:
     def __init__(self) -> None:
         self._holder = f"{_machine()} {os.getpid()} {os.urandom(8).hex()}"
         self._held: list[Path] = []
+        self._gone: set[str | None] = set()  # holders whose other locks need no watching
         self._closed = Event()
         Thread(target=self._keep_alive, name="locks", daemon=True).start()
 
@@ -38,10 +40,10 @@ class Locks:
         holder, _ = found = _look_at(lock)
         if holder == self._holder:
             return
-        if lock in self._held or (holder is not None and not _is_abandoned(lock, found)):
+        if lock in self._held:
             raise OSError(errno.EBUSY, BUSY)
         if holder is not None:
-            lock.unlink(missing_ok=True)
+            self._take_over(lock, found)
         try:
             with lock.open("x") as file:
                 file.write(self._holder)
@@ -55,6 +57,16 @@ class Locks:
             lock.chmod(0o644)  # so that another user's repair can tell when it is abandoned
         for draft in set(Path(folder).glob(f"{DRAFT}*")) - {lock}:
             draft.unlink(missing_ok=True)
+
+    def _take_over(self, lock: Path, found: tuple[str | None, int]) -> None:
+        if not (found[0] and found[0] in self._gone) and not _is_abandoned(lock, found):
+            raise OSError(errno.EBUSY, BUSY)
+        self._gone.add(found[0])
+        try:
+            lock.unlink(missing_ok=True)
+        except PermissionError as error:
+            cause = f"another user's repair has left {quote(str(lock))}; have them delete it"
+            raise OSError(error.errno, cause) from None
 
     def close(self) -> None:
         self._closed.set()

@@ -4,6 +4,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
+from math import ceil
 from typing import NamedTuple
 
 from tfrecordfs.index.records.framing import FOOTER
@@ -110,12 +111,20 @@ class Result(NamedTuple):
     encoding: Encoding
     keys: list[int]  # of its records
     is_whole: bool
+    gaps: Sequence[int] = ()  # the sizes of those that remain
     ends_in_damage: bool = False
 
     @property
     def reach(self) -> int:
-        """Of a plain shard: about how many records its bytes stand for, damaged ones included."""
-        return round(self.data.size * len(self.keys) / sum(key >> 32 for key in self.keys))
+        """Of a plain shard: how many records its bytes may stand for, damaged ones included.
+
+        A gap at the end may be a cut, so that one does not get the benefit of the doubt.
+        """
+        sizes = [key >> 32 for key in self.keys]
+        inside = self.gaps[:-1] if self.ends_in_damage else self.gaps
+        at_the_end = sum(self.gaps[len(inside) :]) * len(sizes) / sum(sizes)
+        smallest = min(sizes)
+        return len(sizes) + sum(ceil(gap / smallest) for gap in inside) + ceil(at_the_end)
 
 
 def _ranges(pieces: Iterable[Piece]) -> Iterator[Piece]:

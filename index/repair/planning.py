@@ -84,7 +84,11 @@ class Planner:
     def _plan(self, path: str, opened: ExitStack) -> Plan:
         if self.targets.is_stale(path):
             raise OSError(_STALE)
-        self._refuse_link_into_copy(path)
+        if self.is_in_a_copy(path):
+            folder = os.path.dirname(own_name(self._dataset.tree, path))
+            raise OSError(
+                f"its folder is a link to {quote(folder)}, and copies are never written to"
+            )
         ours = self._open_ours(path, opened)
         known, records = self._known(path, ours), ours.row.records if ours else 0
         rebuild = Rebuild(ours if ours and has_remains(ours.row) else None, known)
@@ -128,12 +132,10 @@ class Planner:
             return _TOO_SHORT.format(count(len(result.keys), "record"))
         return ""
 
-    def _refuse_link_into_copy(self, path: str) -> None:
-        tree = self._dataset.tree
-        real = own_name(tree, path)
-        if not within(real, tree.root) and any(each.holds(real) for each in self._replicas):
-            cause = f"its folder is a link to {quote(os.path.dirname(real))}"
-            raise OSError(f"{cause}, and copies are never written to")
+    def is_in_a_copy(self, path: str) -> bool:
+        """Whether its folder is a link into one."""
+        real = own_name(tree := self._dataset.tree, path)
+        return not within(real, tree.root) and any(each.holds(real) for each in self._replicas)
 
     def _open_ours(self, path: str, opened: ExitStack) -> Copy | None:
         """None if the file is missing, or its storage gives none of its bytes."""
@@ -148,18 +150,19 @@ class Planner:
         return None
 
     def _known(self, path: str, ours: Copy | None) -> Known:
-        counts = self.targets.counts_beside(path)
-        known = Known(self.targets.written_records(path), beside=[*counts.values()])
-        known = known._replace(is_last=path >= max(counts, default=""))
+        known = Known(self.targets.written_records(path), beside=self.targets.counts_beside(path))
+        known = known._replace(is_last=self.targets.is_last(path))
         if ours and ours.row.records:
             return self._known_with_survivors(ours.row, known)
         if former := self._catalog.former.get(path):
-            known = known._replace(original=former.whole_identity)
+            known = known._replace(
+                original=former.whole_identity, size=former.known_size or former.size
+            )
         elif ours and ours.row.content == "lfs_pointer":
             known = known._replace(digest=stated_digest(ours.whole.file))
         elif ours:
             size = ours.row.size if ours.row.content == "zeros" else 0
-            known = known._replace(original=ours.row.was, least_size=size)
+            known = known._replace(original=ours.row.was, least_size=size, size=ours.row.known_size)
         rows, read_block = self.targets.witnesses(path), self._dataset.map_block
         return known._replace(witnesses=[(row, SegmentMap(row, read_block)) for row in rows])
 

@@ -99,7 +99,8 @@ class Rebuild:
             keys += keys_of(scan_bytes(Joined(blended), "none")[0] if blended else [piece])
             is_whole &= bool(blended or piece.key)
         is_whole &= written in (None, len(keys))
-        return Result(Joined(data), "none", keys, is_whole, bool(data and data[-1].gap))
+        gaps = [piece.size for piece in data if piece.gap]
+        return Result(Joined(data), "none", keys, is_whole, gaps, bool(data and data[-1].gap))
 
     def _compressed(self, encoding: Encoding) -> Result | None:
         """Compressed bytes can't be cut at records, so a shard comes back whole or not at all."""

@@ -153,6 +153,9 @@ class Replacer:
                 os.fsync(file.fileno())
             _verify(draft, plan.result)
             kept = self._keep(target, plan.path) if os.path.lexists(target) else None
+            unless_replaced = cleanup.enter_context(ExitStack())
+            if kept:
+                unless_replaced.callback(_remove, kept)
             if plan.scanned:
                 old = cleanup.enter_context(SourceFile(self._tree.locate(plan.path)))
                 wait_for_distant_writer(old.fd, plan.scanned, self._scanned_at)
@@ -161,6 +164,7 @@ class Replacer:
             else:
                 self._locks.hold(folder)
                 _add(draft, target)
+            unless_replaced.pop_all()
         _sync(folder)
         return kept
 

@@ -1,13 +1,14 @@
 """Which shards of a source need a repair, and which can vouch for a copy."""
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 
-from tfrecordfs.index.base.paths import split
+from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.classify.leftovers import finished_names, is_draft
 from tfrecordfs.index.classify.sets import kin_of, set_of
@@ -49,9 +50,15 @@ def on_any_mount(tree: Tree, name: str) -> tuple[int, str]:
     return 0, name
 
 
+def _in_order(path: str) -> str:
+    """A key by which `part-9` comes before `part-10`."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), path)
+
+
 class Targets:
     def __init__(self, tree: Tree, found: Snapshot, replicas: Sequence[Replica]) -> None:
         self._catalog, corrections, self._report = found
+        self._tree = tree
         self._replicas = replicas
         self.stated = corrections.stated  # the counts of records that the dataset's metadata gives
         self._shards = [row for row in self._catalog.unchecked.every() if row.is_shard]
@@ -106,10 +113,37 @@ class Targets:
         index = self._longer_indexes.get(path)
         return self._report.written_records(path) or (index.listed_records if index else None)
 
-    def counts_beside(self, path: str) -> dict[str, int]:
-        """How many records were written to the other shards of its set, where known. By path."""
+    def counts_beside(self, path: str) -> list[int]:
+        """How many records were written to the other shards of its set, where known. In order."""
         counts = self._counts.get(set_of(path)) or self._counts.get(kin_of(path), {})
-        return {other: records for other, records in counts.items() if other != path}
+        return [records for other, records in counts.items() if other != path]
+
+    def is_last(self, path: str) -> bool:
+        """Of its set, counting the shards that are missing or ruined."""
+        key = set_of(path) if set_of(path) in self._counts else kin_of(path)
+        return self._last[key] == path
+
+    def has_copy(self, path: str) -> bool:
+        return bool(self._sizes_of_copies(path))
+
+    def other_links(self, paths: Collection[str]) -> Iterator[str]:
+        """Symlinks to these shards that need no repair, and that no copy shows to be their twins.
+
+        They are looked for in the listing, and beside the shards, where they may be excluded.
+        """
+        tree, files = self._tree, self._catalog.listing.files
+        inodes = {files[path].inode for path in paths if path in files}
+        candidates = set(files.passing("inode", inodes.__contains__))
+        for folder in {split(path)[0] for path in paths}:
+            with suppress(OSError), os.scandir(tree.place(folder)) as entries:
+                candidates.update(join(folder, each.name) for each in entries if each.is_symlink())
+        by_name = {own_name(tree, path): path for path in paths}
+        for link in sorted(candidates.difference(self.damaged)):
+            shards = filter(None, map(by_name.get, names_on_the_way(tree, link)[1:]))
+            if any(
+                not self._sizes_of_copies(each) & self._sizes_of_copies(link) for each in shards
+            ):
+                yield link
 
     def fellows(self, path: str) -> list[Row]:
         """A few intact shards: of the same set if there are any, or else the nearest others."""
@@ -133,10 +167,15 @@ class Targets:
     @cached_property
     def _counts(self) -> dict[object, dict[str, int]]:
         found = defaultdict[object, dict[str, int]](dict)
-        for row in self._shards:
+        for row in sorted(self._shards, key=lambda row: _in_order(row.path)):
             for key in (set_of(row.path), kin_of(row.path)) if row.written_records else ():
                 found[key][row.path] = row.written_records
         return found
+
+    @cached_property
+    def _last(self) -> dict[object, str]:
+        paths = sorted({*(row.path for row in self._shards), *self.damaged}, key=_in_order)
+        return {key: path for path in paths for key in (set_of(path), kin_of(path))}
 
     @cached_property
     def _intact(self) -> dict[str, list[Row]]:

@@ -37,6 +37,7 @@ class Known(NamedTuple):
     digest: str = ""  # the SHA-256 that a Git LFS pointer states
     original: str = ""  # its `Row.identity` when it was indexed whole
     least_size: int = 0
+    size: int = 0  # when it was indexed
     witnesses: Sequence[tuple[Row, SegmentMap]] = ()  # a few other shards of the source
     beside: Sequence[int] = ()  # how many records the shards of its set have, in their order
     is_last: bool = False  # of its set, and so it may be short
@@ -54,6 +55,8 @@ class Known(NamedTuple):
         Nothing in a file shows how much was cut from it, or even that it was cut between two
         records. But a shard with no records is reported as wholly lost, going by its set.
         """
+        if result.data.size == self.size:
+            return False
         if self.records is not None:
             return not (survivors or result.is_whole) and result.reach < self.records
         if survivors:
@@ -63,6 +66,8 @@ class Known(NamedTuple):
         fewest = self.even_share
         if result.ends_in_damage and self.beside:
             fewest = sum(self.beside) // len(self.beside)
+        elif not result.is_whole:  # bytes may be missing where it is damaged
+            fewest = max(fewest, min(self.beside, default=0) // 2)
         return result.reach < fewest or result.data.size < self.least_size
 
     def require_count(self, records: int, is_whole: bool) -> None:

@@ -73,6 +73,55 @@ def test_a_shard_that_was_written_short_comes_back(tmp_path, data, counts, lost)
     assert files_in(data) == whole and "the copy has only 7 records" in said
 
 
+def test_the_last_shard_goes_by_its_number_and_may_itself_be_missing(tmp_path, data):
+    whole = {f"part-{n}": shard(examples(9 if n == 10 else 30, first=100 * n)) for n in range(11)}
+    write(data, whole | {"part-9": PAGE, "part-10": PAGE})
+    copy = write(tmp_path / "copy", whole | {"part-9": shard(examples(30, first=900)[:2])})
+    repair(data, copy, code=3)
+    assert files_in(data) == whole | {"part-9": PAGE}
+
+
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_a_copy_of_full_length_is_not_called_cut_and_one_with_no_start_is(
+    tmp_path, data, is_indexed
+):
+    small = [*PAYLOADS[NAMES[1]][:9], b"x", *PAYLOADS[NAMES[1]][10:]]
+    write(data, whole := WHOLE | {NAMES[1]: shard(small)})
+    if is_indexed:
+        cli("index", data)
+    for name in (NAMES[1], NAMES[5]):
+        (data / name).unlink()
+    copies = {NAMES[1]: spoil(small, 9), NAMES[5]: WHOLE[NAMES[5]][-500:]}
+    found = repair(data, write(tmp_path / "copy", whole | copies), code=3)
+    assert [each["records_back"] for each in found["shards"]] == [49, 0]
+
+
+@pytest.mark.parametrize("how", ["excluded", "no shard", "outside a source of one shard"])
+def test_a_link_that_needs_no_repair_does_not_get_a_shards_records(tmp_path, data, how):
+    link = "labels.txt" if how == "no shard" else "val.tfrecord"
+    (write(data, WHOLE | {NAMES[0]: b"" if how == "no shard" else PAGE}) / link).symlink_to(
+        NAMES[0]
+    )
+    source, flags = (data / NAMES[0], []) if "outside" in how else (data, ["--exclude=val*"])
+    found = repair(source, write(tmp_path / "copy", WHOLE), flags=flags, code=3)
+    assert link in found["by_path"][NAMES[0]]["problem"] and (data / link).stat().st_size < 999
+
+
+def test_a_link_to_a_repaired_folder_is_repaired_too(tmp_path, data):
+    write(data / "v1", WHOLE | {NAMES[0]: flip(WHOLE[NAMES[0]], 99)})
+    (data / "latest").symlink_to("v1")
+    repair(data, write(tmp_path / "copy/v1", WHOLE).parent)
+    assert files_in(data / "v1") == WHOLE
+
+
+def test_a_cut_is_remembered_though_an_early_record_is_damaged_too(tmp_path, data):
+    cli("index", write(data, {"a.tfrecord": WHOLE[NAMES[0]]}))
+    write(data, {"a.tfrecord": spoil(PAYLOADS[NAMES[0]][:15], 2)})
+    assert report(data)["totals"]["lost_records"] == 36
+    copy = write(tmp_path / "copy", {"a.tfrecord": WHOLE[NAMES[0]]})
+    assert repair(data, copy)["shards"][0]["records_back"] == 36
+
+
 def test_a_part_of_a_missing_shard_comes_back_if_the_rest_still_shows(tmp_path, data):
     (write(data, WHOLE) / NAMES[1]).unlink()
     copy = write(tmp_path / "copy", WHOLE | {NAMES[1]: spoil(PAYLOADS[NAMES[1]], 3, 49)})

@@ -75,7 +75,8 @@ def repair(args: Namespace, settings: Settings) -> None:
         with nullcontext() if args.dry_run else sole_repairer(tree, originals) as replacer:
             planner = Planner(dataset, found := update(dataset, settings), replicas)
             if replacer:
-                replacer.begin([*planner.targets.damaged, *filter(is_draft, found.catalog.rows)])
+                paths = [*planner.targets.damaged, *filter(is_draft, found.catalog.rows)]
+                replacer.begin(path for path in paths if not planner.is_in_a_copy(path))
             for outcome in _repair_each(tree, found, planner, replacer, settings.quiet):
                 outcomes.append(outcome)
                 if is_text:
@@ -108,7 +109,15 @@ def _repair_each(
     with_records = found.catalog.rows.where("records")
     written: set[str] = set()
     needed_by: dict[object, str] = {}  # for a name: a link to it that has no records of its own
-    for path in sorted(ways, key=lambda p: len(ways[p]) * (1 if p in with_records else -1)):
+    for other in planner.targets.other_links(ways.keys() - with_records):
+        needed_by |= {on_any_mount(tree, each): other for each in names_on_the_way(tree, other)[1:]}
+
+    def turn(path: str) -> tuple[int, bool]:
+        """Of two paths to one name, the one that a copy has comes first."""
+        links = len(ways[path])
+        return links if path in with_records else -links, not planner.targets.has_copy(path)
+
+    for path in sorted(ways, key=turn):
         name, *further = ways[path]
         if not written.isdisjoint(ways[path]):
             continue
