@@ -197,6 +197,8 @@ def test_odd_links_do_not_stop_a_listing(data, mount):
     mount(data, "--writes", data, at=data)  # so an absolute link leads into the mount
     listing = subprocess.check_output(["ls", data], text=True, timeout=30)
     assert listing.split() == ["ckpt", "through", "train-0", "train_latest"]
+    script = f"mkdir new; ln -s {data}/not-yet new/link; mv new moved; ls moved"
+    assert subprocess.check_output(["sh", "-ec", script], cwd=data, timeout=30) == b"link\n"
 
 
 def test_a_rank_sees_the_records_that_another_is_writing(data):

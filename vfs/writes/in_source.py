@@ -113,11 +113,8 @@ class InSource(Overlay):
         if flags & os.O_TRUNC or (flags & os.O_WRONLY and not appends):
             return self.for_replacing(spot)
         place = self._unless_of_dataset(spot)
-        if (
-            (is_shard_name(path) or not appends)
-            and place.exists()
-            and self._showing.is_hidden(path)
-        ):
+        is_harmless = appends and not is_shard_name(path)
+        if not is_harmless and place.exists() and self._showing.is_hidden(path):
             raise Protected(path, is_hidden=True)
         return place
 
@@ -146,12 +143,10 @@ class InSource(Overlay):
     def _holds_a_shard(self, place: Place) -> bool:
         """A shard may be a link to a file that is excluded, and so is not fixed itself."""
         with suppress(FileNotFoundError):
-            inodes = {(found := place.stat()).st_ino}
-            for *_, names, folder in os.fwalk(place) if stat.S_ISDIR(found.st_mode) else ():
-                inodes.update(os.lstat(name, dir_fd=folder).st_ino for name in names)
-            for path in self._view.contents.catalog.listing.files.passing(
-                "inode", inodes.__contains__
-            ):
+            found, files = place.stat(), self._view.contents.catalog.listing.files
+            inner = (os.lstat(os.fspath(place) + each) for each in place.all_below())
+            inodes = {each.st_ino for each in (found, *inner)}
+            for path in files.passing("inode", inodes.__contains__):
                 is_fixed = self.is_fixed(self._links.with_aliases(path))
                 if is_fixed and os.stat(self._tree.locate(path)).st_dev == found.st_dev:
                     return True
@@ -178,13 +173,10 @@ class InSource(Overlay):
         old, new = without_aliases(old), without_aliases(new)
         self.note_name(new)
         self.note_removal(old)
-        if not stat.S_ISDIR(place.stat().st_mode):
-            return
-        for folder, folders, files in os.walk(top := os.fspath(place)):
-            for inner in (os.path.join(folder, name)[len(top) :] for name in (*folders, *files)):
-                if self._outputs.has_now(old + inner) or self._tree.excludes(old):
-                    self.note_name(new + inner)
-                    self.note_removal(old + inner)
+        for inner in place.all_below():
+            if self._outputs.has_now(old + inner) or self._tree.excludes(old):
+                self.note_name(new + inner)
+                self.note_removal(old + inner)
 
     def note_removal(self, path: str) -> None:
         plain = without_aliases(path)

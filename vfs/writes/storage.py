@@ -10,7 +10,9 @@ import errno
 import logging
 import os
 import re
+import stat
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -79,6 +81,16 @@ class Place:
 
     def exists(self) -> bool:
         return os.path.lexists(self)
+
+    def all_below(self) -> Iterator[str]:
+        """Each path starts with a slash. `os.walk` would follow links, perhaps into our mount."""
+        folders = [""] if stat.S_ISDIR(self.stat().st_mode) else []
+        while folders:
+            with os.scandir(os.fspath(self) + (folder := folders.pop())) as entries:
+                for entry in entries:
+                    yield (path := f"{folder}/{entry.name}")
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(path)
 
 
 class Storage:
