@@ -6,6 +6,10 @@ from typing import NamedTuple
 from .content.checks import Checks
 
 
+def _never(path: str) -> int:
+    return 0
+
+
 class IndexOptions(NamedTuple):
     folder: str | None = None
     jobs: int | None = None
@@ -19,7 +23,8 @@ class IndexOptions(NamedTuple):
     exact: Sequence[str] = ()
     allow_empty: bool = False
     accept_changes: bool = False
-    is_output: Callable[[str], bool] | None = None  # whether a job has made a file, and may again
+    # When a job last made or rewrote a file, in milliseconds of Unix time, or 0 if none has.
+    made_at: Callable[[str], int] = _never
 
     @property
     def how_to_accept(self) -> str:

@@ -12,7 +12,7 @@ from .base.errors import LossError
 from .base.paths import Globs, join, split
 from .base.text import count, quote, shorten, some_names
 from .catalog import Catalog, Failure
-from .classify.diagnoses import DIAGNOSES
+from .classify.diagnoses import DIAGNOSES, diagnosis_of
 from .classify.leftovers import is_inside
 from .classify.parts import parts_from
 from .classify.sets import family_of, set_of
@@ -90,6 +90,8 @@ class Report:
         self._skips = {row.path: _skips_of(row, read_block) for row in catalog.salvaged}
         evidence = Evidence(tree, catalog, self._sets, corrections, self._skips)
         self._losses, self.missing = evidence.losses, evidence.missing
+        for path in self._other_outputs():
+            self._losses.pop(path, None)
         self.short_datasets = evidence.short
         incomplete = set(map(set_of, self.missing))
         self.gone = sorted(path for path in catalog.gone if set_of(path) not in incomplete)
@@ -215,10 +217,17 @@ class Report:
         """Whether a file is a shard, or was plainly meant to be one."""
         return row.is_shard or bool((loss := self._losses.get(row.path)) and loss.skipped)
 
+    def _other_outputs(self) -> Iterator[str]:
+        """A job's files that are named like a set of shards, and were never meant to be one."""
+        for path in (path for each in self._sets if not each.records for path in each.paths):
+            row = self._catalog.rows.get(path)
+            if row and not diagnosis_of(row.content).failed_copy and self._options.made_at(path):
+                yield path
+
     def _may_be_empty(self, path: str) -> bool:
         """Pipelines write empty side outputs, and a job's own need hold no records at all."""
-        row, is_output = self._catalog.rows.get(path), self._options.is_output
-        return bool(row and (row.intact or not row.size or (is_output and is_output(path))))
+        row = self._catalog.rows.get(path)
+        return bool(row and (row.intact or not row.size or self._options.made_at(path)))
 
     def _report_sets(self) -> list[SetReport]:
         lost: Counter[str] = Counter()

@@ -51,7 +51,7 @@ def prepared(
         indexed_as = settings._replace(exclude=(*settings.exclude, LOGS))
     with open_dataset(source, indexed_as, point) as dataset:
         if settings.writes == dataset.tree.source:
-            dataset.options = dataset.options._replace(is_output=Outputs(settings.writes).has_now)
+            dataset.options = dataset.options._replace(made_at=Outputs(settings.writes).made_at)
         on_indexed(found := update(dataset, settings))
         view = View(dataset, found, settings.view_options())
         summarise(dataset, found, settings, stream)

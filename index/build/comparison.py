@@ -60,7 +60,9 @@ def scan_jobs(compared: Comparison, options: IndexOptions) -> list[ScanJob]:
         if resume and not found.signature.matches(Signature(resume.size, resume.mtime)):
             resume = resume._replace(scanned=0)  # all that holds is what it knew of earlier sizes
         fresh = path not in compared.changed
-        jobs.append(ScanJob(path, found.size, stored.rows.get(path), resume, fresh, accept=accept))
+        old = stored.rows.get(path)
+        is_meant = accept or bool(old and options.made_at(path) > old.verified)
+        jobs.append(ScanJob(path, found.size, old, resume, fresh, accept=is_meant))
     if options.rescan:
         rest = map(stored.rows.__getitem__, set(files) - needed - compared.unscanned.keys())
         for row in sorted(rest, key=lambda row: (row.verified, row.path)):

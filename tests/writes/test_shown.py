@@ -169,6 +169,17 @@ def test_an_output_with_no_records_is_itself_and_stops_no_run(data):
     assert (data / "o/text-0-of-1").read_text() == "2\n"
 
 
+def test_what_a_job_leaves_out_of_its_output_is_no_loss_but_a_cut_is(data):
+    write(data, {"train-0": CLEAN})
+    for size in (len(CLEAN), len(shard(PAYLOADS[:2])), len(shard(PAYLOADS[:2]))):
+        in_place(
+            data, f"head -c {size} train-0 > out.tfrecord; seq 99 > text-0-of-1", "--max-loss=0"
+        )
+    in_place(data, "true", "--max-loss=0")
+    os.truncate(data / "out.tfrecord", len(shard(PAYLOADS[:1])))
+    assert "out.tfrecord" in in_place(data, "true", "--max-loss=0", code=3).stderr
+
+
 def test_a_job_may_remove_its_link_to_a_shard_and_not_write_through_it(data, elsewhere):
     in_place(data, f"ln -s {elsewhere}/eval/val-0 val-0")
     script = "wc -c < val-0; (: > val-0) || truncate -s0 val-0 || rm val-0"

@@ -11,7 +11,6 @@ and holds that path. So ranks share them with no lock. Any thread may call.
 import logging
 import os
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import blake2b
@@ -21,10 +20,11 @@ from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.sources.tree import Tree
+from tfrecordfs.index.storage.rows import now
 
 log = logging.getLogger(__name__)
 
-_IN_THE_MAKING = 60  # seconds, for which a marker is kept though its file is not there
+_IN_THE_MAKING = 60_000  # milliseconds, for which a marker is kept though its file is not there
 
 
 class Outputs:
@@ -44,15 +44,23 @@ class Outputs:
 
     def has_now(self, path: str) -> bool:
         """As `in`, for a file that another rank may just have made."""
-        return path in self or os.path.lexists(os.path.join(self._folder, _marker(path)))
+        return path in self or bool(self.made_at(path))
+
+    def made_at(self, path: str) -> int:
+        """When a job last made or rewrote it, in milliseconds of Unix time, or 0 if none has."""
+        with suppress(OSError):
+            return os.lstat(os.path.join(self._folder, _marker(path))).st_mtime_ns // 1_000_000
+        return 0
 
     def add(self, path: str) -> None:
         with self._lock:
             self._paths[marker := _marker(path)] = path
             try:
                 os.makedirs(self._folder, 0o700, exist_ok=True)
-                with suppress(FileExistsError):
-                    os.symlink(path, os.path.join(self._folder, marker))
+                try:
+                    os.symlink(path, link := os.path.join(self._folder, marker))
+                except FileExistsError:
+                    os.utime(link, follow_symlinks=False)
             except OSError as error:
                 if not self._unsaved:
                     said = "Can't note outputs in %s (%s), so a later run may not change them."
@@ -79,10 +87,9 @@ class Outputs:
         """Forget the outputs that are gone. The source must be in place."""
         self.refresh()
         for path in self:
-            with suppress(OSError):
-                made = os.lstat(os.path.join(self._folder, _marker(path))).st_mtime
-                if made < time.time() - _IN_THE_MAKING and not os.path.lexists(tree.place(path)):
-                    self.discard(path)
+            is_old = self.made_at(path) < now() - _IN_THE_MAKING
+            if is_old and not os.path.lexists(tree.place(path)):
+                self.discard(path)
 
 
 def _marker(path: str) -> str:
