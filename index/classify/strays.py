@@ -27,10 +27,10 @@ def is_stray(name: str, first_words: Collection[str]) -> bool:
     """For a file that is no shard. `first_words` start the globs for the shards beside it."""
     if _LITTER.fullmatch(name):
         return True
-    is_sidecar = name.lower().endswith(OFFSET_INDEX_SUFFIXES) or is_companion(name)
-    if is_sidecar or is_found_by_listing(name):
+    if not (first_words and resembles_shards(name, first_words)):
         return False
-    return bool(first_words) and resembles_shards(name, first_words)
+    is_sidecar = name.lower().endswith(OFFSET_INDEX_SUFFIXES) or is_companion(name)
+    return not (is_sidecar or is_found_by_listing(name))
 
 
 def is_found_by_listing(name: str) -> bool:

@@ -69,7 +69,6 @@ def _long_life(rig: Rig, count: int) -> Iterator[Row]:
 
 
 def _other_files(rig: Rig) -> Iterator[Row]:
-    """Beside shards the images are not listed. In folders of their own they are."""
     for place, folders in (("beside the shards", 0), ("in 1,000 subfolders", 1000)):
         source = rig.data / f"images-in-{folders}-folders"
         if not source.exists():
