@@ -1,10 +1,8 @@
 """What a view has served, healed, substituted and refused. Any thread may call."""
 
 import threading
-from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from operator import add
 from typing import NamedTuple
 
 LATENCY_BUCKETS = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1.0, 5.0)
@@ -35,10 +33,8 @@ class Stats:
         self._lock = threading.Lock()
         self._bytes_sent = 0
         self.tallies: list[Sequence[int]] = []  # of the bytes that readers have read themselves
-        self._read_seconds = 0.0
-        self._reads_by_latency = [0] * (len(LATENCY_BUCKETS) + 1)
-        # The same three for the reads that C answers, with nanoseconds. It adds to these itself.
-        self.lanes = array("Q", [0, 0, *self._reads_by_latency])
+        self.read_seconds = 0.0
+        self.reads_by_latency = [0] * (len(LATENCY_BUCKETS) + 1)
         self.healed_reads = 0
         self.failed_reads = 0
         self.substituted_records = 0
@@ -53,8 +49,8 @@ class Stats:
     def served(self, size: int, seconds: float) -> None:
         with self._lock:
             self._bytes_sent += size
-            self._read_seconds += seconds
-            self._reads_by_latency[bisect_left(LATENCY_BUCKETS, seconds)] += 1
+            self.read_seconds += seconds
+            self.reads_by_latency[bisect_left(LATENCY_BUCKETS, seconds)] += 1
 
     @property
     def bytes_in_process(self) -> int:
@@ -62,15 +58,7 @@ class Stats:
 
     @property
     def bytes_served(self) -> int:
-        return self._bytes_sent + self.lanes[0] + self.bytes_in_process
-
-    @property
-    def read_seconds(self) -> float:
-        return self._read_seconds + self.lanes[1] / 1e9
-
-    @property
-    def reads_by_latency(self) -> list[int]:
-        return list(map(add, self._reads_by_latency, self.lanes[2:]))
+        return self._bytes_sent + self.bytes_in_process
 
     def healed(self) -> None:
         with self._lock:

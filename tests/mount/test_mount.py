@@ -123,10 +123,8 @@ def test_a_mismatch_is_eio_and_never_a_short_file(data, mount):
 def test_no_exception_becomes_an_end_of_file(data, mount, tmp_path, sabotage):
     program = f"""
 from tfrecordfs.vfs.view.opener import File
-from tfrecordfs.vfs.fuse.lanes import Lanes
 from tfrecordfs.tools.cli import main
 def read_into(*_): {sabotage}
-Lanes.read = lambda *_: None
 File.read_into = read_into
 main()
 """

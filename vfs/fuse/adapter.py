@@ -17,7 +17,6 @@ from tfrecordfs.vfs.writes.overlay import Entry
 
 from .handles import Handles, Requester
 from .inodes import RETRY_PATIENCE, Inodes
-from .lanes import Lanes
 
 Groups = Callable[[], tuple[int, ...]]  # a requester's groups, which are slow to look up
 Attributes = Version | os.stat_result  # of a file of the view, or of one of the job's own
@@ -31,7 +30,6 @@ class Filesystem:
         # holding up the rest, but each takes up to 2 MiB, and inflating needs that memory.
         self.queue = 96 if view.options.encoding == "keep" else 32
         self.handles = Handles(view)
-        self.lanes = Lanes(view.stats)
         self._leases = MountLeases(view)
         self.inodes = Inodes(view, self.handles.inodes)
 
@@ -81,7 +79,6 @@ class Filesystem:
         return handle, self.handles.open[handle].file.version is not inode
 
     def release(self, handle: int) -> None:
-        self.lanes.close(handle)
         self._leases.close(self.handles.open.pop(handle).file)
 
     def ticket(self, handle: int, request: int) -> bytes | None:
@@ -95,8 +92,6 @@ class Filesystem:
         file, inode, _ = self.handles.open[handle]
         if file.inside and file.version is inode:
             file.inside.loader.is_cached_above()
-            if (done := self.lanes.read(handle, file.inside, buffer, offset)) is not None:
-                return done
         wanted = max(0, min(len(buffer), file.size - offset))
         if file.version is not inode and not is_direct:  # it would fill another version's cache
             cause = "a file that kept changing was mapped; open it again"

@@ -12,7 +12,6 @@ Nearly always a record is not exposed, because its segment is checked before any
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
 from tfrecordfs.vfs.read.readers import Reader, Unservable
 
@@ -25,15 +24,6 @@ _PATIENCE = 0.5  # seconds; the kernel's requests come a little out of order
 
 # Drops a range from the kernel's cache, and returns whether it could.
 Forget = Callable[[int, int], bool]
-
-
-class Shortcut(Protocol):
-    """Delivers healthy segments of an open file around its `WholeRecords`."""
-
-    def start(self) -> bool: ...
-
-    def stop(self) -> tuple[Iterable[range], int]:
-        """Returns the ranges of which it has delivered any part, and where its last read ended."""
 
 
 class Delivery:
@@ -59,8 +49,6 @@ class Delivery:
     def replace(self, records: Iterable[range], assign: Callable[[], None]) -> None:
         """Calls `assign`, which gives these records their stand-ins, between two deliveries."""
         with self.changed:
-            for file in self.files:
-                file.end_shortcut()
             assign()
             self.generation += 1
             self.exposed = self.exposed | {
@@ -87,7 +75,6 @@ class WholeRecords:
         self._reader = reader
         self._delivery = delivery
         self._forget = forget
-        self._shortcut: Shortcut | None = None
         self._lowest, self._reached = self.size, 0  # of its requests: any start, and the last end
         with delivery.changed:
             delivery.files.add(self)
@@ -121,22 +108,6 @@ class WholeRecords:
                 self._admit(record, given)
         self._lowest, self._reached = min(self._lowest, offset), given.stop
         return len(given)
-
-    def start_shortcut(self, shortcut: Shortcut) -> bool:
-        """Only before the first read. It is ended before any record gets a stand-in."""
-        with self._delivery.changed:
-            if not self._delivery.generation and shortcut.start():
-                self._shortcut = shortcut
-            return self._shortcut is not None
-
-    def end_shortcut(self) -> None:
-        with self._delivery.changed:
-            if self._shortcut:
-                ranges, self._reached = self._shortcut.stop()
-                self._shortcut = None
-                for given in ranges:
-                    self._delivery.note(given)
-                    self._lowest = min(self._lowest, given.start)
 
     def may_be_inside(self, record: range) -> bool:
         return self._lowest <= record.start < self._reached <= record.stop + _READ_AHEAD

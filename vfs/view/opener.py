@@ -76,8 +76,7 @@ class Inside(NamedTuple):
 
     shard: OpenShard
     loader: CheckedLoader
-    reader: Reader  # below `guard`
-    guard: WholeRecords | None
+    reader: Reader  # below any `WholeRecords`
     is_local: bool  # whether its source is best read as it is, by anyone and in any order
 
     def source(self) -> int | None:
@@ -229,7 +228,7 @@ class Opener:
             if check and source.size <= LARGEST_CHECKED:
                 self._check(version, source, loader, storage)
             on_failure.pop_all()
-        inside = Inside(shard, loader, reader, None, not (storage.is_uncached or refill))
+        inside = Inside(shard, loader, reader, not (storage.is_uncached or refill))
         if not plan.replaceable:
             return reader, inside
         forget = partial(self._owner.forget, version)
@@ -239,8 +238,7 @@ class Opener:
             and not damage.stand_ins
         ):
             forget(0, version.size)  # or the reader would leave the cache inside a lost record
-        guard = WholeRecords(reader, damage.delivery, forget)
-        return guard, inside._replace(guard=guard)
+        return WholeRecords(reader, damage.delivery, forget), inside
 
     def _stack(
         self, plan: ReadPlan, loader: CheckedLoader, trailer: Trailer | None

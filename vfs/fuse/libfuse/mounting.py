@@ -72,7 +72,7 @@ def serve(
     names = {name for name in dir(type(callbacks)) if name[0] != "_"}.difference(_BEYOND_FUSEPY)
     wanted = SimpleNamespace(**dict.fromkeys([*names, *_FEATURES.split()], True))
     with (
-        _in_the_table(binding, callbacks, filesystem),
+        _in_the_table(binding, callbacks),
         suppress(RuntimeError),  # a failed mount, or with mfusepy also an end by a signal
     ):
         binding.module.FUSE(
@@ -85,14 +85,14 @@ def serve(
 
 
 @contextmanager
-def _in_the_table(binding: Binding, callbacks: Callbacks, filesystem: Filesystem) -> Iterator[None]:
+def _in_the_table(binding: Binding, callbacks: Callbacks) -> Iterator[None]:
     """Put our callbacks in place of the binding's, as it fills in libfuse's table.
 
     That table follows libfuse's ABI, whereas the methods of a binding's `FUSE` class change between
-    its releases. It is also the only way in for a callback in C, which gets each read first.
+    its releases.
     """
     module: Any = binding.module
-    usual, kept = module.fuse_operations, []
+    usual = module.fuse_operations
     fields = list(usual._fields_)
     if binding.name == "fusepy":
         info = POINTER(module.fuse_file_info)
@@ -110,10 +110,6 @@ def _in_the_table(binding: Binding, callbacks: Callbacks, filesystem: Filesystem
         prototype = type(value)
         if callable(value):  # the other fields are flags
             value = prototype(partial(callbacks, name))
-        if name == "read":
-            kept.append(value)
-            in_python, handle_at = ctypes.cast(value, c_void_p), module.fuse_file_info.fh.offset
-            value = ctypes.cast(filesystem.lanes.install(in_python, handle_at), prototype)
         ctypes.Structure.__setattr__(table, name, value)
 
     members = {"_fields_": fields, "__init__": start, "__setattr__": set_field}
