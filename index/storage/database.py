@@ -18,8 +18,6 @@ from operator import itemgetter, xor
 from typing import Any, TypeVar
 from zlib import crc32
 
-from tfrecordfs.index.base.paths import open_private
-
 from . import file_checksum
 
 T = TypeVar("T")
@@ -159,11 +157,6 @@ class Database:
             yield
         finally:
             fcntl.flock(self._users, fcntl.LOCK_SH)
-
-    def copy_to(self, target: str) -> None:
-        with _translated_errors(), open(target, "wb", opener=open_private) as file:
-            self._env.copyfd(file.fileno())
-            os.fsync(file.fileno())
 
     def write_new(self, target: str, values: dict[bytes, bytes], keys: Iterable[bytes]) -> None:
         """Write a tightly packed file that holds `values`, and what we have under `keys`."""

@@ -8,16 +8,13 @@ working one takes no more than renaming its marker.
 import fcntl
 import json
 import os
-from contextlib import closing, suppress
+from contextlib import suppress
 from hashlib import blake2b
 from typing import Any
 
-from tfrecordfs.index.base.errors import Error, IndexDamaged
-from tfrecordfs.index.base.paths import open_private
+from tfrecordfs.index.base.errors import Error
 
-from .database import DATA, LOCK, Database
-from .index_file import IndexFile
-from .location import DRAFT, WORKING, locked, marker_path
+from .location import WORKING, locked, marker_path
 from .rows import NAME_DIGITS, Row
 
 # The fields of a format 1 row, in order, under their names in format 2.
@@ -66,36 +63,14 @@ def basis_of(row: Row) -> str:
 
 
 def upgrade_folder(folder: str) -> None:
-    """Make a working index of format 1 into one of format 2. A kill at any point loses nothing.
-
-    A mount of the older release may have the index open, and would take our rows for damage. In
-    that case it is left with the file that it has, and we go on with a copy.
-    """
+    """Make a working index of format 1 into one of format 2. A kill at any point loses nothing."""
     old, new = marker_path(folder, WORKING, 1), marker_path(folder, WORKING)
     if not os.path.exists(old):
         return
     with locked(folder), suppress(FileNotFoundError), open(old, "rb") as marker:
-        os.close(open_private(new, os.O_CREAT))  # from here on, the older release keeps out
         try:
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            try:
-                with suppress(IndexDamaged):  # then it is about to be set aside anyway
-                    _replace_with_copy(folder, old)
-            except Error:
-                os.unlink(new)  # nothing has changed, so the older release may go on
-                raise
+        except BlockingIOError:  # it would take our rows for damage
+            cause = "an older release of tfrecordfs is using this index"
+            raise Error(folder, cause, "Unmount that first, or choose another --index.") from None
         os.replace(old, new)
-
-
-def _replace_with_copy(folder: str, marker: str) -> None:
-    draft = os.path.join(folder, f"{DRAFT}copy")
-    try:
-        with closing(IndexFile(folder, marker)) as file:
-            file.call(Database.copy_to, draft)
-        with suppress(FileNotFoundError):
-            os.unlink(os.path.join(folder, LOCK))
-        os.replace(draft, os.path.join(folder, DATA))
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)

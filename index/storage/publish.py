@@ -37,11 +37,7 @@ def publish(
     values: Sequence[Value],
     scan_again: Callable[[str], object],
 ) -> int:
-    """Returns the size of the copy. `scan_again` brings back map blocks that `store` has lost.
-
-    The new marker comes after the file is written and before it is in place. So an older release
-    can use its index until then, and never sees ours.
-    """
+    """Returns the size of the copy. `scan_again` brings back map blocks that `store` has lost."""
     import tempfile
 
     folder = os.path.realpath(folder)

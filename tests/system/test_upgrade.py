@@ -100,22 +100,12 @@ def test_marks_checks_and_checkpoints_carry_over(data, stored, monkeypatch, numb
     assert min(starts) > 4096
 
 
-def test_a_mount_of_the_older_release_is_left_with_the_file_that_it_has(data, stored):
-    index = stored(1, "index")
-    with open(index / "tfrecordfs-index-1") as marker, open(index / "data.mdb", "rb") as theirs:
-        fcntl.flock(marker, fcntl.LOCK_SH)
-        before = theirs.read()
-        write(fixture_sources.make(data, BASIC), {"new": shard(PAYLOADS)})
-        assert report(data, "--index", index, "--allow-empty")["totals"]["scanned_files"] == 1
-        assert theirs.seek(0) == 0 and theirs.read() == before != (index / "data.mdb").read_bytes()
-
-
-def test_an_upgrade_that_fails_leaves_the_index_to_the_older_release(data, stored):
-    folder = stored(1, "index")
+def test_an_index_that_the_older_release_is_using_is_left_alone(data, stored):
+    before = files_in(folder := stored(1, "index"))
     with open(folder / "tfrecordfs-index-1") as marker:
         fcntl.flock(marker, fcntl.LOCK_SH)
-        cli("index", data, "--index", folder, prefix=["prlimit", "--fsize=9000"], code=1)
-    assert [path.name for path in folder.glob("tfrecordfs-*")] == ["tfrecordfs-index-1"]
+        assert "Unmount that first" in cli("index", data, "--index", folder, code=1).stderr
+    assert files_in(folder) == before
 
 
 def test_an_interrupted_upgrade_is_finished(data, stored):

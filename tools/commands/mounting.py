@@ -75,11 +75,10 @@ def reload(args: Namespace, settings: Settings) -> None:
     if not args.quiet:
         kept = f"{count(totals['records'], 'record')} in {count(totals['shards'], 'shard')}"
         scanned = count(totals["scanned_files"], "file")
-        if "lost_records" in totals:  # the daemon may be of an older release
-            kept += f", {how_many(totals['lost_records'], totals['lost_records_exact'])} lost"
+        kept += f", {how_many(totals['lost_records'], totals['lost_records_exact'])} lost"
         out = Terminal(sys.stdout)
         out.say(f"Reloaded, scanning {scanned}: {kept}, {amount(totals['lost_bytes'])} skipped.")
-        if gone := reply.get("gone"):
+        if gone := reply["gone"]:
             out.say(f"Gone since the last run, which is no loss: {some_names(gone)}")
 
 
@@ -97,7 +96,7 @@ def status(args: Namespace, settings: Settings) -> None:
     )
     how = f"{state['binding']} on libfuse {state['libfuse']}" if state["binding"] else "no FUSE"
     served = amount(state["bytes_served"])
-    if in_process := state.get("bytes_in_process"):
+    if in_process := state["bytes_in_process"]:
         served += f", {amount(in_process)} of it in the readers' own processes"
     for label, value in {
         "source": quote(state["source"]),
@@ -113,21 +112,20 @@ def status(args: Namespace, settings: Settings) -> None:
         "healed reads": f"{state['healed_reads']:,}",
         "failed reads": f"{state['failed_reads']:,}",
         "stand-ins": f"{state['substituted_records']:,}",
-        # The daemon may be of an older release, which lacks these.
-        "not exact": some_names(failed) if (failed := state.get("exact_failures")) else "",
-        "salvaged": (lost := state.get("dropped_records")) and f"{count(lost, 'record')} dropped",
-        "outages": state.get("outages"),
-        "waiting": (since := state.get("waiting_since")) and _waiting(since),
+        "not exact": some_names(failed) if (failed := state["exact_failures"]) else "",
+        "salvaged": (lost := state["dropped_records"]) and f"{count(lost, 'record')} dropped",
+        "outages": state["outages"],
+        "waiting": (since := state["waiting_since"]) and _waiting(since),
     }.items():
         if value:
             out.say(f"{label:<14}{value}", hang=14)
     for each in out.some(state["substitutions"], None if args.verbose else 20, 2, "stand-in"):
         donor = f"record {each['donor_record']} of {quote(each['donor_shard'])}"
         out.say(f"{quote(each['shard'])} record {each['record']}, replaced by {donor}", 2)
-    hit = [*state.get("dropped_by_shard", ()), *(each["shard"] for each in state["substitutions"])]
+    hit = [*state["dropped_by_shard"], *(each["shard"] for each in state["substitutions"])]
     for line in about_evaluation(state["source"], hit, "was damaged under this mount"):
         out.say(line)
-    if state.get("preload") and not state["private"]:
+    if state["preload"] and not state["private"]:
         out.offer(_TO_PRELOAD, _preloading(state["preload"]), "dim")
     if state["healed_reads"]:
         out.say(
@@ -151,7 +149,7 @@ def _find(path: str) -> Mounted:
 def _private_mounts() -> Iterator[tuple[Mounted, control.Reply]]:
     for mount in control.unseen_mounts():
         with suppress(Error):  # it is another user's
-            if (state := control.ask(mount, "status", _PATIENCE)).get("private"):
+            if (state := control.ask(mount, "status", _PATIENCE))["private"]:
                 yield mount, state
 
 
@@ -171,7 +169,7 @@ def _list_mounts(as_json: bool) -> None:
     out = Terminal(sys.stdout)
     for state in states:
         facts = [count(state["records"], "record"), *events(state), f"pid {state['pid']}"]
-        facts += ["waiting for the source"] * bool(state.get("waiting_since"))
+        facts += ["waiting for the source"] * bool(state["waiting_since"])
         out.say(_where(state))
         out.say(f"from {quote(state['source'])}: {', '.join(facts)}", 2)
     for point in silent:
@@ -186,7 +184,7 @@ def _preloading(reader: str) -> str:
 
 
 def _where(state: control.Reply) -> str:
-    return quote(state["mountpoint"]) + " (for one command only)" * bool(state.get("private"))
+    return quote(state["mountpoint"]) + " (for one command only)" * bool(state["private"])
 
 
 def _waiting(since: float) -> str:

@@ -15,7 +15,7 @@ _EVENTS = {
 
 
 def events(status: Mapping[str, Any]) -> Iterator[str]:
-    """A phrase for each count that is not zero. A daemon of an older release lacks some."""
+    """A phrase for each count that is not zero."""
     for field, (noun, rest) in _EVENTS.items():
-        if number := status.get(field):
+        if number := status[field]:
             yield f"{count(number, noun)} {rest}"

@@ -56,8 +56,6 @@ def listen(mount: Mounted, commands: Mapping[str, Callable[[], Reply]]) -> None:
             connection.settimeout(10)
             name = connection.recv(64).decode("ascii", "replace")
             try:
-                if name not in commands:
-                    raise Error(mount.point, "its daemon is too old for this", "Mount it again.")
                 reply = commands[name]()
             except Error as error:
                 reply = pack_error(error)
