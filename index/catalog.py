@@ -16,9 +16,9 @@ from typing import Any, Literal, NamedTuple
 from .base.paths import split
 from .base.table import Table
 from .classify.diagnoses import diagnosis_of
-from .classify.leftovers import temporary_folders
-from .classify.names import containing, is_shard_name
-from .classify.sets import group_into_sets, kin_of, set_of
+from .judge.leftovers import temporary_folders
+from .judge.names import containing, is_shard_name
+from .judge.sets import group_into_sets, kin_of, set_of
 from .records.inflate import Encoding
 from .sources.attributes import Stat
 from .sources.listing import Listing
@@ -101,7 +101,10 @@ class Catalog:
     def replacing(self, row: Row, found: Stat) -> "Catalog":
         """A catalog with another version of one file. `row` has had its content checks."""
         listing = self.listing._replace(files=self.listing.files.changed({row.path: found}))
-        return Catalog(listing, self.rows.changed({row.path: row}), self.failures)
+        history = History(self.scanned, self.former, self.gone)
+        checks = {path: each for path, each in self.checks.items() if path != row.path}
+        rows = self.unchecked.changed({row.path: row})
+        return Catalog(listing, rows, self.failures, history, checks)
 
     @cached_property
     def non_shards(self) -> _NonShards:

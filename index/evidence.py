@@ -7,9 +7,9 @@ from functools import cached_property
 
 from .catalog import Catalog, ShardSet
 from .classify.diagnoses import diagnosis_of
-from .classify.names import may_be_shard_name
-from .classify.sets import kin_of, missing_from_series, set_of
-from .losses import Loss, Typical, loss_of, loss_of_absent
+from .judge.losses import Loss, Typical, loss_of, loss_of_absent
+from .judge.names import may_be_shard_name
+from .judge.sets import kin_of, missing_from_series, set_of
 from .records.segments import Skip
 from .sidecars.corrections import Corrections
 from .sources.tree import Tree

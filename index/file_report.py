@@ -6,8 +6,8 @@ from typing import NamedTuple
 from .base.text import count, shorten
 from .catalog import Failure
 from .classify.diagnoses import DIAGNOSES, diagnosis_of
-from .classify.names import is_companion, is_partial_download, is_saved_shard
-from .losses import Loss
+from .judge.losses import Loss
+from .judge.names import is_companion, is_partial_download, is_saved_shard
 from .records.segments import CONTENT_REASONS, CUT_REASONS, Reason, Skip
 from .storage.rows import Row
 

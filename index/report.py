@@ -13,14 +13,14 @@ from .base.paths import Globs, join, split
 from .base.text import count, quote, shorten, some_names
 from .catalog import Catalog, Failure
 from .classify.diagnoses import DIAGNOSES, diagnosis_of
-from .classify.leftovers import is_inside
 from .classify.parts import parts_from
-from .classify.sets import family_of, set_of
 from .content.schema import Schema, learn
 from .evidence import Evidence
 from .file_report import FileReport, is_harmless, report_failure, report_row
-from .limits import require_exact, require_within, starved
-from .losses import Loss, percent_lost
+from .judge.leftovers import is_inside
+from .judge.limits import require_exact, require_within, starved
+from .judge.losses import Loss, percent_lost
+from .judge.sets import family_of, set_of
 from .options import IndexOptions
 from .records.segments import Skip
 from .sidecars.corrections import Corrections

@@ -13,8 +13,8 @@ from tfrecordfs.index import report
 from tfrecordfs.index.base.errors import Error, UsageError
 from tfrecordfs.index.base.paths import refuse_urls
 from tfrecordfs.index.catalog import Catalog
-from tfrecordfs.index.classify.leftovers import finished_names
-from tfrecordfs.index.classify.sets import family_of
+from tfrecordfs.index.judge.leftovers import finished_names
+from tfrecordfs.index.judge.sets import family_of
 from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.sources.listing import list_source
 from tfrecordfs.index.storage.rows import Row

@@ -8,8 +8,8 @@ from typing import IO
 from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.paths import within
-from tfrecordfs.index.classify.strays import LOGS
 from tfrecordfs.index.dataset import Snapshot
+from tfrecordfs.index.judge.strays import LOGS
 from tfrecordfs.vfs.daemon import logs, mountpoint
 from tfrecordfs.vfs.daemon.daemon import MountOptions
 from tfrecordfs.vfs.fuse import requirements

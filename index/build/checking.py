@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tfrecordfs.index.catalog import Failure
-from tfrecordfs.index.classify.names import is_saved_shard
 from tfrecordfs.index.content import schema
 from tfrecordfs.index.content.schema import Schema
+from tfrecordfs.index.judge.names import is_saved_shard
 from tfrecordfs.index.storage.migration import basis_of
 from tfrecordfs.index.storage.rows import CheckResult, Row
 

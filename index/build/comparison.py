@@ -6,8 +6,8 @@ from operator import not_
 from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import join
-from tfrecordfs.index.classify.leftovers import is_inside, temporary_folders, unfinished_downloads
-from tfrecordfs.index.classify.names import SAVED_SHARD, containing
+from tfrecordfs.index.judge.leftovers import is_inside, temporary_folders, unfinished_downloads
+from tfrecordfs.index.judge.names import SAVED_SHARD, containing
 from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.index.sources.attributes import Signature
 from tfrecordfs.index.sources.listing import Listing

@@ -10,8 +10,8 @@ from functools import cached_property, partial
 from itertools import chain
 
 from tfrecordfs.index.base.allocator import collector_paused
-from tfrecordfs.index.classify.names import is_saved_shard
 from tfrecordfs.index.classify.near_misses import was_copied_as_text
+from tfrecordfs.index.judge.names import is_saved_shard
 from tfrecordfs.index.records.inflate import Inflated
 from tfrecordfs.index.records.segments import (
     Reason,

@@ -12,7 +12,7 @@ from typing import TypeVar
 from tfrecordfs.index.base.mounts import storage_of
 from tfrecordfs.index.classify import offset_index
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES, HEAD, diagnose, shows_another_format
-from tfrecordfs.index.classify.names import is_shard_name
+from tfrecordfs.index.judge.names import hint_for
 from tfrecordfs.index.records.framing import HEADER, OVERHEAD, claimed_length
 from tfrecordfs.index.records.inflate import (
     Encoding,
@@ -76,7 +76,7 @@ class _Scan:
         self._emit = emit
         self._file = file
         self._start = Checkpoint(path, file.size, file.stat.mtime)
-        self._named_as_shard = is_shard_name(path)
+        self._hint = hint_for(path)
         self._needs_confirming = False  # whether a bad reading may have cost records
         # What was kept, for `still_holds`: of a plain shard, and of a compressed one.
         self._extent_tables: list[bytes] = []
@@ -123,7 +123,7 @@ class _Scan:
         found = self._identify(source)
         if isinstance(found, Checkpoint) or found.kind == "shard":
             return found
-        self._needs_confirming |= self._named_as_shard or claimed_length(source.head) is not None
+        self._needs_confirming |= self._hint.is_shard or claimed_length(source.head) is not None
         return looked_into(found, source)
 
     def _identify(self, source: Readings) -> Row | Checkpoint:
@@ -143,9 +143,11 @@ class _Scan:
             return self._start._replace(content=content, opaque=opaque, junk=junk)
 
         # An archive may hold shards, but their records are not its own. An image is not searched.
-        content = diagnose(head, self._start.path)
+        content = diagnose(head)
+        if self._hint.is_unfinished and content in ("empty", "zeros", "text", "unknown"):
+            content = "partial_download"
         known = DIAGNOSES[content]
-        if known.container or known.dataset or (known.foreign and not self._named_as_shard):
+        if known.container or known.dataset or (known.foreign and not self._hint.is_shard):
             return without_records(self._start, content)
         # The first bytes of another format may have been written over a shard, or put before it.
         # Then its records show at one end or the other. If they don't, the first bytes are right.
@@ -175,14 +177,14 @@ class _Scan:
             raise OSError(errno.EIO, "it has bad sectors, and no records outside them")
 
         # It may be gzip that has lost its start, with a later member whole.
-        if encoding == "none" and content == "unknown" and self._named_as_shard:
+        if encoding == "none" and content == "unknown" and self._hint.is_shard:
             inflated = self.compressed(source, "gzip")
             return inflated if inflated.kind == "shard" else without_records(self._start, content)
 
         # It has no records, so all that is left is to say what it is.
         if inflated and inflated.content and content == "unknown":
             return inflated
-        if listed := offset_index.measure(self._start.path, source):
+        if listed := self._hint.is_offset_index and offset_index.measure(source):
             row = without_records(self._start, "offset_index")
             return row._replace(listed_records=listed[0], listed_bytes=listed[1])
         return without_records(self._start, content)
@@ -192,7 +194,7 @@ class _Scan:
             return encoding
         if (encoding := encoding_despite_damage(head)) != "none":
             return encoding
-        return "gzip" if self._start.path.lower().endswith(".gz") else "none"
+        return "gzip" if self._hint.is_gzip else "none"
 
     def compressed(self, source: Readings, encoding: Encoding) -> Row:
         """An undamaged stream's own checksum vouches for the reading. Others need confirming."""
@@ -220,7 +222,7 @@ class _Scan:
         scanner = Scanner(stream)
         totals = pack_all(_findings(scanner, stream), self._emit)
         members, faults = stream.outcome()
-        if not totals.records and (faults or scanner.position or not self._named_as_shard):
+        if not totals.records and (faults or scanner.position or not self._hint.is_shard):
             if claimed_length(head) is not None:
                 content = _why_no_record(head, scanner.position)
             return without_records(self._start, content, encoding)

@@ -3,8 +3,8 @@
 import re
 
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES, HEAD, diagnose, diagnosis_of
-from tfrecordfs.index.classify.names import is_shard_name, says_tfrecord
 from tfrecordfs.index.classify.near_misses import near_miss
+from tfrecordfs.index.judge.names import is_shard_name, says_tfrecord
 from tfrecordfs.index.records.inflate import Encoding, Inflated
 from tfrecordfs.index.records.window import ByteSource, read
 from tfrecordfs.index.storage.rows import Checkpoint, Row

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from tfrecordfs.index.records.framing import HEADER, claimed_length
 
-from .names import is_partial_download
-
 HEAD = 4096
 
 
@@ -124,7 +122,7 @@ def diagnosis_of(key: str) -> Diagnosis:
     return DIAGNOSES.get(key, DIAGNOSES["unknown"])
 
 
-def diagnose(head: bytes, path: str = "") -> str:
+def diagnose(head: bytes) -> str:
     """The key in DIAGNOSES for a file that starts with `head`, which is not a valid header."""
     for mark, codec in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
@@ -134,8 +132,6 @@ def diagnose(head: bytes, path: str = "") -> str:
     for key, prefix in (("snappy", 4), ("snappy_hadoop", 8)):
         if claimed_length(_unsnap(head[prefix - 4 :])) is not None:
             return key
-    if is_partial_download(path):
-        return "partial_download"
     if not head:
         return "empty"
     if not any(head):

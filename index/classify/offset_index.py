@@ -2,15 +2,13 @@
 
 from tfrecordfs.index.records.window import ByteSource, Window, read
 
-from .names import OFFSET_INDEX_SUFFIXES
-
 _SAMPLE = 4096
 
 
-def measure(path: str, source: ByteSource) -> tuple[int, int] | None:
+def measure(source: ByteSource) -> tuple[int, int] | None:
     """The records and bytes that the file describes, or None if it is no such index."""
     size = source.size
-    if not size or not path.lower().endswith(OFFSET_INDEX_SUFFIXES):
+    if not size:
         return None
     head = read(source, 0, _SAMPLE).removeprefix(b"\xef\xbb\xbf").splitlines()
     tail = read(source, max(0, size - _SAMPLE), _SAMPLE).split()

@@ -16,7 +16,7 @@ from typing import NamedTuple, get_args
 
 from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.base.text import count, shorten
-from tfrecordfs.index.classify.sets import family_of
+from tfrecordfs.index.judge.sets import family_of
 from tfrecordfs.index.records.segments import Reason
 from tfrecordfs.index.storage.rows import CheckResult
 

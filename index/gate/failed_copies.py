@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from tfrecordfs.index.base.paths import split
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.classify.diagnoses import diagnosis_of
-from tfrecordfs.index.classify.names import is_companion, may_be_shard_name, without_compression
-from tfrecordfs.index.classify.sets import family_of, purposes_of
+from tfrecordfs.index.judge.names import is_companion, may_be_shard_name, without_compression
+from tfrecordfs.index.judge.sets import family_of, purposes_of
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.storage.rows import Row
 

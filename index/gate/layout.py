@@ -10,7 +10,7 @@ from pathlib import Path
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.base.text import count, quote
 from tfrecordfs.index.catalog import Catalog
-from tfrecordfs.index.classify.names import (
+from tfrecordfs.index.judge.names import (
     backed_up,
     first_word,
     is_partial_download,
@@ -18,7 +18,7 @@ from tfrecordfs.index.classify.names import (
     resembles_shards,
     without_compression,
 )
-from tfrecordfs.index.classify.sets import (
+from tfrecordfs.index.judge.sets import (
     family_of,
     kin_of,
     purposes_of,

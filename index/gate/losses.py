@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.file_report import FileReport
-from tfrecordfs.index.limits import how_many
+from tfrecordfs.index.judge.limits import how_many
 from tfrecordfs.index.records.segments import CONTENT_REASONS
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.sources.tree import Tree

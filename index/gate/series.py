@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from statistics import median_low
 
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.index.classify.sets import place_in_series, without_hashes
+from tfrecordfs.index.judge.sets import place_in_series, without_hashes
 from tfrecordfs.index.storage.rows import Row
 
 from .findings import Code, Finding

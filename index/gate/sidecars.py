@@ -13,8 +13,8 @@ from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.base.paths import join, split, within
 from tfrecordfs.index.base.text import count, quote
 from tfrecordfs.index.catalog import Catalog
-from tfrecordfs.index.classify.sets import family_of
 from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.judge.sets import family_of
 from tfrecordfs.index.records.window import read
 from tfrecordfs.index.sidecars import pairing, tfds
 from tfrecordfs.index.sources.file import SourceFile

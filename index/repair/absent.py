@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.catalog import Catalog
-from tfrecordfs.index.classify.sets import family_of, gap_fillers, seat_of
+from tfrecordfs.index.judge.sets import family_of, gap_fillers, seat_of
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.rows import Row
 

@@ -10,11 +10,11 @@ from itertools import chain
 
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.index.classify.leftovers import finished_names, is_draft
-from tfrecordfs.index.classify.sets import kin_of, set_of
 from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.index.gate.failed_copies import ShardNames, failed_shards
 from tfrecordfs.index.gate.series import stale_series, unwanted
+from tfrecordfs.index.judge.leftovers import finished_names, is_draft
+from tfrecordfs.index.judge.sets import kin_of, set_of
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.rows import Row
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 from tfrecordfs.index.base.paths import split
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.classify.diagnoses import diagnosis_of
-from tfrecordfs.index.classify.names import OFFSET_INDEX_SUFFIXES
+from tfrecordfs.index.judge.names import OFFSET_INDEX_SUFFIXES
 from tfrecordfs.index.storage.rows import Row
 
 

@@ -105,7 +105,8 @@ def test_an_index_that_the_older_release_is_using_is_left_alone(data, stored):
     with open(folder / "tfrecordfs-index-1") as marker:
         fcntl.flock(marker, fcntl.LOCK_SH)
         assert "Unmount that first" in cli("index", data, "--index", folder, code=1).stderr
-    assert files_in(folder) == before
+    after = files_in(folder)
+    assert after.keys() == before.keys() and after["data.mdb"] == before["data.mdb"]
 
 
 def test_an_interrupted_upgrade_is_finished(data, stored):

@@ -12,7 +12,7 @@ from tfrecordfs.index.base import columns as packing
 from tfrecordfs.index.base import table as tables
 from tfrecordfs.index.base.columns import Texts, compact
 from tfrecordfs.index.base.table import Table
-from tfrecordfs.index.classify.sets import group_into_sets, set_of
+from tfrecordfs.index.judge.sets import group_into_sets, set_of
 from tfrecordfs.index.sources import listing as listings
 from tfrecordfs.index.sources.attributes import Signature, Stat
 from tfrecordfs.index.sources.tree import Tree

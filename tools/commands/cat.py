@@ -16,10 +16,10 @@ from tfrecordfs.index.base.mounts import Storage, storage_of
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.build.pipe import Pipe
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES
-from tfrecordfs.index.classify.sets import set_of
 from tfrecordfs.index.dataset import LiveDataset
-from tfrecordfs.index.limits import how_many, require_exact, require_within, starved
-from tfrecordfs.index.losses import Loss
+from tfrecordfs.index.judge.limits import how_many, require_exact, require_within, starved
+from tfrecordfs.index.judge.losses import Loss
+from tfrecordfs.index.judge.sets import set_of
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.records.segments import Skip

@@ -13,7 +13,7 @@ from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.base.mounts import OUR_TYPE, Mounted, mounts
 from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.base.text import amount, count, duration, quote, some_names
-from tfrecordfs.index.limits import how_many
+from tfrecordfs.index.judge.limits import how_many
 from tfrecordfs.tools.cli import finish
 from tfrecordfs.tools.options import as_flags
 from tfrecordfs.tools.output.events import events

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import split, within
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.index.classify.names import is_companion
+from tfrecordfs.index.judge.names import is_companion
 from tfrecordfs.vfs.view.view import View
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterable, Iterator
 
 from tfrecordfs.index.base.text import count, quote, some_names
-from tfrecordfs.index.classify.sets import glob_for_set, is_for_evaluation
 from tfrecordfs.index.dataset import Snapshot
+from tfrecordfs.index.judge.sets import glob_for_set, is_for_evaluation
 from tfrecordfs.index.report import Report
 
 # Lines that are alike, and the noun by which to count those that are not shown.

@@ -7,7 +7,7 @@ from tfrecordfs.index.base.text import amount, count, quote, some_names
 from tfrecordfs.index.content.schema import AGREEMENT
 from tfrecordfs.index.content.traits import Trait
 from tfrecordfs.index.file_report import FileReport
-from tfrecordfs.index.limits import how_many
+from tfrecordfs.index.judge.limits import how_many
 from tfrecordfs.index.records.segments import Reason, Skip
 from tfrecordfs.index.report import Report
 

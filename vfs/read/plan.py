@@ -10,7 +10,7 @@ from itertools import repeat
 from operator import eq
 from typing import NamedTuple
 
-from tfrecordfs.index.classify.names import is_saved_shard
+from tfrecordfs.index.judge.names import is_saved_shard
 from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.records.segments import Extent, u32s
 from tfrecordfs.index.records.window import WINDOW

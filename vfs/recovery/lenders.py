@@ -12,8 +12,8 @@ from weakref import ref
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.base.text import count
 from tfrecordfs.index.catalog import Catalog
-from tfrecordfs.index.classify.sets import set_of
 from tfrecordfs.index.dataset import Dataset
+from tfrecordfs.index.judge.sets import set_of
 from tfrecordfs.index.records.inflate import Inflated
 from tfrecordfs.index.records.window import ByteSource
 from tfrecordfs.index.sources.file import SourceFile

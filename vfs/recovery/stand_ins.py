@@ -13,7 +13,7 @@ from heapq import nsmallest
 from itertools import accumulate, islice
 
 from tfrecordfs.index.base.text import count, quote
-from tfrecordfs.index.classify.sets import is_for_evaluation
+from tfrecordfs.index.judge.sets import is_for_evaluation
 from tfrecordfs.index.records.framing import OVERHEAD, Bytes
 from tfrecordfs.index.records.loops import crc32c
 from tfrecordfs.index.records.segments import SEGMENT

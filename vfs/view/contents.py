@@ -13,8 +13,8 @@ from tfrecordfs.index.base.columns import Texts
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.classify.diagnoses import diagnosis_of
-from tfrecordfs.index.classify.names import ends_with_series, first_word, names_other_format
-from tfrecordfs.index.classify.strays import is_found_by_listing, is_stray
+from tfrecordfs.index.judge.names import ends_with_series, first_word, names_other_format
+from tfrecordfs.index.judge.strays import is_found_by_listing, is_stray
 from tfrecordfs.index.sidecars import tfds
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.storage.rows import Row

@@ -23,7 +23,7 @@ from weakref import WeakValueDictionary
 from tfrecordfs.index.base.errors import LossError, cause_of
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.catalog import Failure
-from tfrecordfs.index.classify.names import is_saved_shard
+from tfrecordfs.index.judge.names import is_saved_shard
 from tfrecordfs.index.records.window import ByteSource, Memory
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.sources.file import SECTOR, SourceFile

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import join, split, within
 from tfrecordfs.index.catalog import with_folders_above
-from tfrecordfs.index.classify.names import is_shard_name
+from tfrecordfs.index.judge.names import is_shard_name
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.vfs.view.contents import Contents
 from tfrecordfs.vfs.view.view import View

@@ -12,7 +12,7 @@ import os
 from contextlib import suppress
 
 from tfrecordfs.index.base.paths import join, split, within
-from tfrecordfs.index.classify.leftovers import is_inside
+from tfrecordfs.index.judge.leftovers import is_inside
 from tfrecordfs.vfs.view.view import View
 
 _ALIAS = ".tfrecordfs-link."  # and then the link's name

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from tfrecordfs.index.base.paths import split
-from tfrecordfs.index.classify.names import is_shard_name
-from tfrecordfs.index.classify.strays import is_found_by_listing
+from tfrecordfs.index.judge.names import is_shard_name
+from tfrecordfs.index.judge.strays import is_found_by_listing
 from tfrecordfs.vfs.view.view import View
 
 from .outputs import Outputs

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from itertools import islice
+from typing import NamedTuple
 
 _COMPRESSED = r"(?:\.(?:gz|gzip|z|zz|zlib|deflate|snappy|sz|zst|zstd|bz2|xz|lz4))?"
 _EXTENSION = r"\.(?:tf_?records?|tfrec|record)"
@@ -27,6 +28,25 @@ _PARTIAL = re.compile(rf"\.(?:{DOWNLOAD_ENDINGS})\Z")
 _BACKUP = re.compile(r"(.+)(?:\.(?:bak|backup|old|orig)|~)", re.S)
 _FIRST_WORD = re.compile(r"[^\W\d_]+|\d|.", re.S)
 _SEARCHED_AT_ONCE = 10_000
+
+
+class Hint(NamedTuple):
+    """All that a scan may know of a file's name. It decides how hard to look, and for what."""
+
+    is_shard: bool
+    is_gzip: bool
+    is_offset_index: bool
+    is_unfinished: bool
+
+
+def hint_for(path: str) -> Hint:
+    lower = path.lower()
+    return Hint(
+        is_shard_name(path),
+        lower.endswith(".gz"),
+        lower.endswith(OFFSET_INDEX_SUFFIXES),
+        is_partial_download(path),
+    )
 
 
 def is_shard_name(path: str) -> bool:

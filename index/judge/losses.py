@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from .classify.diagnoses import diagnosis_of
-from .records.segments import CONTENT_REASONS, Skip
-from .storage.rows import Row
+from tfrecordfs.index.classify.diagnoses import diagnosis_of
+from tfrecordfs.index.records.segments import CONTENT_REASONS, Skip
+from tfrecordfs.index.storage.rows import Row
 
 
 class Loss(NamedTuple):

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from .base.errors import LossError
-from .base.paths import Globs
-from .base.text import count, some_names
-from .classify.sets import kin_of
+from tfrecordfs.index.base.errors import LossError
+from tfrecordfs.index.base.paths import Globs
+from tfrecordfs.index.base.text import count, some_names
+
 from .losses import Loss, percent_lost
+from .sets import kin_of
 
 _IF_IT_WAS_MEANT = {
     "index": "If a shard was meant to shrink, {accept}.",
