@@ -17,10 +17,9 @@ from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.paths import refuse_urls
 from tfrecordfs.index.base.text import quote
-
-from . import options
-from .output.terminal import tell
-from .usage import BY_NAME, build_parser
+from tfrecordfs.tools.options import groups as options
+from tfrecordfs.tools.options.usage import BY_NAME, build_parser
+from tfrecordfs.tools.output.terminal import tell
 
 
 class _Plain(logging.Handler):
@@ -70,7 +69,7 @@ def dispatch(argv: list[str]) -> int:
     if args.command != "cache":  # it only looks its sources up by name
         refuse_urls(vars(args))
     module = import_module(f"{__package__}.commands.{args.module}")
-    from .settings import Settings
+    from tfrecordfs.tools.options.settings import Settings
 
     try:
         code: int | None = getattr(module, args.command)(args, Settings.of(vars(args)))

@@ -13,11 +13,10 @@ from typing import NoReturn
 
 from tfrecordfs.index.base.errors import Error, UsageError
 from tfrecordfs.index.base.text import printable, quote
+from tfrecordfs.tools import cli
+from tfrecordfs.tools.options.usage import BY_NAME
+from tfrecordfs.tools.output.terminal import tell
 from tfrecordfs.vfs.daemon import mountpoint
-
-from . import cli
-from .output.terminal import tell
-from .usage import BY_NAME
 
 # The flags of mount(2) that the kernel keeps for each mount point. They can change at any time
 # without the daemon's help. The command itself sets the first two.

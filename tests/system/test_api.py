@@ -14,7 +14,7 @@ from inprocess import helpers_of
 from kit import MIB, compress, examples, is_mounted, rot, shard, spoil, without, write
 
 import tfrecordfs
-from tfrecordfs.tools import options
+from tfrecordfs.tools.options import groups as options
 
 PAYLOADS = examples(20)
 CLEAN = shard(without(PAYLOADS, 3))

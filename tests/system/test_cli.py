@@ -8,7 +8,7 @@ import pytest
 from driver import cli, on_terminal, report
 from kit import examples, shard, spoil, write
 
-from tfrecordfs.tools.usage import COMMANDS
+from tfrecordfs.tools.options.usage import COMMANDS
 
 PAYLOADS = examples(100, 50)
 NAMES = [command.name for group in COMMANDS.values() for command in group]

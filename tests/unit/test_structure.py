@@ -8,9 +8,9 @@ from kit import ROOT
 
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES
 from tfrecordfs.index.records.segments import Reason
-from tfrecordfs.tools import options
+from tfrecordfs.tools.options import groups as options
+from tfrecordfs.tools.options.usage import COMMANDS
 from tfrecordfs.tools.output import render
-from tfrecordfs.tools.usage import COMMANDS
 
 NAMES = [command.name for group in COMMANDS.values() for command in group]
 # Each part may import itself and those before it. A part is a folder, or a module outside them.
@@ -41,19 +41,11 @@ LAYERS = [
     "vfs/preload",
     "vfs/fuse",
     "vfs/daemon",
-    "tools/options",
-    "tools/settings",
     "tools/output",
-    "tools/outlook",
-    "tools/common",
-    "tools/layout",
-    "tools/serving",
-    "tools/ledger",
-    "tools/exporter",
+    "tools/options",
+    "tools/steps",
     "tools/job",
-    "tools/mount_object",
     "tools/api",
-    "tools/usage",
     "tools/cli",
     "tools/commands",
     "tools/fstab",

@@ -7,7 +7,7 @@ import pytest
 from inprocess import read, view_of
 from kit import MIB, examples, offset_lines, replace, shard, spoil, without, write
 
-from tfrecordfs.tools.exporter import Export
+from tfrecordfs.tools.steps.exporter import Export
 from tfrecordfs.vfs.view import contents
 
 PAYLOADS = examples(100)

@@ -14,7 +14,7 @@ from tfrecordfs.index.base.cachedir import cache_candidates, is_ours
 from tfrecordfs.index.base.errors import Error, UsageError
 from tfrecordfs.index.base.text import amount, quote
 from tfrecordfs.index.storage.location import WORKING, find_marker
-from tfrecordfs.tools.settings import Settings
+from tfrecordfs.tools.options.settings import Settings
 
 
 class _Cached(NamedTuple):

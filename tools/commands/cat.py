@@ -26,9 +26,9 @@ from tfrecordfs.index.records.segments import Skip
 from tfrecordfs.index.sources.file import held_open
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.stores import MemoryStore
-from tfrecordfs.tools.common import update
+from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.render import describe
-from tfrecordfs.tools.settings import Settings
+from tfrecordfs.tools.steps.indexing import update
 from tfrecordfs.vfs.errands import Errand
 from tfrecordfs.vfs.read import gzip_wrap
 from tfrecordfs.vfs.view.failures import ReadFailed

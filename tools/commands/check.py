@@ -10,9 +10,9 @@ from tfrecordfs.index.base.errors import LossError
 from tfrecordfs.index.base.text import amount, count, quote, some_names
 from tfrecordfs.index.gate.findings import Finding
 from tfrecordfs.index.gate.verdict import findings_of, published_rows
-from tfrecordfs.tools.common import open_dataset, update
+from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.terminal import Terminal
-from tfrecordfs.tools.settings import Settings
+from tfrecordfs.tools.steps.indexing import open_dataset, update
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from tfrecordfs.index.base.errors import Error, FuseUnavailable, cause_of
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.records import loops
 from tfrecordfs.index.records.framing import frame
-from tfrecordfs.tools import api
+from tfrecordfs.tools.api import functions as api
 from tfrecordfs.tools.job import namespace
+from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.terminal import Terminal
-from tfrecordfs.tools.settings import Settings
 from tfrecordfs.vfs.fuse import requirements
 from tfrecordfs.vfs.fuse.libfuse import loading
 from tfrecordfs.vfs.preload import library

@@ -6,11 +6,11 @@ from argparse import Namespace
 
 from tfrecordfs.index.base.text import count, quote
 from tfrecordfs.index.storage.location import refuse_inside
-from tfrecordfs.tools.common import open_dataset, summarise, update
-from tfrecordfs.tools.exporter import Export, exported
-from tfrecordfs.tools.ledger import ledger_path
+from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.terminal import Terminal
-from tfrecordfs.tools.settings import Settings
+from tfrecordfs.tools.steps.exporter import Export, exported
+from tfrecordfs.tools.steps.indexing import open_dataset, summarise, update
+from tfrecordfs.tools.steps.ledger import ledger_path
 
 
 def export(args: Namespace, settings: Settings) -> None:

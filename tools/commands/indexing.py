@@ -11,17 +11,17 @@ from tfrecordfs.index.dataset import LiveDataset
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.sources.tree import unusable_source
 from tfrecordfs.index.storage.publish import check_destination
-from tfrecordfs.tools.common import (
+from tfrecordfs.tools.options.settings import Settings
+from tfrecordfs.tools.output import render
+from tfrecordfs.tools.output.terminal import Terminal
+from tfrecordfs.tools.steps.indexing import (
     command_for,
     open_dataset,
     say_age,
     summarise,
     update,
 )
-from tfrecordfs.tools.outlook import Outlook, outlook_for
-from tfrecordfs.tools.output import render
-from tfrecordfs.tools.output.terminal import Terminal
-from tfrecordfs.tools.settings import Settings
+from tfrecordfs.tools.steps.outlook import Outlook, outlook_for
 
 
 def index(args: Namespace, settings: Settings) -> None:

@@ -5,8 +5,8 @@ import sys
 from argparse import Namespace
 from importlib.resources import files
 
-from tfrecordfs.tools.settings import Settings
-from tfrecordfs.tools.usage import build_parser
+from tfrecordfs.tools.options.settings import Settings
+from tfrecordfs.tools.options.usage import build_parser
 
 
 def completion(args: Namespace, settings: Settings) -> None:

@@ -15,11 +15,11 @@ from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.base.text import amount, count, duration, quote, some_names
 from tfrecordfs.index.judge.limits import how_many
 from tfrecordfs.tools.cli import finish
-from tfrecordfs.tools.options import as_flags
+from tfrecordfs.tools.options.groups import as_flags
+from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.events import events
 from tfrecordfs.tools.output.notes import about_evaluation
 from tfrecordfs.tools.output.terminal import Terminal
-from tfrecordfs.tools.settings import Settings
 from tfrecordfs.vfs.daemon import control, mountpoint
 from tfrecordfs.vfs.preload import library
 
@@ -31,7 +31,7 @@ _PATIENCE = 5.0  # seconds, for each of several daemons
 
 
 def mount(args: Namespace, settings: Settings) -> None:
-    from tfrecordfs.tools.serving import prepared
+    from tfrecordfs.tools.steps.serving import prepared
     from tfrecordfs.vfs.daemon import background, daemon, logs
 
     with prepared(args.source, args.mountpoint, settings, sys.stdout) as (view, options):

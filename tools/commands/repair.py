@@ -21,10 +21,10 @@ from tfrecordfs.index.repair.replacing import (
 )
 from tfrecordfs.index.repair.targets import names_on_the_way, on_any_mount
 from tfrecordfs.index.sources.tree import Tree
-from tfrecordfs.tools.common import open_dataset, update
+from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.progress import Meter
 from tfrecordfs.tools.output.terminal import Terminal, tell
-from tfrecordfs.tools.settings import Settings
+from tfrecordfs.tools.steps.indexing import open_dataset, update
 
 _ONLY_REMOVES = (
     "{}: the repair only takes out {} that the copy does not have. If that copy was itself cleaned "

@@ -10,8 +10,8 @@ from tfrecordfs.tools.job import private_folder
 from tfrecordfs.tools.job.account import Account, Receipt
 from tfrecordfs.tools.job.command import supervise
 from tfrecordfs.tools.job.stages import Export, Mount, Stage
+from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.terminal import tell
-from tfrecordfs.tools.settings import Settings
 from tfrecordfs.vfs.daemon import mountpoint
 
 

@@ -10,7 +10,7 @@ tree=$(mktemp -d)
 trap 'rm -rf "$tree"' EXIT
 mkdir -p "$tree/tfrecordfs/tools"
 ln -s "$PWD"/tools/package/*.py "$PWD"/{index,vfs} "$tree/tfrecordfs"
-ln -s "$PWD"/tools/{*.py,commands,job,output} "$tree/tfrecordfs/tools"
+ln -s "$PWD"/tools/{*.py,api,commands,job,options,output,steps} "$tree/tfrecordfs/tools"
 ln -s "$PWD"/tools/dev/*.py "$PWD"/tools/dev/bench/*.py "$tree"
 checkout=$PWD
 cd "$tree"

@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from tfrecordfs.index.base.cachedir import is_ours, name_for
 from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.base.mounts import holding
-from tfrecordfs.tools.ledger import Ledger
+from tfrecordfs.tools.steps.ledger import Ledger
 from tfrecordfs.vfs.daemon import mountpoint
 
 _PREFIX = f"tfrecordfs-run-{name_for(os.uname().nodename)[-8:]}-"

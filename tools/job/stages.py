@@ -15,13 +15,13 @@ from tfrecordfs.index.base.mounts import Mounted
 from tfrecordfs.index.base.text import count, quote, some_names
 from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.index.storage.location import refuse_inside
-from tfrecordfs.tools import exporter
-from tfrecordfs.tools.common import open_dataset, summarise, update
-from tfrecordfs.tools.layout import note_layout
+from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.events import events
 from tfrecordfs.tools.output.terminal import tell
-from tfrecordfs.tools.serving import prepared
-from tfrecordfs.tools.settings import Settings
+from tfrecordfs.tools.steps import exporter
+from tfrecordfs.tools.steps.indexing import open_dataset, summarise, update
+from tfrecordfs.tools.steps.layout import note_layout
+from tfrecordfs.tools.steps.serving import prepared
 from tfrecordfs.vfs.daemon import background, control, mountpoint
 from tfrecordfs.vfs.daemon.daemon import Exported, MountOptions
 from tfrecordfs.vfs.fuse import requirements

@@ -6,15 +6,15 @@ They are the whole public API: the subpackages are internal, and may change in a
 TYPE_CHECKING = False  # importing `typing` for this would slow every command and helper
 if TYPE_CHECKING:
     from tfrecordfs.index.base.errors import Error, FuseUnavailable, LossError, UsageError
-    from tfrecordfs.tools.api import Report, Shard, build_index, mount, open_shard
-    from tfrecordfs.tools.mount_object import Mount
+    from tfrecordfs.tools.api.functions import Report, Shard, build_index, mount, open_shard
+    from tfrecordfs.tools.api.mount import Mount
 else:
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from tfrecordfs.index.base import errors
-        from tfrecordfs.tools import api
+        from tfrecordfs.tools.api import functions as api
 
         return getattr(errors, name, None) or getattr(api, name)
 

@@ -19,7 +19,7 @@ import corpus
 from corpus import Corpus
 
 from tfrecordfs.index.base.mounts import holding
-from tfrecordfs.tools.settings import Settings
+from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.vfs.preload import library
 
 COMMAND = str(Path(sys.executable).with_name("tfrecordfs"))

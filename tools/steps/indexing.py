@@ -15,13 +15,13 @@ from tfrecordfs.index.base.paths import Globs, refuse_urls
 from tfrecordfs.index.base.text import quote, some_names
 from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.sources.tree import Cover
+from tfrecordfs.tools.options.groups import CHECKS, as_flags
+from tfrecordfs.tools.options.settings import Settings
+from tfrecordfs.tools.output import notes, render
+from tfrecordfs.tools.output.progress import Meter
+from tfrecordfs.tools.output.terminal import Terminal, tell
 
-from .options import CHECKS, as_flags
 from .outlook import outlook_for
-from .output import notes, render
-from .output.progress import Meter
-from .output.terminal import Terminal, tell
-from .settings import Settings
 
 log = logging.getLogger(__name__)
 

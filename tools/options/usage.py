@@ -5,8 +5,10 @@ import sys
 from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
 from typing import NamedTuple, NoReturn
 
-from . import options
-from .options import (
+from tfrecordfs.tools.options import groups as options
+from tfrecordfs.tools.output.terminal import Terminal, wrap
+
+from .groups import (
     CHECKS,
     EXPECTATIONS,
     INDEXING,
@@ -18,7 +20,6 @@ from .options import (
     SERVING,
     Group,
 )
-from .output.terminal import Terminal, wrap
 
 _SCAN = (INDEXING, LIMITS, CHECKS)
 _SCAN_AFRESH = INDEXING.without("--rescan", "--time-budget", "--frozen")

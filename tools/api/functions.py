@@ -19,17 +19,17 @@ from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.sources.listing import list_source
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.segment_map import SegmentMap
+from tfrecordfs.tools.options import groups as options
+from tfrecordfs.tools.options.settings import Settings
+from tfrecordfs.tools.output import render
+from tfrecordfs.tools.output.terminal import Terminal
+from tfrecordfs.tools.steps.indexing import open_dataset
 from tfrecordfs.vfs.view.failures import ReadFailed
 from tfrecordfs.vfs.view.opener import File
 from tfrecordfs.vfs.view.options import OnDamage, OtherFiles, ServedEncoding
 from tfrecordfs.vfs.view.view import View
 
-from . import options
-from .common import open_dataset
-from .mount_object import Mount
-from .output import render
-from .output.terminal import Terminal
-from .settings import Settings
+from .mount import Mount
 
 StrPath = str | os.PathLike[str]
 Strings = str | Iterable[str]

@@ -10,6 +10,7 @@ from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.index.judge.strays import LOGS
+from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.vfs.daemon import logs, mountpoint
 from tfrecordfs.vfs.daemon.daemon import MountOptions
 from tfrecordfs.vfs.fuse import requirements
@@ -17,9 +18,8 @@ from tfrecordfs.vfs.fuse.libfuse import loading
 from tfrecordfs.vfs.view.view import View
 from tfrecordfs.vfs.writes.outputs import Outputs
 
-from .common import open_dataset, summarise, update
+from .indexing import open_dataset, summarise, update
 from .layout import note_layout
-from .settings import Settings
 
 _MANY_FILES = 50_000
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from tfrecordfs.index.base.text import count, quote
 from tfrecordfs.index.dataset import Dataset, Snapshot
-
-from .options import as_flags
-from .output.terminal import Terminal
-from .settings import Settings
+from tfrecordfs.tools.options.groups import as_flags
+from tfrecordfs.tools.options.settings import Settings
+from tfrecordfs.tools.output.terminal import Terminal
 
 _BRIEF_SECONDS, _BRIEF_BYTES = 2.0, 1 << 30
 

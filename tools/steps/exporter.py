@@ -13,8 +13,8 @@ from tfrecordfs.index.base.paths import DRAFT, claim_folder, join, within
 from tfrecordfs.index.base.text import amount
 from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.storage.location import refuse_inside
+from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.progress import Meter
-from tfrecordfs.tools.settings import Settings
 from tfrecordfs.vfs.view.contents import Item
 from tfrecordfs.vfs.view.failures import ReadFailed
 from tfrecordfs.vfs.view.options import is_served_as_it_is

@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.base.helper import Helper
 from tfrecordfs.index.dataset import Snapshot
-
-from .settings import Settings
+from tfrecordfs.tools.options.settings import Settings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -69,7 +68,7 @@ class Mount(ContextDecorator):
         return f"<{state} tfrecordfs mount of {self._request[0]!r} at {str(self.path)!r}>"
 
     def _open(self) -> None:
-        from .job import private_folder
+        from tfrecordfs.tools.job import private_folder
 
         source, given, settings = self._request
         with ExitStack() as resources:
@@ -96,10 +95,9 @@ class Mount(ContextDecorator):
 
 def _start(source: str, point: str, settings: Settings, cwd: str) -> tuple[int, str, list[str]]:
     """In a helper process, because forking the caller's, with its threads, would not be safe."""
+    from tfrecordfs.tools.output.notes import about_losses_in_evaluation
+    from tfrecordfs.tools.steps.serving import prepared
     from tfrecordfs.vfs.daemon import background
-
-    from .output.notes import about_losses_in_evaluation
-    from .serving import prepared
 
     def note(found: Snapshot) -> None:
         warnings.extend(about_losses_in_evaluation(found.report))
@@ -112,9 +110,8 @@ def _start(source: str, point: str, settings: Settings, cwd: str) -> tuple[int, 
 
 def _stop(pid: int, point: str, log: str | None) -> None:
     """The `log` of a temporary folder is of no use unless something happened."""
+    from tfrecordfs.tools.output.events import events
     from tfrecordfs.vfs.daemon import control, mountpoint
-
-    from .output.events import events
 
     with suppress(Error, OSError):
         if log and not any(events(control.ask(mountpoint.require(point), "status"))):

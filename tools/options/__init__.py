@@ -1,0 +1,1 @@
+"""The options, each declared once, and the commands that take them."""
