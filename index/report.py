@@ -60,6 +60,7 @@ class ReportTotals(NamedTuple):
     lost_records_exact: bool = True
     absent_bytes: int = 0
     repeated_bytes: int = 0
+    cut_shards: int = 0
 
 
 class Report:
@@ -271,6 +272,7 @@ class Report:
             lost_records_exact=all(loss.exact for loss in losses),
             absent_bytes=sum(loss.absent for loss in losses),
             repeated_bytes=sum(loss.repeated for loss in losses),
+            cut_shards=sum(file.cut_short for file in self.problems),
         )
 
     def _report_row(self, row: Row) -> FileReport:

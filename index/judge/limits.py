@@ -17,10 +17,10 @@ _IF_IT_WAS_MEANT = {
 }
 
 
-def how_many(records: int, exact: bool) -> str:
-    """A number of lost records, in words."""
+def how_many(records: int, exact: bool, at_least: bool = False) -> str:
+    """A number of lost records, in words. `at_least` is for a shard whose end is cut off."""
     if exact or records:
-        return ("" if exact else "about ") + count(records, "record")
+        return ("" if exact else "at least " if at_least else "about ") + count(records, "record")
     return "an unknown number of records"
 
 

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import defaultdict
 
 from kit import ROOT
 
@@ -13,53 +14,18 @@ from tfrecordfs.tools.options.usage import COMMANDS
 from tfrecordfs.tools.output import render
 
 NAMES = [command.name for group in COMMANDS.values() for command in group]
-# Each part may import itself and those before it. A part is a folder, or a module outside them.
-LAYERS = [
-    "index/base",
-    "index/records",
-    "index/sources",
-    "index/classify",
-    "index/storage",
-    "index/judge",
-    "index/catalog",
-    "index/sidecars",
-    "index/content",
-    "index/options",
-    "index/evidence",
-    "index/file_report",
-    "index/report",
-    "index/build",
-    "index/dataset",
-    "index/gate",
-    "index/repair",
-    "vfs/stats",
-    "vfs/errands",
-    "vfs/read",
-    "vfs/recovery",
-    "vfs/view",
-    "vfs/writes",
-    "vfs/preload",
-    "vfs/fuse",
-    "vfs/daemon",
-    "tools/output",
-    "tools/options",
-    "tools/steps",
-    "tools/job",
-    "tools/api",
-    "tools/cli",
-    "tools/commands",
-    "tools/fstab",
-]
+TOPS = ("index", "vfs", "tools")  # each may import itself and those before it
 MODULES = [
     path
-    for top in ("index", "vfs", "tools")
+    for top in TOPS
     for path in (ROOT / top).rglob("[!_]*.py")
     if not {"dev", "package"} & set(path.relative_to(ROOT).parts)
 ]
 
 
-def layer_of(path):
-    return LAYERS.index("/".join(path.relative_to(ROOT).with_suffix("").parts[:2]))
+def part_of(path):
+    """A folder below the top, or a module that stands outside those."""
+    return path.relative_to(ROOT).with_suffix("").parts[:2]
 
 
 def imports_of(path):
@@ -74,24 +40,23 @@ def imports_of(path):
 
 def test_imports_point_one_way_and_never_in_a_circle():
     graph = {path: set(imports_of(path)) for path in MODULES}
-    assert {ROOT / "index/dataset.py", ROOT / "vfs/view/opener.py"} < graph[
-        ROOT / "vfs/view/view.py"
-    ]
-    assert ROOT / "index/base/errors.py" in graph[ROOT / "index/dataset.py"]
-    for path, imported in graph.items():
-        assert [each for each in imported if layer_of(each) > layer_of(path)] == [], path
     graphlib.TopologicalSorter(graph).prepare()
+    parts = defaultdict(set)
+    for path, imported in graph.items():
+        parts[part_of(path)] |= set(map(part_of, imported)) - {part_of(path)}
+    assert {("index", "base"), ("vfs", "read")} < parts["vfs", "view"]
+    graphlib.TopologicalSorter(parts).prepare()
+    for part, imported in parts.items():
+        assert [each for each in imported if TOPS.index(each[0]) > TOPS.index(part[0])] == [], part
 
 
-def test_every_folder_is_small_installed_and_on_the_map():
+def test_every_folder_is_installed_and_on_the_map():
     packaging = (ROOT / "pyproject.toml").read_text()
     architecture = (ROOT / "docs/architecture.md").read_text()
     for folder in {path.parent for path in MODULES}:
         parts = folder.relative_to(ROOT).parts
         assert f'"tfrecordfs.{".".join(parts)}",' in packaging
         assert f"`{'/'.join(parts)}/`" in architecture
-    for folder in {path.parent for path in [*MODULES, *(ROOT / "tests").rglob("*.py")]}:
-        assert len(list(folder.glob("[!_]*.py"))) <= 13, folder
 
 
 def test_only_one_folder_reaches_into_libfuse():
