@@ -6,7 +6,6 @@ from tfrecordfs.index.catalog import Failure
 from tfrecordfs.index.content import schema
 from tfrecordfs.index.content.schema import Schema
 from tfrecordfs.index.judge.names import is_saved_shard
-from tfrecordfs.index.storage.migration import basis_of
 from tfrecordfs.index.storage.rows import CheckResult, Row
 
 from .jobs import CheckJob, Job, ScanJob
@@ -19,7 +18,7 @@ class Checking:
     def __init__(self, rows: Iterable[Row], stored: Mapping[str, CheckResult]) -> None:
         self._shards = {row.path: row for row in rows if _is_checked(row)}
         known = filter(None, map(stored.get, self._shards))
-        self.results = {e.path: e for e in known if e.basis == basis_of(self._shards[e.path])}
+        self.results = {e.path: e for e in known if e.basis == self._shards[e.path].identity}
         self.rescanned: dict[str, Result] = {}  # for shards that were not as their rows said
 
     def unchecked(self) -> list[Row]:

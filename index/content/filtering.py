@@ -22,7 +22,6 @@ from tfrecordfs.index.records.window import ByteSource
 from tfrecordfs.index.sources.file import RetryingReader, SourceFile
 from tfrecordfs.index.storage import map_blocks
 from tfrecordfs.index.storage.map_blocks import Emit
-from tfrecordfs.index.storage.migration import basis_of
 from tfrecordfs.index.storage.rows import CheckResult, Row
 
 from .checks import Checks, Fault
@@ -82,7 +81,7 @@ class _Filter:
         row = self._row
         totals = map_blocks.pack_all(self._items(blocks), self._emit)
         lost = row.lost_if_keeping(totals.kept)
-        result = CheckResult(row.path, basis_of(row), **totals._asdict(), lost=lost)
+        result = CheckResult(row.path, row.identity, **totals._asdict(), lost=lost)
         if self._tensorflow and not totals.records:
             result = result._replace(keys_seen=self._tensorflow.keys_seen())
         return self._schema.noted_in(result) if self._schema else result

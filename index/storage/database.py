@@ -22,13 +22,15 @@ from . import file_checksum
 
 T = TypeVar("T")
 
+FORMAT = 3
 DATA, LOCK = "data.mdb", "lock.mdb"
 FILES, BLOCKS = b"r", b"p"  # the two sections, by the first byte of their keys
 # A smaller file is read whole when it is loaded. In a large one, map blocks are read as needed.
 LARGE = 256 << 20
 
 _TALLY_KEY = b"t"
-_TALLY = struct.Struct("<QIQI")  # for each section: how many values, and the XOR of their checksums
+# For each section: how many values, and the XOR of their checksums. Then the format of the values.
+_TALLY = struct.Struct("<QIQIB")
 _WRITE_AT_ONCE, _CHECK_AT_ONCE = 1000, 32
 # From LMDB's header page: the page size, the flags of the free list, and those of the main tree.
 _WORD = struct.calcsize("P")
@@ -47,7 +49,11 @@ class Transaction:
         stored = self.get(_TALLY_KEY)
         if stored is None and txn.stat()["entries"]:
             raise Damaged("its tally is missing")
-        self._tally: list[int] = list(_TALLY.unpack(stored or bytes(_TALLY.size)))
+        numbers = (
+            _TALLY.unpack(stored.ljust(_TALLY.size, b"\0")) if stored else (0, 0, 0, 0, FORMAT)
+        )
+        self._tally: list[int] = list(numbers[:-1])
+        self.format: int = numbers[-1]  # 0 if the file does not say
 
     def get(self, key: bytes) -> bytes | None:
         value: bytes | None = self._txn.get(key)
@@ -259,4 +265,4 @@ def _add_to_tally(tally: list[int], key: bytes, value: bytes, step: int) -> None
 
 
 def _put_tally(txn: Any, tally: list[int]) -> None:
-    txn.put(_TALLY_KEY, _with_checksum(_TALLY_KEY, _TALLY.pack(*tally)))
+    txn.put(_TALLY_KEY, _with_checksum(_TALLY_KEY, _TALLY.pack(*tally, FORMAT)))

@@ -15,12 +15,19 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from tfrecordfs.index.base.errors import Error, IndexDamaged, Malformed, cause_of
 from tfrecordfs.index.base.helper import Helper, HelperDied
 
+from . import migration
 from .database import DATA, Damaged, Database, find_flaw
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_open_once = cache(Database)
+
+@cache
+def _open_once(path: str, marker: str | None) -> Database:
+    database = Database(path, marker)
+    if marker:
+        migration.upgrade_file(database)
+    return database
 
 
 def _run_in_helper(path: str, marker: str | None, function: Any, *args: object) -> object:

@@ -20,11 +20,10 @@ from tfrecordfs.index.base.mounts import remote_type
 from tfrecordfs.index.base.paths import open_private, within
 from tfrecordfs.index.base.text import quote
 
-from .database import DATA, LOCK
+from .database import DATA, FORMAT, LOCK
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
 WORKING, PUBLISHED = "index", "published"  # the roles, as a marker's name has them
 DRAFT = ".draft-"  # the start of the name of a file that is still being written
 

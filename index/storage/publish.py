@@ -10,8 +10,8 @@ from tfrecordfs.index.base.errors import Error, IndexDamaged, cause_of
 from tfrecordfs.index.base.text import quote
 
 from . import file_checksum
-from .database import DATA, LARGE, Database
-from .location import DRAFT, FORMAT, PUBLISHED, WORKING, find_marker, marker_path, refuse_inside
+from .database import DATA, FORMAT, LARGE, Database
+from .location import DRAFT, PUBLISHED, WORKING, find_marker, marker_path, refuse_inside
 from .published_file import PublishedFile
 from .rows import Value
 from .stores import WorkingStore

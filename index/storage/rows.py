@@ -141,7 +141,7 @@ class CheckResult(NamedTuple):
     """What one set of content checks left of a shard."""
 
     path: str
-    basis: str  # the digest of the row that was checked; the result holds for no other
+    basis: str  # the `identity` of the row that was checked; the result holds for no other
     map_blocks: str = ""
     records: int = 0
     kept: int = 0

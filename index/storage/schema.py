@@ -26,7 +26,7 @@ Changes = dict[bytes, bytes | None]  # None deletes a key
 
 # A file's keys are a digest of its path and then a suffix. The results of content checks have the
 # digest of those checks as their suffix.
-_SCAN, _MARK, _FORMAT_1_MARK = b"", b"?", b"!"
+_SCAN, _MARK = b"", b"?"
 _SUFFIX = slice(17, None)
 _PARSE_AT_ONCE = 1000
 
@@ -47,7 +47,6 @@ class Unparsed(NamedTuple):
     scans: list[bytes]  # these are compressed too, or they would outweigh the finished table
     checks: list[bytes]
     marks: list[bytes]
-    format_1_marks: list[bytes]  # these are plain paths
     blocks: int  # how many map blocks there are
 
 
@@ -59,7 +58,7 @@ def changes_for(value: Value, checks: bytes) -> Changes:
     """How to store a value. A file has either a row or a checkpoint, so they share a key."""
     key, payload = _file_key(value.path), rows.encode(value)
     if isinstance(value, Row | Checkpoint):
-        return {key + _SCAN: payload, key + _FORMAT_1_MARK: None}
+        return {key + _SCAN: payload}
     return {key + (_MARK if isinstance(value, SuspectMark) else checks): payload}
 
 
@@ -72,14 +71,14 @@ def read(database: Database, checks: bytes, only: Collection[str] | None) -> Unp
 
     def read_values(txn: Transaction) -> Unparsed:
         keys = [key for path in only or () for key in txn.keys(_file_key(path))]
+        wanted = txn.scan(FILES) if only is None else ((key, txn.get(key) or b"") for key in keys)
         found = defaultdict(list)
-        for key, payload in txn.scan(FILES) if only is None else ((k, txn.get(k)) for k in keys):
-            if payload:
-                found[key[_SUFFIX]].append(payload)
+        for key, payload in migration.current(txn, wanted):
+            found[key[_SUFFIX]].append(payload)
         scans, marks = join(found[_SCAN]), join(found[_MARK])
         scans = [isal_zlib.compress(array, 1) for array in scans]
         results = join(found[checks]) if checks else []
-        return Unparsed(scans, results, marks, found[_FORMAT_1_MARK], txn.count(BLOCKS))
+        return Unparsed(scans, results, marks, txn.count(BLOCKS))
 
     return database.transact(read_values)
 
@@ -96,7 +95,7 @@ def interpret(found: Unparsed, unsaved_marks: list[bytes]) -> Stored:
     scanned = rows.decode(Row, map(finished, parse(map(isal_zlib.decompress, found.scans))))
     checkpoints = rows.decode(Checkpoint, [unfinished])
     results = rows.decode(CheckResult, parse(found.checks))
-    suspects = set(map(os.fsdecode, found.format_1_marks))
+    suspects = set()
     for marks in (found.marks, join(unsaved_marks)):
         for path, time in rows.decode(SuspectMark, parse(marks)).every():
             if (scan := scanned.get(path)) and scan.verified < time:
@@ -119,8 +118,7 @@ def sweep(database: Database) -> None:
     """Delete the map blocks that nothing names, unless another process may be serving them."""
 
     def delete(txn: Transaction) -> None:
-        values = [value for key, value in txn.scan(FILES) if key[_SUFFIX] != _FORMAT_1_MARK]
-        parsed = chain.from_iterable(parse(join(values)))
+        parsed = chain.from_iterable(parse(join(value for _, value in txn.scan(FILES))))
         named = {key for fields in parsed for key in _block_keys(fields)}
         txn.write((key, None) for key in txn.keys(BLOCKS) if key not in named)
 
@@ -160,12 +158,12 @@ def join(values: Iterable[bytes]) -> list[bytes]:
 
 
 def parse(arrays: Iterable[bytes]) -> Iterator[list[dict[str, Any]]]:
-    """Values of either format, as groups of format 2 objects."""
+    """The arrays that `join` has made, as groups of objects."""
     for array in arrays:
         try:
             group = json.loads(array)
-            if set(map(type, group)) != {dict}:
-                group = [one if type(one) is dict else migration.upgrade_row(one) for one in group]
-        except (ValueError, TypeError, RecursionError):
+        except (ValueError, RecursionError):
             raise Malformed("a value is not a row") from None
+        if set(map(type, group)) != {dict}:
+            raise Malformed("a value is not a row")
         yield group

@@ -283,7 +283,7 @@ class WorkingStore(_FolderStore):
     def _open(self, whole: bool = False) -> IndexFile:
         marker = location.prepare_working(self.folder, self._source)
         with location.refusals(self.folder):
-            migration.upgrade_folder(self.folder)
+            migration.upgrade_marker(self.folder)
         return IndexFile(self.folder, marker)
 
     def _on_damage(self, file: IndexFile, error: IndexDamaged) -> None:

@@ -79,7 +79,7 @@ def test_any_user_mounts_a_published_index_from_a_read_only_folder(data, tmp_pat
     with namespace.entered(True, tmp_path) as as_user:
         command = ["run", data, "--index", published, "--frozen", "--", "cat", "{}/a"]
         assert cli(*command, prefix=as_user(), text=False).stdout == CLEAN
-    assert sorted(os.listdir(published)) == ["data.mdb", "tfrecordfs-published-2"]
+    assert sorted(os.listdir(published)) == ["data.mdb", "tfrecordfs-published-3"]
 
 
 def user(uid, groups=()):

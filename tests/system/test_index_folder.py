@@ -72,9 +72,9 @@ def snapshot(folder):
 
 def test_a_newer_format_and_a_strangers_folder_are_left_alone(source, tmp_path):
     cli("index", source, "--index", newer := tmp_path / "newer")
-    (newer / "tfrecordfs-index-2").rename(newer / "tfrecordfs-index-3")
+    (newer / "tfrecordfs-index-3").rename(newer / "tfrecordfs-index-4")
     stranger = write(tmp_path / "stranger", {"data.mdb": b"someone else's"})
-    for folder, message in ((newer, "has format 3"), (stranger, "something other than")):
+    for folder, message in ((newer, "has format 4"), (stranger, "something other than")):
         before = snapshot(folder)
         assert message in cli("index", source, "--index", folder, code=1).stderr
         assert snapshot(folder) == before
@@ -106,7 +106,7 @@ def work(txn):
     os.kill(os.getpid(), 9)
 Database(*sys.argv[1:]).transact(work, write=True)
 """
-    command = [sys.executable, "-c", program, index / "data.mdb", index / "tfrecordfs-index-2"]
+    command = [sys.executable, "-c", program, index / "data.mdb", index / "tfrecordfs-index-3"]
     result = subprocess.run(command, capture_output=True, timeout=60)
     assert (result.returncode, result.stdout) == (-9, b"20\n")
     assert described(source, index, rescan=False) == (0, truth)
@@ -220,7 +220,7 @@ def test_cache_lists_and_removes(source, tmp_path, mount):
     assert f"{gone}  (the source is gone)" in cli("cache", env=env).stdout
     assert "in use" in cli("cache", "remove", source, code=1).stderr
     cli("unmount", point)
-    with open(next(tmp_path.glob("cache/*/data-*/tfrecordfs-index-2"))) as marker:
+    with open(next(tmp_path.glob("cache/*/data-*/tfrecordfs-index-3"))) as marker:
         fcntl.flock(marker, fcntl.LOCK_EX)  # until the daemon's helper has gone
     cli("cache", "remove", source, gone)
     assert str(tmp_path) not in cli("cache", "--json").stdout

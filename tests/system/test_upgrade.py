@@ -49,7 +49,7 @@ def test_a_stored_index_opens_whole(data, stored, mount, number, name):
     assert (point / "stored.gz").read_bytes() == shard(PAYLOADS)
     assert status(point)["fingerprint"] == "db49f57cf759f9192715460f1cc63de8"
     if name == "index":
-        assert [path.name for path in index.glob("tfrecordfs-*")] == ["tfrecordfs-index-2"]
+        assert [path.name for path in index.glob("tfrecordfs-*")] == ["tfrecordfs-index-3"]
     else:
         assert files_in(index) == before
 
@@ -100,9 +100,10 @@ def test_marks_checks_and_checkpoints_carry_over(data, stored, monkeypatch, numb
     assert min(starts) > 4096
 
 
-def test_an_index_that_the_older_release_is_using_is_left_alone(data, stored):
-    before = files_in(folder := stored(1, "index"))
-    with open(folder / "tfrecordfs-index-1") as marker:
+@FORMATS
+def test_an_index_that_the_older_release_is_using_is_left_alone(data, stored, number):
+    before = files_in(folder := stored(number, "index"))
+    with open(folder / f"tfrecordfs-index-{number}") as marker:
         fcntl.flock(marker, fcntl.LOCK_SH)
         assert "Unmount that first" in cli("index", data, "--index", folder, code=1).stderr
     after = files_in(folder)
@@ -110,9 +111,28 @@ def test_an_index_that_the_older_release_is_using_is_left_alone(data, stored):
 
 
 def test_an_interrupted_upgrade_is_finished(data, stored):
-    index = write(stored(1, "index"), {"tfrecordfs-index-2": b"", ".draft-copy": b"half"})
+    index = write(stored(1, "index"), {"tfrecordfs-index-3": b"", ".draft-copy": b"half"})
     found = report(fixture_sources.make(data, BASIC), "--index", index, "--allow-empty")
     assert found["totals"]["scanned_files"] == 0 and not (index / "tfrecordfs-index-1").exists()
+
+
+@FORMATS
+def test_an_old_file_under_a_new_marker_is_converted(data, stored, monkeypatch, number):
+    index = stored(number, "index-full")
+    (index / f"tfrecordfs-index-{number}").rename(index / "tfrecordfs-index-3")
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    fixture_sources.make(data, FULL)
+    with dataset_of(data, index, checks=LABEL, exclude=["unfinished"]) as dataset:
+        catalog = dataset.update().catalog
+    assert (catalog.scanned, catalog.total("records")) == (1, 26 + 27)
+
+
+def test_the_lost_records_of_format_1_are_estimated(data, stored):
+    fixture_sources.make(data, BASIC)
+    with dataset_of(data, stored(1, "published"), frozen=True) as dataset:
+        rows = dataset.update().catalog.rows
+    assert (rows["plain.tfrecord"].lost_records, rows["plain.tfrecord"].exact) == (1, False)
+    assert rows["stored.gz"].lost_records == 0
 
 
 def test_cache_lists_and_removes_an_index_of_format_1(data, cache, tmp_path):
@@ -123,10 +143,10 @@ def test_cache_lists_and_removes_an_index_of_format_1(data, cache, tmp_path):
     assert not (cache / "old").exists()
 
 
-def test_publishing_over_format_1_gives_format_2_with_no_batches(data, stored):
+def test_publishing_over_format_1_gives_format_3_with_no_batches(data, stored):
     index = stored(1, "published-with-batches")
     cli("publish", fixture_sources.make(data, BASIC), index, "--allow-empty")
-    assert sorted(files_in(index)) == ["data.mdb", "tfrecordfs-published-2"]
+    assert sorted(files_in(index)) == ["data.mdb", "tfrecordfs-published-3"]
     with lmdb.open(str(index), readonly=True, lock=False) as env, env.begin() as txn:
         assert {key[:1] for key, _ in txn.cursor()} == {b"r", b"p", b"t"}
 

@@ -41,11 +41,9 @@ def test_a_later_release_reads_our_rows_and_we_read_its():
     assert b"new" in later and decoded(Row, later) == [Row("a", 1, 2, "shard", records=3)]
 
 
-def test_many_rows_of_both_formats_come_sorted():
-    new = [Row(f"{n:04}", n, n << 70 if n > 2000 else n, "shard") for n in range(2500)]
-    old = b'["1000x",1,2,"shard","","none","",0,0,0,0,"",0,"none","",0,"",false,0]'
-    expected = sorted([*new, Row("1000x", 1, 2, "shard")])
-    assert decoded(Row, old, *map(rows.encode, reversed(new))) == expected
+def test_many_rows_come_sorted():
+    many = [Row(f"{n:04}", n, n << 70 if n > 2000 else n, "shard") for n in range(2500)]
+    assert decoded(Row, *map(rows.encode, reversed(many))) == many
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ def test_the_index_of_a_source_that_is_gone_is_kept_aside(folder, tmp_path):
 
 def test_an_empty_marker_goes_to_the_next_source(folder, tmp_path):
     folder.mkdir()
-    (folder / "tfrecordfs-index-2").touch()
+    (folder / "tfrecordfs-index-3").touch()
     with opened(folder) as store:
         save(store, BLOCK, ROW)
     with pytest.raises(Error, match="another source"):
