@@ -3,7 +3,8 @@
 Each is stored as a JSON object without the fields that have their defaults. A reader fills in the
 defaults and ignores the keys that it does not know. So a new field that has a default
 needs no new format; docs/architecture.md has the steps. A field's type is str, int or bool, and its
-name is its key, so it must never be renamed.
+name is its key, so it must never be renamed. The path comes first, and the order of the other
+fields means nothing, so give them by name.
 """
 
 import json
@@ -13,6 +14,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from itertools import repeat
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from tfrecordfs.index.base.columns import Repeated, Texts, compact
@@ -23,6 +25,7 @@ from tfrecordfs.index.records.inflate import Encoding
 NAME_DIGITS = 24  # the length of a map block's name, in hexadecimal
 
 _FEW_VALUES = {"kind", "content", "encoding", "expected"}
+_NAMING_BLOCKS = ("map_blocks", "file_crcs", "stand_ins")
 
 
 class Row(NamedTuple):
@@ -46,13 +49,13 @@ class Row(NamedTuple):
     skips: int = 0
     lost: int = 0  # bytes of the file; in proportion, for bytes that were skipped after inflating
     file_crcs: str = ""  # compressed shards: the map block with a CRC for each MiB of the file
+    stand_ins: str = ""  # the map block that lists its stand-ins, if it has any; see `layout`
     members: int = 0  # compressed shards: how many, or 0 if the compression itself is damaged
     listed_records: int = 0  # offset indexes: how many records they list
     listed_bytes: int = 0  # offset indexes: where the last of those records ends
     retry: bool = False  # parts could not be read, so the next run tries again
     verified: int = 0  # when the scan began, in milliseconds of Unix time
-    # From here on, fields say what is known about a file, and do not change what is served.
-    examined: bool = False  # whether the next six have been worked out; see `build.examine`
+    examined: bool = False  # whether `build.examine` has worked out what it has lost
     lost_records: int = 0
     exact: bool = False  # whether that is a count, and not an estimate
     absent: int = 0  # bytes that the file itself shows to be missing from it
@@ -77,7 +80,13 @@ class Row(NamedTuple):
     @property
     def intact(self) -> bool:
         """Whether the file can be served as it is: nothing skipped, and at most one member."""
-        return self.kind == "shard" and not self.skips and self.members == (self.encoding != "none")
+        is_altered = self.skips or self.stand_ins
+        return self.kind == "shard" and not is_altered and self.members == (self.encoding != "none")
+
+    @property
+    def blocks(self) -> list[str]:
+        """The names of all the map blocks that it needs."""
+        return blocks_named_by(self._asdict())
 
     @property
     def identity(self) -> str:
@@ -110,10 +119,13 @@ class Row(NamedTuple):
 
     def same_content(self, other: "Row") -> bool:
         """Whether the two are served alike."""
-        return self[:_SERVED] == other[:_SERVED]
+        return _what_is_served(self) == _what_is_served(other)
 
 
-_SERVED = Row._fields.index("verified")
+_what_is_served = attrgetter(
+    *("path", "size", "mtime", "kind", "content", "encoding", "expected", "members"),
+    *("map_blocks", "file_crcs", "stand_ins", "listed_records", "listed_bytes"),
+)
 
 
 class Checkpoint(NamedTuple):
@@ -178,7 +190,7 @@ def block_names(joined: str) -> list[str]:
 
 def blocks_named_by(fields: dict[str, Any]) -> list[str]:
     """Every map block that a stored value needs. Those that no value needs are deleted."""
-    return block_names(fields.get("map_blocks", "") + fields.get("file_crcs", ""))
+    return block_names("".join(fields.get(name, "") for name in _NAMING_BLOCKS))
 
 
 def encode(value: Value) -> bytes:

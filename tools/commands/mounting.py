@@ -54,7 +54,7 @@ def mount(args: Namespace, settings: Settings) -> None:
             finish(0)
         path = None
         if args.log:
-            path, fd = logs.open_file(args.log, view.dataset.tree.source, options.point)
+            path, fd = logs.open_file(args.log, view.tree.source, options.point)
             os.dup2(fd, 2)
         logs.use_stderr()
 

@@ -73,7 +73,7 @@ def redirected(command: list[str], view: View, export: str) -> list[str] | None:
 
 def _finder(view: View) -> Callable[[str], str | None]:
     """A function that gives a word's path from the top of the source, or None if it is outside."""
-    root = view.dataset.tree.root
+    root = view.tree.root
 
     @cache
     def of_folder(folder: str) -> str | None:
@@ -101,7 +101,7 @@ def _paths(command: list[str], view: View) -> Iterator[_Path]:
     rows, inside, locate = (
         view.contents.catalog.rows,
         _finder(view),
-        cache(view.dataset.tree.locate),
+        cache(view.tree.locate),
     )
     for position, word in enumerate(command[1:], 1):
         if not word.startswith("-") and (path := inside(word)):

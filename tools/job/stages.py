@@ -103,7 +103,7 @@ class Stage:
         fields |= {"served_by": served_by, "preloaded": "LD_PRELOAD" in self.environment}
         if settings.receipt:
             self._account.note_view(view)
-        if settings.in_place and settings.other_files != "show" and not view.dataset.tree.only:
+        if settings.in_place and settings.other_files != "show" and not view.tree.only:
             fields["command"], strays = without_strays(fields["command"], view)
             fields["removed_arguments"] = strays
             if strays:
@@ -125,7 +125,7 @@ class Mount(Stage):
             place = self._folder.view
         is_private = settings.in_place and not forbidden
         with prepared(source, place, settings, sys.stderr, self._indexed) as (view, options):
-            tree = view.dataset.tree
+            tree = view.tree
             self.point = tree.source if is_private else options.point
             if is_private:
                 self.covers[tree.source] = os.path.join(options.point, tree.only or ".")
@@ -237,7 +237,7 @@ class Export(Stage):
 
     def _put_in_place(self, export: exporter.Export, folder: str) -> str:
         """Returns a sentence about what can still reach the command."""
-        fields, root = self._account.fields, export.view.dataset.tree.root
+        fields, root = self._account.fields, export.view.tree.root
         forbidden = namespace.why_forbidden() if export.written else ""
         if not forbidden:
             self.covers = {os.path.join(root, p): os.path.join(folder, p) for p in export.written}

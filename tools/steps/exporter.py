@@ -99,7 +99,7 @@ class Export:
 
     def _remove_leftovers(self) -> None:
         """What we made of files that have left the view, unless they are only unreadable now."""
-        tree, failures = self.view.dataset.tree, self.view.contents.catalog.failures
+        tree, failures = self.view.tree, self.view.contents.catalog.failures
         wanted = {output.item.path for output in self.outputs}
         unreadable = [path for path, each in failures.items() if each.kind != "unindexed"]
         made = (path for path in self._ledger.paths() if self._ledger.content(path) is not None)
@@ -131,7 +131,7 @@ class Export:
         assert item.row
         as_it_is = item.sidecar is None and is_served_as_it_is(item.row, self.view.options)
         if as_it_is and not self._copy:
-            link = self.view.dataset.tree.real(item.path)
+            link = self.view.tree.real(item.path)
             return _Output(item, link, link)
         # A sidecar's bytes follow its shards', so any change to the view writes it again.
         basis = item.row.map_blocks if item.sidecar is None else self.view.contents.fingerprint
@@ -143,7 +143,7 @@ class Export:
         return os.path.join(self._dest, path) if path else self._dest
 
     def _check_folder(self, target: str) -> None:
-        refuse_inside(self.view.dataset.tree.source, target, "the export")
+        refuse_inside(self.view.tree.source, target, "the export")
         if os.path.islink(target) or (os.path.exists(target) and not os.path.isdir(target)):
             raise _in_the_way(target)
 
@@ -151,7 +151,7 @@ class Export:
         target = self._target(output.item.path)
         if not os.path.lexists(target):
             return True
-        is_source = target == self.view.dataset.tree.real(output.item.path)
+        is_source = target == self.view.tree.real(output.item.path)
         made = None if is_source else self._ledger.content(output.item.path)
         if made is not None:
             return made != output.content

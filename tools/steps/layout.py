@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def note_layout(view: View, point: str) -> None:
     """The digest is kept in the cache folder, because a published index can't be written to."""
-    source, layout = view.dataset.tree.source, view.contents.layout
+    source, layout = view.tree.source, view.contents.layout
     with suppress(OSError, Error):
         path = Path(cache_folder(source, point, quiet=True), f"{name_for(source)}.layout")
         if (last := path.read_bytes() if path.exists() else b"") == layout:

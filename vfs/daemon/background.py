@@ -29,7 +29,7 @@ def detach(view: View, options: MountOptions, ends_with_parent: bool = False) ->
 
     With `ends_with_parent`, it unmounts when this process ends, however that happens.
     """
-    path, log_fd = logs.open_file(options.log, view.dataset.tree.source, options.point)
+    path, log_fd = logs.open_file(options.log, view.tree.source, options.point)
     listening, telling = os.pipe()
     sys.stdout.flush()
     sys.stderr.flush()

@@ -88,7 +88,7 @@ class Daemon:
         os.dup2(writing, 2)
         os.close(writing)
         try:
-            source, others = view.dataset.tree.source, view.options.allow_other
+            source, others = view.tree.source, view.options.allow_other
             place = mounting.Place(options.point, source, others, options.noexec)
             mounting.serve(options.binding, self._filesystem, place, self._mounted)
         finally:
@@ -145,14 +145,14 @@ class Daemon:
                 open(f"/sys/class/bdi/{mount.device}/read_ahead_kb", "w") as knob,
             ):
                 knob.write(str(self._options.read_ahead))
-        source = quote(self._view.dataset.tree.source)
+        source = quote(self._view.tree.source)
         log.info("Serving %s at %s with %s.", source, quote(mount.point), self._options.binding)
         self._ready()
         allocator.trim()
 
     def _beneath(self) -> Reply:
         """Our process id, and the path by which others can reach what the mount covers."""
-        tree, pid = self._view.dataset.tree, os.getpid()
+        tree, pid = self._view.tree, os.getpid()
         path = f"/proc/{pid}/root{tree.source}" if self._root else tree.reach(self._options.point)
         others = {each: f"/proc/{pid}/root{each}" for each in tree.held_links.values()}
         return {"pid": pid, "path": path, "others": others}
@@ -252,7 +252,7 @@ class Daemon:
 def _filesystem_for(view: View, options: MountOptions) -> Filesystem:
     if not (folder := view.options.writes) or options.export:
         return Filesystem(view)
-    is_in_place = options.is_private or options.point == view.dataset.tree.source
+    is_in_place = options.is_private or options.point == view.tree.source
     return WritableFilesystem(view, folder, is_in_place)
 
 

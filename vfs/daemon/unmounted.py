@@ -32,4 +32,4 @@ class ExportDaemon(Daemon):
 
     def _reload(self) -> Reply:
         cause = "this command reads an export, which can't be reloaded"
-        raise Error(self._view.dataset.tree.source, cause, "Start the command again.")
+        raise Error(self._view.tree.source, cause, "Start the command again.")

@@ -36,11 +36,11 @@ _DOTS: Entries = dict.fromkeys((".", ".."), Entry(1, stat.S_IFDIR))
 class WritableFilesystem(Filesystem):
     def __init__(self, view: View, folder: str, is_in_place: bool) -> None:
         super().__init__(view)
-        self._is_source = folder == view.dataset.tree.source
+        self._is_source = folder == view.tree.source
         self._overlay = InSource(view, is_in_place) if self._is_source else Apart(view, [folder])
         self.own = OwnFiles(self._overlay, view.stats)
         self.locks = Locks()
-        self.device = os.stat(view.dataset.tree.reach(folder)).st_dev
+        self.device = os.stat(view.tree.reach(folder)).st_dev
         # These three are by handle.
         self.files: dict[int, OwnFile] = {}  # the job's open files and folders
         self._behind: dict[int, OwnFile] = {}  # the real files of the view's, once they are needed

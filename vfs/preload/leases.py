@@ -117,7 +117,7 @@ class ExportLeases:
         if not self._is_copy[path]:
             return True
         with suppress(OSError):
-            source = Stat.of(os.stat(self._view.dataset.tree.locate(path)))
+            source = Stat.of(os.stat(self._view.tree.locate(path)))
             return self._view.lookup(path).describes(source)
         return False
 

@@ -63,6 +63,7 @@ class View:
         self, dataset: Dataset, snapshot: Snapshot, options: ViewOptions, prefetch: bool = True
     ) -> None:
         self.dataset = dataset
+        self.tree = dataset.tree
         self.options = options._replace(replicas=tuple(map(self._replica, options.replicas)))
         self.stats = Stats()
         self.contents = self._contents_of(snapshot.catalog, snapshot.corrections, {})
@@ -97,7 +98,7 @@ class View:
 
         def attempt() -> None:
             with acting_as(caller):
-                os.close(os.open(self.dataset.tree.locate(folder), os.O_RDONLY | os.O_DIRECTORY))
+                os.close(os.open(self.tree.locate(folder), os.O_RDONLY | os.O_DIRECTORY))
 
         if caller:
             errands.call(partial(self.outages.persist, join(folder, "."), attempt))
@@ -237,7 +238,7 @@ class View:
 
         def attempt() -> SourceFile:
             with acting_as(caller):
-                return opened.enter_context(SourceFile(self.dataset.tree.locate(path)))
+                return opened.enter_context(SourceFile(self.tree.locate(path)))
 
         try:
             # Replicas come before waiting, and it is the reads that try them.
@@ -252,7 +253,7 @@ class View:
 
     def _replica(self, folder: str) -> str:
         try:
-            return self.dataset.tree.resolve(os.path.abspath(folder))
+            return self.tree.resolve(os.path.abspath(folder))
         except OSError as error:
             advice = "Give --replica a folder with the same tree as the source."
             raise UsageError(folder, f"can't use the replica: {cause_of(error)}", advice) from None

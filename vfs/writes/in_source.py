@@ -38,7 +38,7 @@ class InSource(Overlay):
     def __init__(self, view: View, is_in_place: bool) -> None:
         """`is_in_place` says that the job finds the mount at the source's own path."""
         links = view.contents.catalog.listing.links
-        super().__init__(view, [view.dataset.tree.source, *links.values()])
+        super().__init__(view, [view.tree.source, *links.values()])
         self._is_in_place = is_in_place
         self._links = Links(view, is_in_place)
         self._outputs = Outputs(self._top)

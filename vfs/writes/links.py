@@ -37,7 +37,7 @@ def at_last_alias(path: str) -> tuple[str, str]:
 class Links:
     def __init__(self, view: View, is_in_place: bool) -> None:
         self._view = view
-        self._tree = view.dataset.tree
+        self._tree = view.tree
         self._is_in_place = is_in_place
 
     def with_aliases(self, path: str) -> str:

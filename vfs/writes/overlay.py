@@ -53,7 +53,7 @@ class Overlay(ABC):
     def __init__(self, view: View, folders: list[str]) -> None:
         """`folders` are the real paths of all that may be written to. The first is the top."""
         self._view = view
-        self._tree = view.dataset.tree
+        self._tree = view.tree
         self._top = folders[0]
         self._storage = Storage(self._tree, folders, view.options.wait)
 

@@ -18,7 +18,7 @@ from .outputs import Outputs
 class Showing:
     def __init__(self, view: View, outputs: Outputs) -> None:
         self._view = view
-        self._tree = view.dataset.tree
+        self._tree = view.tree
         self._outputs = outputs
 
     def is_hidden(self, path: str) -> bool:
