@@ -1,18 +1,38 @@
-"""Chooses the folder for indexes and logs that were given no place of their own."""
+"""Chooses the folders for temporary files, and for indexes and logs that were given no place."""
 
+import errno
 import logging
 import os
 import re
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import blake2b
 
 from .errors import Error, cause_of
-from .mounts import remote_type
+from .mounts import holding, remote_type
 from .paths import within
 from .text import quote
 
 log = logging.getLogger(__name__)
+
+# fusermount refuses mount points on filesystems that it has not heard of. It knows all of these.
+_USUAL_TYPES = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+
+
+def temporary_folder(room: int = 0) -> str:
+    """The first that is writable and has `room` bytes free. Local filesystems come first."""
+
+    def is_unusual(folder: str) -> bool:
+        return not ((mount := holding(folder)) and mount.type in _USUAL_TYPES)
+
+    folders = filter(None, (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"))
+    for folder in sorted(map(os.path.realpath, folders), key=is_unusual):
+        with suppress(OSError):
+            disk = os.statvfs(f"{folder}/")
+            if os.access(folder, os.W_OK) and disk.f_bavail * disk.f_frsize >= room:
+                return folder
+    raise OSError(errno.ENOSPC, "no temporary folder is writable and has room")
 
 
 def name_for(path: str) -> str:

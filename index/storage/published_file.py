@@ -14,9 +14,9 @@ import os
 from collections.abc import Hashable
 from contextlib import suppress
 
+from tfrecordfs.index.base.cachedir import temporary_folder
 from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.helper import Helper
-from tfrecordfs.index.base.mounts import remote_type
 from tfrecordfs.index.base.text import quote
 
 from .database import DATA, LARGE
@@ -97,15 +97,9 @@ class PublishedFile(IndexFile):
         self._copy = None
 
 
-def _unnamed_file(size: int) -> int | None:
-    """A new file in the first local temporary folder that has ample room for `size` bytes."""
-    for folder in filter(None, (os.environ.get("TMPDIR"), "/var/tmp", "/tmp", "/dev/shm")):
-        with suppress(OSError):
-            if remote_type(os.path.realpath(folder)):
-                continue
-            disk = os.statvfs(folder)
-            if disk.f_bavail * disk.f_frsize > 2 * size:
-                with open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600), "rb") as file:
-                    # A helper has its own use for the descriptors below 3.
-                    return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
-    return None
+def _unnamed_file(size: int) -> int:
+    """A new file in a temporary folder that has ample room for `size` bytes."""
+    import tempfile
+
+    with tempfile.TemporaryFile(dir=temporary_folder(2 * size)) as file:
+        return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)  # a helper has its own use for 0 to 2

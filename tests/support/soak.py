@@ -169,7 +169,7 @@ def soak(folder, args):
     right = right and bool(state["bytes_in_process"]) == args.local
     # The daemon's buffers take about half a minute to fill, so a short run can only have a ceiling.
     ceiling = early + 32 if args.seconds >= 120 else 128
-    steady = late < ceiling and gained <= 6  # the spools, and the readers' socket and board
+    steady = late < ceiling and gained <= 6  # the disk cache, and the readers' socket and board
     if not (right and steady):
         print((folder / "log").read_text()[-5000:])
     return right and steady

@@ -9,7 +9,8 @@ import pytest
 from inprocess import read, read_all, view_of
 from kit import MIB, examples, parse, raises_eio, replace, rot, shard, start_of, without, write
 
-from tfrecordfs.vfs.recovery import lenders, stand_ins
+from tfrecordfs.vfs.read import disk_cache
+from tfrecordfs.vfs.recovery import lenders
 
 pytestmark = pytest.mark.usefixtures("pauses")
 
@@ -129,8 +130,8 @@ def test_donors_are_used_again_only_when_all_have_been(data):
 
 
 @pytest.mark.parametrize("size", [(100, 300), MIB + 5000], ids=["small", "large"])
-def test_with_no_room_in_the_spool_stand_ins_are_copied_again(data, monkeypatch, size):
-    monkeypatch.setattr(stand_ins, "_SPOOL_LIMIT", 0)
+def test_with_no_room_on_disk_stand_ins_are_copied_again(data, monkeypatch, size):
+    monkeypatch.setattr(disk_cache, "BUDGET", 0)
     payloads = make_set(data, 3, 40 if isinstance(size, tuple) else 1, size)
     with view_of(data, max_stand_ins=50) as view:
         ruin(data / "p-1", "deleted")

@@ -22,7 +22,6 @@ from kit import (
     write,
 )
 
-from tfrecordfs.vfs.read import downloads
 from tfrecordfs.vfs.view import opener
 
 pytestmark = pytest.mark.usefixtures("pauses")
@@ -237,14 +236,3 @@ def test_a_frozen_view_serves_a_shard_again_once_it_is_mended(data, tmp_path, ho
         assert parse(inflate(found, "gzip")) == without(PAYLOADS, 10) if how == "rot" else not found
         write(data, {NAME: content})
         assert read(view, NAME) == content
-
-
-def test_downloads_make_room_for_each_other_unless_they_are_in_use(monkeypatch):
-    monkeypatch.setattr(downloads, "_SPOOL_LIMIT", 2 * MIB)
-    with closing(downloads.Downloads()) as kept:
-        in_use = kept.of("a", 1, MIB)
-        in_use.keep(0, bytes(MIB))
-        kept.of("b", 1, MIB).keep(0, b"b" * MIB)
-        assert kept.of("b", 1, MIB).read(0) == b"b" * MIB
-        assert kept.of("c", 1, MIB) and not kept.of("d", 1, 2 * MIB)
-        assert in_use.read(0) == bytes(MIB) and kept.of("b", 1, MIB).read(0) is None

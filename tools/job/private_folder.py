@@ -10,21 +10,19 @@ import os
 import tempfile
 from contextlib import closing, suppress
 
-from tfrecordfs.index.base.cachedir import is_ours, name_for
+from tfrecordfs.index.base.cachedir import is_ours, name_for, temporary_folder
 from tfrecordfs.index.base.errors import Error
-from tfrecordfs.index.base.mounts import holding
 from tfrecordfs.tools.steps.ledger import Ledger
 from tfrecordfs.vfs.daemon import mountpoint
 
 _PREFIX = f"tfrecordfs-run-{name_for(os.uname().nodename)[-8:]}-"
-# fusermount refuses mount points on filesystems that it has not heard of. It knows all of these.
-_USUAL_TYPES = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
 
 class PrivateFolder:
     def __init__(self, for_export: bool = False, at: str | None = None) -> None:
         """`view` is an empty folder, or with `at`, that one. Make it after `sweep`."""
-        parent = tempfile.gettempdir() if for_export else _local_parent()
+        # An export may be large, so it goes to $TMPDIR even if that is on network storage.
+        parent = tempfile.gettempdir() if for_export else temporary_folder()
         while True:
             self.path = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
             with suppress(FileNotFoundError, BlockingIOError):  # another job's sweep was quicker
@@ -50,7 +48,7 @@ class PrivateFolder:
 
 
 def sweep() -> None:
-    for parent in {tempfile.gettempdir(), _local_parent()}:
+    for parent in {tempfile.gettempdir(), temporary_folder()}:
         for path in filter(is_ours, glob.glob(os.path.join(glob.escape(parent), f"{_PREFIX}*"))):
             with suppress(OSError, Error):
                 lock = _lock(path)
@@ -63,13 +61,6 @@ def sweep() -> None:
 
 def _contents(path: str) -> list[str]:
     return [os.path.join(path, name) for name in ("ledger", "ticket", "view")]
-
-
-def _local_parent() -> str:
-    for folder in map(os.path.realpath, (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm")):
-        if os.access(folder, os.W_OK) and (mount := holding(folder)) and mount.type in _USUAL_TYPES:
-            return folder
-    return tempfile.gettempdir()
 
 
 def _lock(path: str) -> int:

@@ -2,7 +2,7 @@
 
 The kernel asks for less than a segment at once, so a loaded segment is held until all of it has
 been delivered. One `SegmentCache` bounds what all readers hold together. A segment that is pushed
-out too early goes to the spool, if loading it again would be costly. Each load is an errand, and no
+out too early goes to disk, if loading it again would be costly. Each load is an errand, and no
 lock is held during it.
 
 A reader's position, its prefetch depth and a slot's count of undelivered bytes are changed with no
@@ -19,20 +19,19 @@ from tfrecordfs.index.base.process import allowed_cores
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.vfs.errands import Abandoned, Errand
 
+from .disk_cache import DiskCache, Kept
 from .readers import Loader
-from .spool import Kept, Spool
 
 _HELD_LIMIT, _LEAST_HELD = 72 << 20, 8 << 20
 _STREAM_SIZE = 160 << 10  # what inflating keeps between reads; it comes out of the limit
 _PREFETCH_LIMIT = 32 << 20
-_SPOOL_LIMIT = 2 << 30
 _MOST_LOADS = 32  # nothing is loaded ahead while this many loads are under way
 _STALE_SECONDS = 20.0
 _DEEP = 8  # the most segments to load ahead, and how far out of order a request is expected to come
 
 
 class _Slot:
-    """One segment of one reader: being loaded, in memory, or in the spool."""
+    """One segment of one reader: being loaded, in memory, or on disk."""
 
     __slots__ = ("data", "generation", "kept", "load", "number", "owner", "size", "undelivered")
 
@@ -50,7 +49,7 @@ class SegmentCache:
     def __init__(self, prefetch: bool = True) -> None:
         """Without `prefetch` it starts no threads, so the process may fork."""
         self.prefetches = prefetch
-        self.spool = Spool(_SPOOL_LIMIT)
+        self.disk = DiskCache()
         self.lock = threading.Lock()  # over all that follows, and over each reader's slots
         self.loading: set[_Slot] = set()
         self._in_memory: dict[_Slot, float] = {}  # and since when; the oldest first
@@ -59,7 +58,7 @@ class SegmentCache:
         self._cores = allowed_cores()
 
     def close(self) -> None:
-        self.spool.close()
+        self.disk.close()
 
     # The caller holds the lock for these.
 
@@ -234,10 +233,10 @@ class SegmentReader:
         return data
 
     def _evict(self, slot: _Slot) -> None:
-        """Free a slot's memory. It goes to the spool if it is costly, and the reader is near."""
+        """Free a slot's memory. It goes to disk if it is costly, and the reader is near."""
         is_near = abs(slot.number - self._reached) <= _DEEP
         is_costly = is_near and self._loader.is_costly(slot.number)
-        if (data := slot.data) and is_costly and (kept := self._cache.spool.keep(data)):
+        if (data := slot.data) and is_costly and (kept := self._cache.disk.keep(data)):
             with self._cache.lock:
                 if slot.data:  # else it has been dropped meanwhile
                     slot.data, slot.kept = None, kept

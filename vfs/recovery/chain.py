@@ -14,7 +14,7 @@ from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.base.mounts import Storage
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.records.framing import Bytes
-from tfrecordfs.vfs.read.downloads import Download
+from tfrecordfs.vfs.read.disk_cache import DiskCache, Kept
 from tfrecordfs.vfs.read.plan import ReadPlan
 from tfrecordfs.vfs.read.readers import Loader, Unservable
 from tfrecordfs.vfs.stats import Stats
@@ -24,6 +24,7 @@ from .origin import Origin
 
 log = logging.getLogger(__name__)
 
+_CHECKS_SHARE = 7 / 8  # of the disk cache; the rest is left for reads and stand-ins
 _LAG = 8  # segments; loads that are this near may still need their pages
 
 
@@ -80,6 +81,7 @@ class Recovery(NamedTuple):
     steps: Sequence[Step]
     stand_ins: Substitute
     stats: Stats
+    disk: DiskCache
 
 
 class CheckedLoader(Loader):
@@ -95,7 +97,7 @@ class CheckedLoader(Loader):
         self._on_close = on_close
         self._lock = threading.Lock()  # held while a large record is checked
         self._promised: set[int] = set()  # large records that this reader may have a part of
-        self._download: Download | None = None
+        self._kept: dict[int, Kept] = {}  # what the check of the whole shard need not read twice
         self._is_on_trial = False
         file = self._origin.file
         self._was_cold = bool(file and not storage.is_uncached and file.is_cold())
@@ -119,13 +121,26 @@ class CheckedLoader(Loader):
             self._recovery.stand_ins.announce_new(self._shard)
         return data
 
+    def has_room_for_trial(self) -> bool:
+        """Whether it can be checked whole with no second download. Pins what is still on disk."""
+        if not self._storage.is_uncached:
+            return True
+        disk, needed = self._recovery.disk, 0
+        for number in range(len(self._plan.extents)):
+            extent = self._plan.extents[number]
+            if kept := disk.find((self._plan.row.path, extent)):
+                self._kept[number] = kept
+            else:
+                needed += extent.size
+        return disk.make_room(needed, _CHECKS_SHARE)
+
     @contextmanager
-    def on_trial(self, download: Download) -> Iterator[None]:
-        """For the check of the whole shard. What is costly to read is kept in `download`.
+    def on_trial(self) -> Iterator[None]:
+        """For the check of the whole shard. What is costly to read is pinned on disk.
 
         If the check fails, the shard is not served like this, and so neither are its stand-ins.
         """
-        self._download, self._is_on_trial = download, True
+        self._is_on_trial = True
         yield
         self._is_on_trial = False
         self._recovery.stand_ins.announce_new(self._shard)
@@ -137,8 +152,7 @@ class CheckedLoader(Loader):
         return not ((file := self._origin.file) and file.is_cached(offset + size - 1))
 
     def is_costly(self, number: int) -> bool:
-        is_kept = self._download and number in self._download.segments
-        return self._storage.is_uncached and not is_kept
+        return self._storage.is_uncached and number not in self._kept
 
     def generation(self, number: int) -> int:
         stand_ins = self._damage.stand_ins
@@ -146,6 +160,7 @@ class CheckedLoader(Loader):
 
     def close(self) -> None:
         self._on_close()
+        self._kept.clear()
         if self._drops_pages and self._origin.file:
             self._origin.file.drop_cached()
         self._origin.close()
@@ -180,8 +195,8 @@ class CheckedLoader(Loader):
         stand-in, which is so until this reader has been given any of it.
         """
         extent = self._plan.extents[number]
-        if self._download and (kept := self._download.read(number)):
-            return kept
+        if (kept := self._kept.get(number)) and (known := kept.read()):
+            return known
         try:
             if extent.matches(data := self._origin.read(extent.offset, extent.size)):
                 if self._storage.is_uncached:
@@ -202,8 +217,12 @@ class CheckedLoader(Loader):
         return recovered.data
 
     def _keep(self, number: int, data: Bytes) -> None:
-        if self._download and self._is_on_trial:
-            self._download.keep(number, data)
+        """A shard is checked each time that it is opened, so a download is kept for later too."""
+        key = (
+            (self._plan.row.path, self._plan.extents[number]) if self._storage.is_uncached else None
+        )
+        if self._is_on_trial and (kept := self._recovery.disk.keep(data, key)):
+            self._kept[number] = kept
 
     def _recover(self, number: int, missing: dict[int, Place]) -> Recovered | None:
         earlier = BadRead(self._shard, number)

@@ -5,7 +5,7 @@ from array import array
 from typing import NamedTuple
 
 from tfrecordfs.index.storage.rows import Row
-from tfrecordfs.vfs.read.spool import Kept
+from tfrecordfs.vfs.read.disk_cache import Kept
 
 from .delivery import Delivery
 

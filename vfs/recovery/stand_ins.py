@@ -1,8 +1,8 @@
 """The last step of recovery: other records of the set stand in for those that are lost.
 
 Once a record has a stand-in it keeps it, for every reader, for as long as this version of the shard
-is served. The bytes are kept in a spool, so that they stay the same whatever their donors do. Past
-its limit they are copied from the donors again for each read.
+is served. The bytes are pinned on disk, so that they stay the same whatever their donors do. With
+no room there, they are copied from the donors again for each read.
 """
 
 import logging
@@ -18,8 +18,8 @@ from tfrecordfs.index.records.framing import OVERHEAD, Bytes
 from tfrecordfs.index.records.loops import crc32c
 from tfrecordfs.index.records.segments import SEGMENT
 from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.vfs.read.disk_cache import DiskCache
 from tfrecordfs.vfs.read.readers import Unservable
-from tfrecordfs.vfs.read.spool import Spool
 from tfrecordfs.vfs.stats import Stats, Substitutions
 
 from . import donors
@@ -31,7 +31,6 @@ from .outages import Outages
 
 log = logging.getLogger(__name__)
 
-_SPOOL_LIMIT = 256 << 20
 _MOST_TRIES = 2
 _MOST_LOGGED = 20
 
@@ -44,16 +43,14 @@ class StandIns:
         stats: Stats,
         to_drop_them: str,
         on_assigned: Callable[[Row], None],
+        disk: DiskCache,
     ) -> None:
         self._lenders = lenders
         self._outages = outages
         self._stats = stats
         self._advice = to_drop_them
         self._on_assigned = on_assigned
-        self._spool = Spool(_SPOOL_LIMIT)
-
-    def close(self) -> None:
-        self._spool.close()
+        self._disk = disk
 
     def recover(self, bad: BadRead) -> Recovered | None:
         """Give every missing record a stand-in, or none. The loader lays them over the rest."""
@@ -132,7 +129,7 @@ class StandIns:
                     patch = Patch(gifts, _runs(needs.values()), [], [])
                     for part in self._parts(borrower, gifts):
                         patch.crcs.append(crc32c(part))
-                        patch.kept.append(self._spool.keep(part))
+                        patch.kept.append(self._disk.keep(part))
                     return patch
                 if not search.had_errors:
                     break

@@ -21,7 +21,6 @@ from tfrecordfs.index.records.window import WINDOW
 from tfrecordfs.index.sources.file import SourceFile
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.vfs.read.cache import SegmentCache, SegmentReader
-from tfrecordfs.vfs.read.downloads import Download, Downloads
 from tfrecordfs.vfs.read.gzip_wrap import Trailer, WrappingReader
 from tfrecordfs.vfs.read.inflating import InflatingLoader
 from tfrecordfs.vfs.read.plan import ReadPlan, plan_read
@@ -133,7 +132,6 @@ class Opener:
         self._dataset = dataset = owner.dataset
         self._options = options = owner.options
         self._cache = SegmentCache(prefetch)
-        self._downloads = Downloads()
         self._storage_of = cache(storage_of)
         self._lock = threading.Lock()  # over each version's `shared`; never held for I/O
         self.refills: dict[str, Refill] = {}  # by path
@@ -144,6 +142,7 @@ class Opener:
             owner.stats,
             dataset.to_drop_stand_ins,
             owner.stand_ins_assigned,
+            self._cache.disk,
         )
         # The chain of recovery, in the order that the steps are tried.
         steps: list[Step] = [
@@ -153,12 +152,10 @@ class Opener:
             WaitForSource(owner.outages),
             self.stand_ins,
         ]
-        self._recovery = Recovery(steps, self.stand_ins, owner.stats)
+        self._recovery = Recovery(steps, self.stand_ins, owner.stats, self._cache.disk)
 
     def close(self) -> None:
         self._cache.close()
-        self._downloads.close()
-        self.stand_ins.close()
         self.refills.clear()
 
     def open(
@@ -186,7 +183,6 @@ class Opener:
     def versions_replaced(self, paths: list[str], catalog: Catalog) -> None:
         """Let go of what was kept for the old versions of these paths."""
         self.lenders.forget(paths)
-        self._downloads.forget(paths)
         for path in self.refills.keys() & paths:
             if not ((row := catalog.rows.get(path)) and row.same_content(self.refills[path].row)):
                 del self.refills[path]
@@ -226,7 +222,7 @@ class Opener:
             if check is None:
                 check = self._options.allows_stand_ins(row.path) and not plan.can_count_on_stand_ins
             if check and source.size <= LARGEST_CHECKED:
-                self._check(version, source, loader, storage)
+                self._check(version, source, loader)
             on_failure.pop_all()
         inside = Inside(shard, loader, reader, not (storage.is_uncached or refill))
         if not plan.replaceable:
@@ -253,20 +249,15 @@ class Opener:
             records = SegmentReader(self._cache, inflating, observe)
         return WrappingReader(records, trailer) if trailer else records, source
 
-    def _check(
-        self, version: Version, source: SegmentReader, loader: CheckedLoader, storage: Storage
-    ) -> None:
-        download: Download | None = self._downloads.unshared()
-        if storage.is_uncached:
-            download = self._downloads.of(version.path, version, source.size)
-        if download is None:
+    def _check(self, version: Version, source: SegmentReader, loader: CheckedLoader) -> None:
+        if not loader.has_room_for_trial():
             log.warning(
                 "%s is not checked whole: the temporary folder has no room.", quote(version.path)
             )
             return
         try:
             # In an outage the open must still succeed. The reads will say why they fail.
-            with loader.on_trial(download), suppress(SourceOut):
+            with loader.on_trial(), suppress(SourceOut):
                 source.check()
         except Unservable as error:
             raise Spoilt(error.strerror) from None

@@ -29,7 +29,6 @@ from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.sources.file import SECTOR, SourceFile
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.vfs.read.readers import Unservable
-from tfrecordfs.vfs.read.spool import temporary_room
 from tfrecordfs.vfs.recovery.donors import BadDonor, Borrower
 from tfrecordfs.vfs.recovery.refill import Survivors, refill
 
@@ -210,7 +209,7 @@ class Renewal:
         opener, lenders, lost = self._opener, self._opener.lenders, _lost(old, scan.row)
         lenders.require_room(old, *lost)
         in_use = sum(each.row.kept for each in list(opener.refills.values()))
-        if in_use + old.kept > min(_REFILL_LIMIT, temporary_room()):
+        if in_use + old.kept > _REFILL_LIMIT:
             raise Unservable("there is no room for it in the temporary folder")
         # With no members it is not served as it is, and with `retry` it is a new version.
         row = old._replace(size=scan.row.size, mtime=scan.row.mtime, members=0, retry=True)

@@ -166,7 +166,7 @@ def crowd(rig: Rig) -> Iterator[Row]:
     for how, read in (("in turns", in_turns), ("by 500 threads", at_once)):
         found = {name: value for each in TUNINGS for name, value in peak(read, each).items()}
         first, *tuned = (f"{found[tuning]:.0f} MB" for tuning in TUNINGS)
-        detail = f"it reads {times(found['read', 0] / size)} their size, its spool included"
+        detail = f"it reads {times(found['read', 0] / size)} their size, its disk cache included"
         yield Row(
             f"daemon's peak memory, 500 gzip shards read {how}", first, detail, "".join(tuned)
         )
