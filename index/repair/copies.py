@@ -13,6 +13,7 @@ from tfrecordfs.index.records.inflate import Encoding, Inflated
 from tfrecordfs.index.records.scanner import Scanner
 from tfrecordfs.index.records.segments import Reason, Skip
 from tfrecordfs.index.records.window import ByteSource
+from tfrecordfs.index.restore.replicas import open_replica
 from tfrecordfs.index.sources.file import RetryingReader, SourceFile
 from tfrecordfs.index.sources.listing import list_source
 from tfrecordfs.index.sources.tree import Tree
@@ -104,7 +105,7 @@ class Replica:
 
     def size_of(self, path: str) -> int | None:
         try:
-            with SourceFile(self._tree.locate(self._tree.only or path)) as file:
+            with open_replica(self._tree, self._tree.source, path) as file:
                 return file.size
         except OSError:
             return None

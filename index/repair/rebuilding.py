@@ -5,12 +5,19 @@ from contextlib import contextmanager
 
 from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.records.inflate import Encoding
+from tfrecordfs.index.restore.proofs import ValidRecords
+from tfrecordfs.index.restore.restoring import restore
 
-from .blending import blend
 from .copies import Copy, scan_bytes
 from .merging import OtherVersion, merge
 from .pieces import Joined, Piece, Result, keys_of
 from .versions import Known, ends_in_whole_download, require_same_stream
+
+
+def blend(copies: list[Piece], encoding: Encoding) -> list[Piece]:
+    """Ranges of the copies that make up valid records and nothing else, if there are such."""
+    choices = restore(ValidRecords(encoding), [Joined([each]) for each in copies]) or ()
+    return [Piece(copies[n].file, copies[n].offset + at, stop - at) for n, at, stop in choices]
 
 
 class Rebuild:

@@ -98,7 +98,7 @@ static enum outcome ask_for(struct file *file, uint8_t *buffer, size_t size, uin
                               .offset = offset, .most = size, .had = file->had};
     struct answer answer;
     enum outcome outcome = ask(&file->ticket, request, buffer, &answer);
-    file->is_fragile = answer.reply.is_fragile;
+    file->is_exposed = answer.reply.is_exposed;
     return outcome == SERVED && answer.reply.count != size ? FAILED : outcome;
 }
 
@@ -107,7 +107,7 @@ static enum outcome load(struct file *file, uint64_t offset) {
     uint64_t stop = offset + MIN(SEGMENT, file->size - offset);
     bool is_damaged = false;
     file->loaded = (struct range){0};
-    file->is_fragile = false;
+    file->is_exposed = false;
     renew_plan(file, offset);
     if (file->plan.count) {
         size_t number = segment_at(&file->plan, offset);
@@ -129,7 +129,7 @@ ssize_t file_read(struct file *file, uint8_t *buffer, size_t size, uint64_t offs
     struct range *loaded = &file->loaded;
     enum outcome outcome = SERVED;
     /* A read from another place may be in the middle of a record that `memory` has otherwise. */
-    if (offset != file->next && (file->is_fragile || has_news(file))) *loaded = (struct range){0};
+    if (offset != file->next && (file->is_exposed || has_news(file))) *loaded = (struct range){0};
     while (at < stop && outcome == SERVED) {
         uint8_t *place = buffer + (at - offset);
         if (loaded->start <= at && at < loaded->stop) {

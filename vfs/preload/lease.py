@@ -1,10 +1,12 @@
 """One open shard, as preloaded readers use it. Any thread may call."""
 
 import threading
+from bisect import bisect_left, bisect_right
+from hashlib import blake2b
 
+from tfrecordfs.vfs.recovery.delivery import Cursors
 from tfrecordfs.vfs.view.opener import File
 
-from .exposure import Exposure
 from .protocol import ASK_DAEMON, CONTINUES, Request
 
 
@@ -19,10 +21,11 @@ class Lease:
         self.size = file.size
         self._file = file
         self._inside = inside = file.inside  # None if an exported shard has become unusable
-        self._exposure = inside and Exposure(inside, is_new)
+        self._guard = inside and Cursors(inside.reader, inside.shard.damage.delivery, is_new)
         row = inside and inside.shard.plan.row
         content = (row.map_blocks, row.file_crcs, row.members) if row else ()
-        self.version = hash((content, file.size)) % 2**63 + 1
+        digest = blake2b(repr((content, file.size)).encode(), digest_size=8).digest()
+        self.version = int.from_bytes(digest, "little") | 1  # 0 stands for no version
         self._lock = threading.Lock()
         self._shares = 1
         self._has_given_a_plan = False
@@ -42,20 +45,20 @@ class Lease:
 
     def plan(self, request: Request, process: int) -> tuple[int, bytes]:
         """How many segments there are, and their arrays. With none, the reader asks for all."""
-        if not (self._inside and self._exposure):
+        if not (self._inside and self._guard):
             return 0, b""
         plan, _, damage = self._inside.shard
         extents = plan.extents
         if not (plan.is_plain and 0 < len(extents) <= request.most):
             return 0, b""
         is_another_slot = self._has_given_a_plan and not request.version
-        self._exposure.note_user(object() if is_another_slot else process)
+        self._guard.note_user(object() if is_another_slot else process)
         self._has_given_a_plan = True
         flags = bytearray(CONTINUES * each for each in plan.continuations())
-        if (records := plan.record_map) is not None:
-            for first in [*damage.stand_ins]:
-                for number in records.segments_with(first):
-                    flags[number] |= ASK_DAEMON
+        for run in damage.delivery.runs_in(range(self.size)):
+            first = bisect_right(extents.starts, run.start) - 1
+            for number in range(first, bisect_left(extents.starts, run.stop)):
+                flags[number] |= ASK_DAEMON
         return len(extents), b"".join((extents.starts, extents.offsets, extents.crcs, flags))
 
     def source(self) -> int | None:
@@ -66,18 +69,15 @@ class Lease:
         return source
 
     def read_into(self, buffer: memoryview, request: Request, process: int) -> tuple[int, bool]:
-        """Returns how many bytes were read, and whether any are fragile."""
-        offset, is_fragile = min(request.offset, self.size), False
-        if not (exposure := self._exposure):
+        """Returns how many bytes were read, and whether any are of an exposed stand-in."""
+        offset, is_exposed = min(request.offset, self.size), False
+        if not (guard := self._guard):
             return self._file.read_into(buffer, offset), False
 
         def guarded(buffer: memoryview, offset: int) -> int:
-            nonlocal is_fragile
-            had = range(request.had_start, request.had_stop)
-            done, is_fragile = exposure.read_into(
-                buffer, offset, (process, request.descriptor), had
-            )
+            nonlocal is_exposed
+            done, is_exposed = guard.read_into(buffer, offset, (process, request.descriptor))
             return done
 
-        exposure.note_user(process)
-        return self._file.read_into(buffer, offset, guarded), is_fragile
+        guard.note_user(process, range(request.had_start, request.had_stop))
+        return self._file.read_into(buffer, offset, guarded), is_exposed

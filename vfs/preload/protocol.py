@@ -8,8 +8,8 @@ the daemon who is asking, and its proof shows the reader who is answering.
 
 `PLAN` gets up to `most` segments, with two descriptors: the *board* and the source file. The board
 is shared memory, in which readers count their bytes, and the daemon counts its new stand-ins.
-`READ` gets up to `most` bytes of the view. If they are *fragile* (see `exposure`), the reader gives
-them out only in order.
+`READ` gets up to `most` bytes of the view. If any are of an *exposed* stand-in (see
+`recovery.delivery`), the reader gives them out only in order.
 
 Another ioctl gives a ticket for one of the job's own files or folders. With that, `REAL_FILE` gets
 the daemon's descriptor of it, for the calls that FUSE can't pass on.
@@ -57,5 +57,5 @@ class Reply(NamedTuple):
     version: int = 0
     size: int = 0  # of the file
     generation: int = 0
-    is_fragile: bool = False
+    is_exposed: bool = False
     following: int = 0  # how many segments or bytes

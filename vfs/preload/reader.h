@@ -76,7 +76,7 @@ struct request {
 
 struct reply {
     uint8_t proof[16];
-    uint64_t outcome, version, size, generation, is_fragile, count;
+    uint64_t outcome, version, size, generation, is_exposed, count;
 };
 
 struct board {
@@ -150,7 +150,7 @@ struct file {
     struct board *board;
     struct held source;
     struct range loaded; /* what is in `memory` */
-    bool is_fragile;     /* what the daemon said of that */
+    bool is_exposed;     /* what the daemon said of that */
     struct range had;    /* spans all that was ever there */
     uint64_t next;       /* where the last read ended */
 };

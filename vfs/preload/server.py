@@ -168,11 +168,11 @@ class Server:
     ) -> None:
         buffer = memoryview(bytearray(min(request.most, SEGMENT)))
         try:
-            done, is_fragile = lease.read_into(buffer, request, process)
+            done, is_exposed = lease.read_into(buffer, request, process)
         except OSError:
             self._send(connection, request, Reply(FAILED))
         else:
-            reply = Reply(SERVED, is_fragile=is_fragile, following=done)
+            reply = Reply(SERVED, is_exposed=is_exposed, following=done)
             self._send(connection, request, reply, buffer[:done])
 
     def _send_plan(

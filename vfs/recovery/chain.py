@@ -43,8 +43,7 @@ class BadRead:
         self.number = number
         self.extent = self.plan.extents[number]
         self.is_unread = False  # whether the source gave errors, and not merely wrong bytes
-        self.copies: list[bytes] = []  # what the replicas have in its place
-        # `JoinCopies` fills these in for `StandIns`: the records that are bad in every copy, by
+        # `FromCopies` fills these in for `StandIns`: the records that are bad in every copy, by
         # number, and the segment without them. For a large record, the loader sets `missing`.
         self.missing: dict[int, Place] = {}
         self.rest: Bytes = b""
@@ -155,8 +154,7 @@ class CheckedLoader(Loader):
         return self._storage.is_uncached and number not in self._kept
 
     def generation(self, number: int) -> int:
-        stand_ins = self._damage.stand_ins
-        return len(stand_ins.get(self._segments_with(number).start, ())) if stand_ins else 0
+        return self._damage.delivery.generation_in(range(*self.starts[number : number + 2]))
 
     def close(self) -> None:
         self._on_close()

@@ -1,22 +1,11 @@
-"""The steps of recovery that give a whole segment as it was indexed, from one place."""
+"""The steps of recovery that get a segment from the source itself, as it was indexed."""
 
 import errno
-import logging
-import os
-from collections.abc import Callable, Sequence
 
-from tfrecordfs.index.base.errors import cause_of
-from tfrecordfs.index.base.text import quote
-from tfrecordfs.index.sources.file import SUSPECT_MACHINE, SourceFile, retry
-from tfrecordfs.index.sources.tree import Tree
+from tfrecordfs.index.sources.file import SUSPECT_MACHINE, retry
 
 from .chain import BadRead, Recovered, StartAgain
 from .outages import Outages
-
-log = logging.getLogger(__name__)
-
-# Whether the readers of the second file may be given bytes from the first.
-MayLend = Callable[[SourceFile, SourceFile | None], bool]
 
 _NEAR = 10  # segments
 _MOST_PASSES = 4
@@ -51,38 +40,6 @@ class ReadAgain:
             lasting.add(bad.number)
             return None
         return Recovered(data, "" if bad.has_waited else f"reading again; {SUSPECT_MACHINE}")
-
-
-class Replicas:
-    """Read the same range from other copies of the source. Wrong ones are left in `bad.copies`."""
-
-    def __init__(self, tree: Tree, folders: Sequence[str], may_lend: MayLend) -> None:
-        self._tree = tree
-        self._folders = folders
-        self._may_lend = may_lend
-
-    def recover(self, bad: BadRead) -> Recovered | None:
-        for replica in self._folders:
-            try:
-                data = self._read(replica, bad)
-            except OSError as error:
-                path, cause = quote(bad.plan.row.path), cause_of(error)
-                log.warning("%s: the replica %s was not used: %s.", path, quote(replica), cause)
-                continue
-            if bad.extent.matches(data):
-                return Recovered(data, "a replica; the source's copy needs `tfrecordfs repair`")
-            bad.copies.append(data)
-        return None
-
-    def _read(self, replica: str, bad: BadRead) -> bytes:
-        tree = self._tree
-        is_file = os.path.isfile(tree.reach(replica))  # as for a source that is one file
-        real = replica if is_file else tree.resolve(f"{replica}/{bad.plan.row.path}")
-        with SourceFile(tree.reach(real)) as copy:
-            if not self._may_lend(copy, bad.origin.file):
-                cause = "under --allow-other, its copy must be as open to everyone as the source's"
-                raise OSError(errno.EACCES, cause)
-            return copy.read_around_holes(bad.extent.offset, bad.extent.size)[0]
 
 
 class WaitForSource:

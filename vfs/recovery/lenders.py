@@ -21,7 +21,7 @@ from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.segment_map import SegmentMap
 from tfrecordfs.vfs.read.readers import Unservable
 
-from .exact import MayLend
+from .joining import MayLend
 
 # Whatever the share of its set, a shard may have stand-ins within any one of these three, as long
 # as they are no more than half of its records.

@@ -72,7 +72,7 @@ class StandIns:
                 self._lenders.add(row.path, -len(needs), -size)
                 raise
             at, patches = segments.starts[first], (*damage.stand_ins.get(first, ()), patch)
-            places = [range(at + run.start, at + run.stop) for run in patch.runs]
+            places = [range(at + start, at + start + size) for start, size, _ in needs.values()]
             damage.unannounced.append(patch)
             damage.delivery.replace(places, partial(damage.stand_ins.update, {first: patches}))
         return Recovered(bad.rest)

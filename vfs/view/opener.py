@@ -28,8 +28,8 @@ from tfrecordfs.vfs.read.readers import Constant, Reader, Unservable
 from tfrecordfs.vfs.recovery.chain import CheckedLoader, OpenShard, Recovery, Step
 from tfrecordfs.vfs.recovery.damage import DamageState
 from tfrecordfs.vfs.recovery.delivery import Delivery, WholeRecords
-from tfrecordfs.vfs.recovery.exact import ReadAgain, Replicas, WaitForSource
-from tfrecordfs.vfs.recovery.joining import JoinCopies
+from tfrecordfs.vfs.recovery.exact import ReadAgain, WaitForSource
+from tfrecordfs.vfs.recovery.joining import FromCopies
 from tfrecordfs.vfs.recovery.lenders import Lenders
 from tfrecordfs.vfs.recovery.origin import Origin
 from tfrecordfs.vfs.recovery.outages import Outages, SourceOut
@@ -145,10 +145,10 @@ class Opener:
             self._cache.disk,
         )
         # The chain of recovery, in the order that the steps are tried.
+        advice = dataset.to_get_new_version
         steps: list[Step] = [
             ReadAgain(),
-            Replicas(dataset.tree, options.replicas, self._may_lend),
-            JoinCopies(owner.outages, dataset.to_get_new_version),
+            FromCopies(dataset.tree, options.replicas, self._may_lend, owner.outages, advice),
             WaitForSource(owner.outages),
             self.stand_ins,
         ]
@@ -196,7 +196,7 @@ class Opener:
         """The records of a shard that the view does not serve, end to end."""
         plan = plan_read(row, "none", self._dataset.map_block, stand_ins=False)
         origin = Origin(self._dataset.tree, row.path, file.stat.signature, file)
-        shard = OpenShard(plan, origin, DamageState(Delivery(row.kept, 0)))
+        shard = OpenShard(plan, origin, DamageState(Delivery(row.kept)))
         loader = CheckedLoader(shard, self._storage(file), self._recovery, lambda: None)
         return closing(self._stack(plan, loader, None)[0])
 
@@ -230,7 +230,7 @@ class Opener:
         forget = partial(self._owner.forget, version)
         if (
             file is None
-            and (damage.delivery.cells or damage.delivery.files)
+            and (damage.delivery.kept() or damage.delivery.files)
             and not damage.stand_ins
         ):
             forget(0, version.size)  # or the reader would leave the cache inside a lost record
@@ -285,7 +285,7 @@ class Opener:
             if not shared.readers:
                 shared.plan = None
                 if shared.damage and shared.damage.is_clean():
-                    version.delivered = shared.damage.delivery.cells
+                    version.delivered = shared.damage.delivery.kept()
                     shared.damage = None
                 if not shared.damage and not shared.trailer:
                     version.shared = None

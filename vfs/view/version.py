@@ -39,7 +39,7 @@ class Version:
         self.size = item.size
         self.is_folder = item.row is None
         self.shared: Shared | None = None
-        self.delivered = 0  # `Delivery.cells`, while the version has no readers
+        self.delivered = b""  # `Delivery.kept`, while the version has no readers
         self.accepted: Signature | None = None  # the source's, after a change that lost records
         self._packed_stat = marshal.dumps(tuple(item.stat))  # a third of the tuple's size
 
