@@ -6,20 +6,25 @@ Start-up time counts, so a command's module is imported only when it is the one 
 import io
 import logging
 import os
-import re
 import signal
 import sys
+from argparse import Namespace
 from importlib import import_module
 from typing import Any, NoReturn
 
 from tfrecordfs import __version__
 from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
-from tfrecordfs.index.base.paths import refuse_urls
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.tools.options import groups as options
-from tfrecordfs.tools.options.usage import BY_NAME, build_parser
+from tfrecordfs.tools.options.declared import OPTIONS
+from tfrecordfs.tools.options.settings import Settings
+from tfrecordfs.tools.options.usage import COMMANDS, build_parser
 from tfrecordfs.tools.output.terminal import tell
+
+# The modules in `commands` that have several. Every other command has a module of its own name.
+_MODULES = dict.fromkeys(("index", "report", "publish"), "indexing")
+_MODULES |= dict.fromkeys(("mount", "status", "reload", "unmount"), "mounting")
+_MODULES |= dict.fromkeys(("completion", "service"), "install")
 
 
 class _Plain(logging.Handler):
@@ -31,7 +36,7 @@ def _unknown_command(name: str) -> UsageError:
     from difflib import get_close_matches
 
     advice = "`tfrecordfs --help` lists the commands."
-    if close := get_close_matches(name.lower(), BY_NAME, 1):
+    if close := get_close_matches(name.lower(), COMMANDS, 1):
         advice = f"Did you mean `tfrecordfs {close[0]}`?"
     elif os.path.exists(name):
         advice = f"Did you mean `tfrecordfs report {quote(name)}`?"
@@ -40,12 +45,12 @@ def _unknown_command(name: str) -> UsageError:
 
 def dispatch(argv: list[str]) -> int:
     name = next((word for word in argv if not word.startswith("-")), None)
-    if name is not None and name not in BY_NAME and not {"-h", "--help"} & set(argv):
-        if argv[0] != name and (meant := next(filter(BY_NAME.__contains__, argv), None)):
+    if name is not None and name not in COMMANDS and not {"-h", "--help"} & set(argv):
+        if argv[0] != name and (meant := next(filter(COMMANDS.__contains__, argv), None)):
             raise UsageError(argv[0], "options go after the command", f"Put `{meant}` first.")
         raise _unknown_command(name)
     cut = argv.index("--") if name == "run" and "--" in argv else len(argv)
-    parser = build_parser(name)
+    parser = build_parser(name if name in COMMANDS else None)
     if name == "run" and not argv[cut + 1 :]:
         if (unknown := parser.parse_known_args(argv[:cut])[1]) and unknown[0].startswith("-"):
             parser.parse_args(argv[:cut])  # which names the wrong option
@@ -62,33 +67,21 @@ def dispatch(argv: list[str]) -> int:
     if args.command is None:
         parser.print_help(sys.stderr)
         return 2
+    settings = _settings(args)
     logger = logging.getLogger("tfrecordfs")
     logger.addHandler(_Plain())
-    logger.setLevel("ERROR" if args.quiet else "DEBUG" if args.verbose else "WARNING")
-    options.complete(args)
-    if args.command != "cache":  # it only looks its sources up by name
-        refuse_urls(vars(args))
-    module = import_module(f"{__package__}.commands.{args.module}")
-    from tfrecordfs.tools.options.settings import Settings
-
-    try:
-        code: int | None = getattr(module, args.command)(args, Settings.of(vars(args)))
-    except Error as error:
-        error.advice += _where_its_flags_belong(error.advice, args.command)
-        raise
-    return code or 0
+    logger.setLevel("ERROR" if settings.quiet else "DEBUG" if settings.verbose else "WARNING")
+    module = import_module(f"{__package__}.commands.{_MODULES.get(args.command, args.command)}")
+    return getattr(module, args.command)(args, settings) or 0
 
 
-def _where_its_flags_belong(advice: str, name: str) -> str:
-    """Code that many commands share may suggest a flag that this command does not take."""
-    takers: dict[str, list[str]] = {}
-    for command in BY_NAME.values():
-        for option in (option for group in command.groups for option in group.options):
-            takers.setdefault(option.flag, []).append(command.name)
-    flags = dict.fromkeys(re.findall(r"--[a-z-]+", re.sub("`.*?`", "", advice)))
-    if not (foreign := [flag for flag in flags if name not in takers.get(flag, [name])]):
-        return ""
-    return f" Give {' and '.join(foreign)} to `tfrecordfs {takers[foreign[0]][0]}`."
+def _settings(args: Namespace) -> Settings:
+    """An option that the command takes, and was not given, may come from the environment."""
+    given: dict[str, object] = {name: name in args for name in ("quiet", "verbose")}
+    for name in filter(args.__contains__, OPTIONS):
+        flag = getattr(args, name)
+        given |= {name: OPTIONS[name].from_environment(name) if flag is None else flag}
+    return Settings().but(**given)
 
 
 class _Output(io.FileIO):

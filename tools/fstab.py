@@ -14,7 +14,8 @@ from typing import NoReturn
 from tfrecordfs.index.base.errors import Error, UsageError
 from tfrecordfs.index.base.text import printable, quote
 from tfrecordfs.tools import cli
-from tfrecordfs.tools.options.usage import BY_NAME
+from tfrecordfs.tools.options.option import flag_for
+from tfrecordfs.tools.options.usage import COMMANDS
 from tfrecordfs.tools.output.terminal import tell
 from tfrecordfs.vfs.daemon import mountpoint
 
@@ -35,7 +36,7 @@ _NOT_SUPPORTED = re.compile(r"(fs|def|root)?context|smackfs.*|dev|suid|mand|(dir
 
 def _sort_options(text: str, sloppy: bool) -> tuple[list[str], set[str], list[str]]:
     """The flags for `tfrecordfs mount`, the names of those for the kernel, and what is neither."""
-    known = {option.flag for group in BY_NAME["mount"].groups for option in group.options}
+    known = set(map(flag_for, COMMANDS["mount"].options))
     flags, unsupported = [], []
     for_kernel: set[str] = set()
     for setting in re.findall(r'(?:[^,"]|"[^"]*")+', text):

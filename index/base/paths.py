@@ -3,20 +3,16 @@
 import fcntl
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from fnmatch import translate
-from typing import Any
 
-from .errors import Error, UsageError
+from .errors import Error
 
 DRAFT = ".tfrecordfs-draft"  # starts the name of every temporary file of `export` and `repair`
 ORIGINALS = ".tfrecordfs-originals"  # the folder in which `repair` keeps what it has replaced
 
 # fsspec chains schemes with "::", and pathlib leaves only one of the two slashes.
 _URL = re.compile(r"((?:[a-z0-9]+::)*([a-z][a-z0-9+.-]*):)/(/?)", re.I)
-_PATH_ARGUMENTS = (
-    "source shard mountpoint dest index log replica at writes receipt from keep against"
-)
 
 
 def split(path: str) -> tuple[str, str]:
@@ -67,15 +63,7 @@ def claim_folder(fd: int) -> bool:
     return True
 
 
-def refuse_urls(arguments: Mapping[str, Any]) -> None:
-    """Look at those arguments of a command or an API call that are paths, or lists of them."""
-    for name in _PATH_ARGUMENTS.split():
-        value = arguments.get(name) or ()
-        for path in [value] if isinstance(value, str) else value:
-            refuse_url(path, UsageError if name == "replica" else Error)
-
-
-def refuse_url(path: str, kind: type[Error] = Error) -> None:
+def refuse_url(path: str) -> None:
     """A URL would be taken for a relative path, in a folder with a name such as `s3:`."""
     url = _URL.match(path)
     if not url or (not url[3] and os.path.lexists(url[1])):
@@ -88,4 +76,4 @@ def refuse_url(path: str, kind: type[Error] = Error) -> None:
         advice = "Give the path alone."
     elif url[2].lower() in ("http", "https"):
         advice += " For one shard: `curl -fsSL URL | tfrecordfs cat - > clean.tfrecord`."
-    raise kind(path, "this is a URL, and tfrecordfs takes only paths", advice)
+    raise Error(path, "this is a URL, and tfrecordfs takes only paths", advice)

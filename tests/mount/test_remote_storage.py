@@ -144,21 +144,21 @@ def test_a_replica_on_nfs4_heals_a_shared_mount(data, tmp_path, mount, denied):
 def test_a_url_gets_advice_and_nothing_is_made(data, tmp_path):
     write(data, {"a": CLEAN})
     (here := tmp_path / "here").mkdir()
-    for code, *words in (
-        (1, "index", "s3://bucket/data"),
-        (1, "report", "gs://bucket/data"),
-        (1, "mount", "az://bucket/data", "mnt"),
-        (1, "run", "hdfs://host.invalid/data", "--", "true"),
-        (1, "export", "S3A://bucket/data", "out"),
-        (1, "publish", "simplecache::s3://bucket/data", "out"),
-        (1, "cat", data / "a", "https://host.invalid/a"),
-        (1, "mount", data, "s3://bucket/mnt"),
-        (1, "export", data, "s3://bucket/out"),
-        (1, "publish", data, "gs://bucket/out"),
-        (1, "index", data, "--index", "s3://bucket/index"),
-        (2, "mount", data, "mnt", "--replica", "s3://bucket/data"),
+    for words in (
+        ("index", "s3://bucket/data"),
+        ("report", "gs://bucket/data"),
+        ("mount", "az://bucket/data", "mnt"),
+        ("run", "hdfs://host.invalid/data", "--", "true"),
+        ("export", "S3A://bucket/data", "out"),
+        ("publish", "simplecache::s3://bucket/data", "out"),
+        ("cat", data / "a", "https://host.invalid/a"),
+        ("mount", data, "s3://bucket/mnt"),
+        ("export", data, "s3://bucket/out"),
+        ("publish", data, "gs://bucket/out"),
+        ("index", data, "--index", "s3://bucket/index"),
+        ("mount", data, "mnt", "--replica", "s3://bucket/data"),
     ):
-        message = cli(*words, code=code, cwd=here, timeout=30).stderr
+        message = cli(*words, code=1, cwd=here, timeout=30).stderr
         url = next(word for word in map(str, words) if "://" in word)
         assert f"{url}: this is a URL" in message and "Mount the bucket" in message
     helper = [Path(COMMAND).with_name("mount.fuse.tfrecordfs"), "s3://bucket/data", "mnt"]

@@ -3,18 +3,21 @@
 import contextlib
 import gc
 import inspect
+import json
 import os
 import pickle
+import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 from driver import cli
 from inprocess import helpers_of
-from kit import MIB, compress, examples, is_mounted, rot, shard, spoil, without, write
+from kit import MIB, ROOT, compress, examples, is_mounted, rot, shard, spoil, without, write
 
 import tfrecordfs
-from tfrecordfs.tools.options import groups as options
+from tfrecordfs.tools.options.usage import COMMANDS
 
 PAYLOADS = examples(20)
 CLEAN = shard(without(PAYLOADS, 3))
@@ -173,24 +176,72 @@ assert fetch(1) == b"8"
     subprocess.run([sys.executable, "-c", program, data], check=True, timeout=60)
 
 
-@pytest.mark.parametrize(
-    ("function", "groups", "left_out"),
-    [
-        (tfrecordfs.build_index, "INDEXING LIMITS CHECKS", ""),
-        (
-            tfrecordfs.open_shard,
-            "INDEXING CHECKS SERVING MOUNTING",
-            "encoding other_files writes noexec allow_other binding metrics log read_ahead",
-        ),
-        (tfrecordfs.mount, "INDEXING LIMITS CHECKS SERVING MOUNTING", ""),
-    ],
-)
-def test_api_keywords_are_the_options(function, groups, left_out):
-    parameters = inspect.signature(function).parameters.values()
-    names = {each.name for group in groups.split() for each in getattr(options, group).options}
-    assert {each.name for each in parameters if each.kind is each.KEYWORD_ONLY} == names - {
-        *left_out.split()
-    }
+def test_api_keywords_are_the_options(source):
+    def keywords(function):
+        parameters = inspect.signature(function).parameters.values()
+        return {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+    index, limits = COMMANDS["index"].options, {"max_loss", "exact", "allow_empty"}
+    assert keywords(tfrecordfs.build_index) == index
+    assert keywords(tfrecordfs.mount) == COMMANDS["mount"].options
+    recovery = {"replica", "on_damage", "wait", "max_stand_ins"}
+    assert keywords(tfrecordfs.open_shard) == index - limits | recovery
+    with pytest.raises(TypeError, match="encoding"):
+        tfrecordfs.open_shard(source, "train-0", encoding="gzip")
+
+
+def test_api_keywords_are_typed(tmp_path):
+    """mypy can't follow an editable install, so it gets the package laid out as it is installed."""
+    package = tmp_path / "tfrecordfs"
+    shutil.copytree(ROOT / "tools/package", package)
+    for part in ("index", "vfs", "tools"):
+        (package / part).symlink_to(ROOT / part)
+    (tmp_path / "use.py").write_text(
+        "import pathlib, tfrecordfs\n"
+        "tfrecordfs.mount('a', index=pathlib.Path(), wait='2m', exclude='*.txt', jobs=None)\n"
+        "tfrecordfs.mount('a', encoding='zip')\n"
+        "tfrecordfs.build_index('a', wait=1)\n"
+        "tfrecordfs.open_shard('a', jobs='many')\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "use.py"]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=170).stdout
+    assert re.findall(r"^use.py:(\d+): error", said, re.M) == ["3", "4", "5"], said
+
+
+def test_api_a_cell_that_mounts_can_be_run_again(source, tmp_path):
+    point, other = tmp_path / "mnt", write(tmp_path / "other", {"a": CLEAN})
+    with contextlib.ExitStack() as stack:
+
+        def cell(*args, **options):
+            return stack.enter_context(contextlib.closing(tfrecordfs.mount(*args, **options)))
+
+        for place in (point, source):
+            cell(source, place)
+            again = cell(source, place, other_files="show")
+            assert (again / "train-0").read_bytes() == CLEAN and len(os.listdir(again)) == 2
+        with pytest.raises(tfrecordfs.Error):
+            cell(other, point)
+        address = cell(other, metrics="127.0.0.1:0").status()["metrics"]
+        stack.close()
+        for _ in range(2):
+            assert cell(other, metrics=address).status()["metrics"] == address
+        with tfrecordfs.mount(source, point):  # a block keeps its mount until it ends
+            with pytest.raises(tfrecordfs.Error):
+                cell(source, point)
+            assert (point / "train-0").read_bytes() == CLEAN
+    assert not is_mounted(point) and not is_mounted(source)
+
+
+def test_api_status_counts_the_dropped_records_that_run_does(source, tmp_path):
+    with contextlib.closing(tfrecordfs.mount(source)) as mount:
+        assert (mount.status()["dropped_records"], mount.status()["dropped_by_shard"]) == (1, {})
+        write(source, {"train-0": spoil(PAYLOADS, 3, 9)})
+        cli("reload", mount)
+        state = mount.status()
+    assert (state["dropped_records"], state["dropped_by_shard"]) == (2, {"train-0": 1})
+    said = cli("run", source, "--receipt", tmp_path / "receipt", "--", "true").stderr
+    assert json.loads((tmp_path / "receipt").read_text())["dropped_records"] == 2
+    assert "2 records dropped" in said
 
 
 def test_api_takes_values_as_the_command_line_spells_them(source, tmp_path):

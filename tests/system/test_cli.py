@@ -11,7 +11,6 @@ from kit import examples, shard, spoil, write
 from tfrecordfs.tools.options.usage import COMMANDS
 
 PAYLOADS = examples(100, 50)
-NAMES = [command.name for group in COMMANDS.values() for command in group]
 
 
 def test_maps_show_where_bytes_were_lost_worst_first(data):
@@ -52,7 +51,7 @@ def test_report_takes_the_files_of_a_glob(data):
 def test_a_bare_status_lists_mounts_and_mounting_over_the_shell_warns(data, mount):
     mount(".", at=write(data, {"a": spoil(PAYLOADS, 0)}), cwd=data)
     assert "still sees the old folder" in mount.result.stderr
-    assert f"{data}\n  from {data}: 99 records, pid" in cli("status").stdout
+    assert f"{data}\n  from {data}: 99 records, 1 record dropped" in cli("status").stdout
 
 
 def test_the_report_stays_short(data):
@@ -110,8 +109,8 @@ def test_wrong_usage_is_exit_code_2(args, complaint):
 
 def test_help():
     overview = cli("--help").stdout
-    for name in NAMES:
-        assert f"\n  {name} " in overview
+    for name in COMMANDS:
+        assert f"\n    {name} " in overview
         assert f"examples:\n  tfrecordfs {name}" in cli(name, "--help").stdout
 
 

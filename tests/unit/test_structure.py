@@ -9,11 +9,11 @@ from kit import ROOT
 
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES
 from tfrecordfs.index.records.segments import Reason
-from tfrecordfs.tools.options import groups as options
+from tfrecordfs.tools.options.declared import OPTIONS
+from tfrecordfs.tools.options.option import flag_for
 from tfrecordfs.tools.options.usage import COMMANDS
 from tfrecordfs.tools.output import render
 
-NAMES = [command.name for group in COMMANDS.values() for command in group]
 TOPS = ("index", "vfs", "tools")  # each may import itself and those before it
 MODULES = [
     path
@@ -69,8 +69,8 @@ def test_only_one_folder_reaches_into_libfuse():
 def test_the_manual_has_every_command_option_reason_and_diagnosis():
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     words = [
-        *NAMES,
-        *(option.flag for option in options.ALL),
+        *COMMANDS,
+        *map(flag_for, OPTIONS),
         *(r.value for r in Reason),
         *DIAGNOSES,
     ]

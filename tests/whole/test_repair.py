@@ -254,6 +254,7 @@ def test_report_publish_and_mount_say_when_a_repair_would_help(tmp_path, data, b
         for more in ([], ["--frozen", "--index", index]):
             mount(data, *flags, *more)
             outputs.append(mount.result)
-        assert [offer in each.stdout for each in outputs] == [helps] * 4
-        assert any("repair " in each.stdout for each in outputs) == helps
+        assert (offer in outputs[0].stdout) == helps
+        dry_run = f"tfrecordfs repair {data} --from {replica} --dry-run\n"
+        assert all(dry_run in each.stdout for each in outputs[1:])
     assert report(data, "--replica", backup)["repairable"] == [{"path": NAMES[0], "records": 2}]

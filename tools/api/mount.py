@@ -15,12 +15,15 @@ from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.tools.options.settings import Settings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+# The mounts that are open outside any `with` block, as those of a notebook's cells are.
+_loose: set["Mount"] = set()
 
 
 class Mount(ContextDecorator):
     """A running mount, which can be used as its `path`. A `with` block yields that path."""
 
     path: Path
+    _claims: set[tuple[str, object]]  # its source, with each thing that only one mount can have
 
     def __init__(self, source: str, point: str | None, settings: Settings) -> None:
         self._request = source, point, settings
@@ -39,6 +42,7 @@ class Mount(ContextDecorator):
         """Unmount, even if files are open. A forked process leaves the mount alone."""
         if (resources := self._resources) and self._owner == os.getpid():
             self._resources = None
+            _loose.discard(self)
             atexit.unregister(self.close)
             resources.close()
 
@@ -50,6 +54,7 @@ class Mount(ContextDecorator):
     def __enter__(self) -> Path:
         if not self._resources:
             self._open()
+        _loose.discard(self)
         return self.path
 
     def __exit__(self, *_: object) -> None:
@@ -77,6 +82,11 @@ class Mount(ContextDecorator):
                 point = resources.enter_context(closing(private_folder.PrivateFolder())).view
             else:
                 point = os.path.realpath(given)
+            # A cell that is run again needs the mount point and the port that it had before.
+            port = settings.metrics and settings.metrics[1]
+            self._claims = {(os.path.realpath(source), each) for each in (point, port) if each}
+            for earlier in [each for each in _loose.copy() if each._claims & self._claims]:
+                earlier.close()
             parent = resources.enter_context(closing(Helper()))
             parent.send(_start, source, point, settings, os.getcwd())
             try:
@@ -88,6 +98,7 @@ class Mount(ContextDecorator):
             is_own_log = given is None and not settings.log
             resources.callback(parent.send, _stop, pid, point, log if is_own_log else None)
             self.path, self._owner, self._resources = Path(point), os.getpid(), resources.pop_all()
+        _loose.add(self)
         for line in warnings:
             logging.getLogger(__name__).warning("%s", line)
         atexit.register(self.close)  # which also keeps it mounted when nothing else refers to it
@@ -110,10 +121,10 @@ def _start(source: str, point: str, settings: Settings, cwd: str) -> tuple[int, 
 
 def _stop(pid: int, point: str, log: str | None) -> None:
     """The `log` of a temporary folder is of no use unless something happened."""
-    from tfrecordfs.tools.output.events import events
+    from tfrecordfs.tools.output.events import is_eventful
     from tfrecordfs.vfs.daemon import control, mountpoint
 
     with suppress(Error, OSError):
-        if log and not any(events(control.ask(mountpoint.require(point), "status"))):
+        if log and not is_eventful(control.ask(mountpoint.require(point), "status")):
             os.unlink(log)
     mountpoint.stop(pid, point)

@@ -39,7 +39,7 @@ def _cached() -> Iterator[tuple[_Cached, str]]:
 def cache(args: Namespace, settings: Settings) -> None:
     found = dict(_cached())
     if args.choice == "remove":
-        _remove(found, args)
+        _remove(found, args, settings.quiet)
     elif args.source or args.all or args.gone:
         raise UsageError(None, "only `cache remove` takes that", "See `tfrecordfs cache --help`.")
     elif args.json:
@@ -49,11 +49,11 @@ def cache(args: Namespace, settings: Settings) -> None:
             gone = "" if os.path.exists(each.source) else "  (the source is gone)"
             day = datetime.fromtimestamp(each.modified).date()
             print(f"{amount(each.size):>9}  {day}  {quote(each.source)}{gone}")
-        if not found and not args.quiet:
+        if not found and not settings.quiet:
             print("There are no cached indexes.")
 
 
-def _remove(found: dict[_Cached, str], args: Namespace) -> None:
+def _remove(found: dict[_Cached, str], args: Namespace, quiet: bool) -> None:
     if not (args.source or args.all or args.gone):
         raise UsageError(None, "nothing to remove was named", "Give a source, --gone or --all.")
     named = {os.path.realpath(source) for source in args.source}
@@ -72,5 +72,5 @@ def _remove(found: dict[_Cached, str], args: Namespace) -> None:
                 if is_named:
                     raise Error(each.source, "its index is in use", "Unmount it first.") from None
                 outcome = "In use, so kept"
-        if not args.quiet:
+        if not quiet:
             print(f"{outcome}: the index of {quote(each.source)}")

@@ -46,8 +46,8 @@ class _File:
         self.name = name
         self.storage = storage
         self.is_indexed = False
-        self._settings = settings._replace(jobs=1) if storage.is_streaming else settings
-        self._options = settings.view_options()._replace(on_damage="fail", wait=0)
+        self._settings = settings.but(jobs=1) if storage.is_streaming else settings
+        self._options = settings.view._replace(on_damage="fail", wait=0)
         self._held = ExitStack()
 
     def close(self) -> None:
@@ -66,7 +66,7 @@ class _File:
     def _index(self, tree: Tree, settings: Settings) -> None:
         name = self.name
         self._dataset = LiveDataset(tree, MemoryStore(), settings.index_options())
-        self._found = update(self._dataset, settings._replace(exact=()))
+        self._found = update(self._dataset, settings.but(exact=()))
         (self._file,) = self._found.report.files
         if self._file.kind == "unreadable":
             raise Error(name, self._file.diagnosis, "Check its permissions and its storage.")
@@ -126,7 +126,7 @@ def cat(args: Namespace, settings: Settings) -> None:
         inputs = [_input(name, settings, opened) for name in args.shard]
         files = [each for each in inputs if isinstance(each, _File)]
         # A file on an object store is downloaded only once if it is read right after its scan.
-        has_limits = settings.max_loss is not None or settings.exact
+        has_limits = "max_loss" in settings.given or settings.view.exact
         early = [
             each.index(is_read_next=len(inputs) == 1)
             for each in files
@@ -166,7 +166,8 @@ def _joined(inputs: list[_File | _Stream], settings: Settings) -> Iterator[Bytes
     first = list(islice(rest := shards(), 1))
     kept: Encoding = first[0].encoding if first else "none"
     chunks = (chunk for each in chain(first, rest) for chunk in each.chunks())
-    return gzip_wrap.encode(chunks, kept if settings.encoding == "keep" else settings.encoding)
+    asked = settings.view.encoding
+    return gzip_wrap.encode(chunks, kept if asked == "keep" else asked)
 
 
 def _input(name: str, settings: Settings, opened: ExitStack) -> _File | _Stream:
@@ -184,13 +185,14 @@ def _input(name: str, settings: Settings, opened: ExitStack) -> _File | _Stream:
 
 def _enforce(inputs: list[_File | _Stream], settings: Settings) -> None:
     losses = [each.loss for each in inputs]
-    require_exact(settings.exact, None, losses)
-    require_within(settings.max_loss, None, sum(each.size for each in inputs), losses)
+    limits = settings.index_options()
+    require_exact(limits.exact, None, losses)
+    require_within(limits.max_loss, None, sum(each.size for each in inputs), losses)
     good = [each.name for each in inputs if each.records]
     filled = set(map(set_of, good))
     bad = {each.name: each.name for each in inputs if each.size and set_of(each.name) not in filled}
     refused = starved(bad, good)
-    for each in () if settings.allow_empty else inputs:
+    for each in () if limits.allow_empty else inputs:
         if not good or each.name in refused:
             advice = "Pass --allow-empty to accept that."
             raise LossError(each.name, f"it has no records: {each.diagnosis}", advice)

@@ -20,11 +20,11 @@ _MOST_SHOWN = 20  # of one code
 
 
 def check(args: Namespace, settings: Settings) -> int:
-    published = published_rows(args.against) if args.against else None
-    settings = settings.without_stores()._replace(rescan=True)
+    published = published_rows(against) if (against := settings.given.get("against")) else None
+    settings = settings.without_stores().but(rescan=True)
     with open_dataset(args.source, settings) as dataset:
         found = update(dataset, settings)
-        findings = findings_of(dataset, found, published, args.expect_records)
+        findings = findings_of(dataset, found, published, settings.given.get("expect_records"))
     source, totals, out = found.report.source, found.report.totals, Terminal(sys.stdout)
     kept = f"{count(totals.records, 'record')} in {count(totals.shards, 'shard')}"
     kept += f" ({amount(totals.shard_bytes)})"

@@ -114,13 +114,13 @@ def doctor(args: Namespace, settings: Settings) -> int:
             continue
         try:
             finding = check()
-            if not args.quiet:
+            if not settings.quiet:
                 out.say(f"ok    {name}: {finding}", hang=6)
         except (Error, OSError) as error:
             problem = error if isinstance(error, Error) else Error(None, cause_of(error), "")
             verdict, style = ("FAIL", "red") if code else ("note", "yellow")
             out.say(f"{verdict}  {name}: {problem.cause}", style=style, hang=6)
-            out.say(problem.advice.removesuffix(requirements.WITHOUT_FUSE).strip(), 6, hang=0)
+            out.say(problem.advice, 6, hang=0)
             worst = max(worst, code)
     if worst == FuseUnavailable.exit_code:
         out.say(requirements.WITHOUT_FUSE)

@@ -21,7 +21,7 @@ def export(args: Namespace, settings: Settings) -> None:
         summarise(dataset, found, settings, sys.stdout)
         ledger = ledger_path(dataset.tree.source, dest)
         job = exported(dataset, found, settings, dest, ledger, args.copy)
-    if not args.quiet:
+    if not settings.quiet:
         _explain(job, dest)
 
 

@@ -6,8 +6,8 @@ import sys
 from argparse import Namespace
 
 from tfrecordfs.index.base.errors import UsageError
-from tfrecordfs.index.base.text import amount, quote
-from tfrecordfs.index.dataset import LiveDataset
+from tfrecordfs.index.base.text import amount, count, quote
+from tfrecordfs.index.dataset import Dataset, LiveDataset, Snapshot
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.sources.tree import unusable_source
 from tfrecordfs.index.storage.publish import check_destination
@@ -17,11 +17,11 @@ from tfrecordfs.tools.output.terminal import Terminal
 from tfrecordfs.tools.steps.indexing import (
     command_for,
     open_dataset,
+    repair_command,
     say_age,
     summarise,
     update,
 )
-from tfrecordfs.tools.steps.outlook import Outlook, outlook_for
 
 
 def index(args: Namespace, settings: Settings) -> None:
@@ -41,23 +41,45 @@ def report(args: Namespace, settings: Settings) -> None:
     with open_dataset(source, settings) as dataset:
         snapshot = update(dataset, settings, only)
         is_list = args.damaged or args.null
-        outlook = Outlook() if is_list else outlook_for(dataset, snapshot, settings, is_brief=False)
+        gains = {} if is_list else _repairable(dataset, snapshot, settings)
     found = snapshot.report
     if args.json:
-        gains = [{"path": path, "records": number} for path, number in outlook.gains.items()]
-        print(json.dumps({**found.to_json(), "repairable": gains}))
+        listed = [{"path": path, "records": number} for path, number in gains.items()]
+        print(json.dumps({**found.to_json(), "repairable": listed}))
     elif is_list:
         _print_damaged(found, args.null)
     else:
         render.full(found, out := Terminal(sys.stdout), args.all or settings.verbose)
         out.write()
-        say_age(snapshot, settings, out)
-        outlook.say(source, settings, out)
+        say_age(snapshot, dataset.options, out)
+        if gains:
+            records, shards = sum(gains.values()), count(len(gains), "shard")
+            gain = f"bring back {count(records, 'record')}, in {shards}"
+            purpose = (
+                f"A repair from the replicas would {gain if records else f'make {shards} whole'}"
+            )
+            out.offer(purpose, repair_command(source, settings))
         found.enforce()
         if found.totals.records and not settings.quiet:
             purpose = "Next, put this in front of your training command"
             out.offer(purpose, command_for("run --in-place", source, settings, "--"))
     found.enforce()
+
+
+def _repairable(dataset: Dataset, found: Snapshot, settings: Settings) -> dict[str, int]:
+    """How many records `repair` would bring back from --replica, for each shard that it writes."""
+    if not (settings.view.replicas and found.report.damaged_paths()):
+        return {}
+    from tfrecordfs.index.repair.copies import Replica
+    from tfrecordfs.index.repair.planning import Planner
+
+    replicas = [Replica(path, "--replica", dataset.options.jobs) for path in settings.view.replicas]
+    planner, gains = Planner(dataset, found, replicas), {}
+    for path in planner.targets.damaged:
+        with planner.plan(path) as plan:
+            if plan.result:
+                gains[path] = plan.gain
+    return gains
 
 
 def _one_source(paths: list[str]) -> tuple[str, list[str] | None]:

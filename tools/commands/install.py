@@ -12,7 +12,7 @@ from tfrecordfs.tools.options.usage import build_parser
 def completion(args: Namespace, settings: Settings) -> None:
     import shtab
 
-    print(shtab.complete(build_parser(for_completion=True), args.choice))
+    print(shtab.complete(build_parser(), args.choice))
 
 
 def service(args: Namespace, settings: Settings) -> None:

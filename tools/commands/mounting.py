@@ -9,18 +9,18 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tfrecordfs.index.base.errors import Error
+from tfrecordfs.index.base.errors import Error, FuseUnavailable
 from tfrecordfs.index.base.mounts import OUR_TYPE, Mounted, mounts
 from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.base.text import amount, count, duration, quote, some_names
-from tfrecordfs.index.judge.limits import how_many
 from tfrecordfs.tools.cli import finish
-from tfrecordfs.tools.options.groups import as_flags
+from tfrecordfs.tools.options.option import as_flags
 from tfrecordfs.tools.options.settings import Settings
-from tfrecordfs.tools.output.events import events
+from tfrecordfs.tools.output.events import dropped, events, lost
 from tfrecordfs.tools.output.notes import about_evaluation
 from tfrecordfs.tools.output.terminal import Terminal
 from tfrecordfs.vfs.daemon import control, mountpoint
+from tfrecordfs.vfs.fuse import requirements
 from tfrecordfs.vfs.preload import library
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,14 @@ _PATIENCE = 5.0  # seconds, for each of several daemons
 
 
 def mount(args: Namespace, settings: Settings) -> None:
+    try:
+        _mount(args, settings)
+    except FuseUnavailable as lack:
+        lack.advice += f" {requirements.WITHOUT_FUSE}"
+        raise
+
+
+def _mount(args: Namespace, settings: Settings) -> None:
     from tfrecordfs.tools.steps.serving import prepared
     from tfrecordfs.vfs.daemon import background, daemon, logs
 
@@ -43,7 +51,7 @@ def mount(args: Namespace, settings: Settings) -> None:
                 )
 
         def announce(ending: str) -> None:
-            if not args.quiet:
+            if not settings.quiet:
                 out = Terminal(sys.stdout)
                 if reader := library.path():
                     out.offer(_TO_PRELOAD, _preloading(reader), "dim")
@@ -53,8 +61,8 @@ def mount(args: Namespace, settings: Settings) -> None:
             announce(f"Log: {quote(background.detach(view, options)[1])}")
             finish(0)
         path = None
-        if args.log:
-            path, fd = logs.open_file(args.log, view.tree.source, options.point)
+        if settings.log:
+            path, fd = logs.open_file(settings.log, view.tree.source, options.point)
             os.dup2(fd, 2)
         logs.use_stderr()
 
@@ -72,10 +80,10 @@ def unmount(args: Namespace, settings: Settings) -> None:
 def reload(args: Namespace, settings: Settings) -> None:
     reply = control.ask(_find(args.mountpoint), "reload", timeout=None)
     totals = reply["totals"]
-    if not args.quiet:
+    if not settings.quiet:
         kept = f"{count(totals['records'], 'record')} in {count(totals['shards'], 'shard')}"
         scanned = count(totals["scanned_files"], "file")
-        kept += f", {how_many(totals['lost_records'], totals['lost_records_exact'])} lost"
+        kept += f", {lost(totals)} lost"
         out = Terminal(sys.stdout)
         out.say(f"Reloaded, scanning {scanned}: {kept}, {amount(totals['lost_bytes'])} skipped.")
         if gone := reply["gone"]:
@@ -94,6 +102,8 @@ def status(args: Namespace, settings: Settings) -> None:
     shards = ", ".join(
         f"{n:,} {_STATES.get(name, name)}" for name, n in state["shards"].items() if n
     )
+    options = state["options"]
+    options["replica"] = options.pop("replicas")
     how = f"{state['binding']} on libfuse {state['libfuse']}" if state["binding"] else "no FUSE"
     served = amount(state["bytes_served"])
     if in_process := state["bytes_in_process"]:
@@ -101,7 +111,7 @@ def status(args: Namespace, settings: Settings) -> None:
     for label, value in {
         "source": quote(state["source"]),
         "mount point": _where(state),
-        "options": " ".join(as_flags(state["options"])),
+        "options": " ".join(as_flags(options)),
         "daemon": f"pid {state['pid']}, {how}",
         "index": quote(state["index"]),
         "log": quote(state["log"]) if state["log"] else "the daemon's stderr",
@@ -113,13 +123,13 @@ def status(args: Namespace, settings: Settings) -> None:
         "failed reads": f"{state['failed_reads']:,}",
         "stand-ins": f"{state['substituted_records']:,}",
         "not exact": some_names(failed) if (failed := state["exact_failures"]) else "",
-        "salvaged": (lost := state["dropped_records"]) and f"{count(lost, 'record')} dropped",
+        "dropped": dropped(state),
         "outages": state["outages"],
         "waiting": (since := state["waiting_since"]) and _waiting(since),
     }.items():
         if value:
             out.say(f"{label:<14}{value}", hang=14)
-    for each in out.some(state["substitutions"], None if args.verbose else 20, 2, "stand-in"):
+    for each in out.some(state["substitutions"], None if settings.verbose else 20, 2, "stand-in"):
         donor = f"record {each['donor_record']} of {quote(each['donor_shard'])}"
         out.say(f"{quote(each['shard'])} record {each['record']}, replaced by {donor}", 2)
     hit = [*state["dropped_by_shard"], *(each["shard"] for each in state["substitutions"])]

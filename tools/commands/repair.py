@@ -58,12 +58,12 @@ class _Outcome(NamedTuple):
 
 
 def repair(args: Namespace, settings: Settings) -> None:
-    if not (folders := vars(args)["from"]):
+    if not (folders := settings.given.get("from_")):
         raise UsageError(
             None, "repair needs another copy of the source", "Name it with --from DIR."
         )
-    replicas = [Replica(folder, "--from", settings.jobs) for folder in folders]
-    settings, out = settings.without_stores()._replace(rescan=not args.quick), Terminal(sys.stdout)
+    replicas = [Replica(folder, "--from", settings.given.get("jobs")) for folder in folders]
+    settings, out = settings.without_stores().but(rescan=not args.quick), Terminal(sys.stdout)
     is_text = not (args.json or settings.quiet)
     outcomes = []
     with open_dataset(args.source, settings) as dataset:
@@ -71,7 +71,7 @@ def repair(args: Namespace, settings: Settings) -> None:
         if single := next((each for each in replicas if each.is_one_file and not tree.only), None):
             advice = "Give --from a folder, or give the one shard as the source."
             raise UsageError(single.path, "this is one file, and the source is a folder", advice)
-        originals = Originals(tree, args.keep)
+        originals = Originals(tree, settings.given.get("keep"))
         with nullcontext() if args.dry_run else sole_repairer(tree, originals) as replacer:
             planner = Planner(dataset, found := update(dataset, settings), replicas)
             if replacer:

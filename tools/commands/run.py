@@ -41,8 +41,8 @@ def _run(source: str, settings: Settings, account: Account) -> int:
     private_folder.sweep()
     if settings.in_place:
         mountpoint.clear_dead(source)
-        if not (settings.writes or settings.allow_other) and os.path.isdir(source):
-            settings = settings._replace(writes=source)
+        if not (settings.view.writes or settings.view.allow_other) and os.path.isdir(source):
+            settings = settings.but(writes=source)
     with ExitStack() as resources:
         stage = _set_up(source, settings, account, resources)
         if not settings.in_place:  # there, the command line is the one that the user always had
@@ -58,7 +58,7 @@ def _run(source: str, settings: Settings, account: Account) -> int:
         tell(line)
     if account.state:
         return LossError.exit_code if account.state["exact_failures"] else code
-    is_in_doubt = settings.exact and not account.fields["complete"]
+    is_in_doubt = settings.view.exact and not account.fields["complete"]
     return code or (LossError.exit_code if is_in_doubt else 0)
 
 
@@ -67,7 +67,7 @@ def _set_up(source: str, settings: Settings, account: Account, resources: ExitSt
     try:
         stage.set_up()
     except FuseUnavailable as lack:
-        if settings.binding or settings.allow_other:  # these ask for a mount in so many words
+        if settings.binding or settings.view.allow_other:  # these ask for a mount in so many words
             raise
         resources.close()
         stage = Export(source, settings, account, resources, lack)

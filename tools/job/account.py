@@ -10,8 +10,7 @@ from typing import IO, Any
 from tfrecordfs import __version__
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.text import quote, some_names
-from tfrecordfs.index.judge.limits import how_many
-from tfrecordfs.index.report import Report, ReportTotals, file_json
+from tfrecordfs.index.report import Report, file_json
 from tfrecordfs.tools.output.events import events
 from tfrecordfs.tools.output.notes import about_evaluation
 from tfrecordfs.vfs.daemon.control import Reply
@@ -39,7 +38,6 @@ class Account:
     """It is filled in as the run goes on, and holds nothing large."""
 
     def __init__(self, source: str, command: list[str]) -> None:
-        self.totals: ReportTotals | None = None
         self.state: Reply | None = None  # the daemon's last status
         self.stand_ins: list[Substitutions] = []
         self.kept_log: str | None = None
@@ -60,7 +58,6 @@ class Account:
         }
 
     def note_report(self, report: Report) -> None:
-        self.totals = report.totals
         self.fields |= {"totals": report.totals._asdict(), "missing": report.missing}
 
     def note_losses(self, report: Report) -> None:
@@ -71,10 +68,15 @@ class Account:
         digests = {"fingerprint": view.contents.fingerprint, "layout": view.contents.layout.hex()}
         self.fields |= digests
 
+    def _status(self) -> Reply:
+        """If no daemon has given one, all that is known is what was lost at the start."""
+        totals = self.fields["totals"]
+        lost = totals["lost_records"] if totals else 0
+        return self.state or {**_EVENTS, "totals_at_start": totals, "dropped_records": lost}
+
     def closing_lines(self, code: int, how_to_read: str, quiet: bool) -> Iterator[str]:
         """The warnings, and then the line that counts."""
-        assert self.totals
-        state = self.state or _EVENTS
+        state = self._status()
         hit = [*state["dropped_by_shard"], *(group.shard for group in self.stand_ins)]
         yield from about_evaluation(self.fields["source"], hit, "was damaged during the run")
         if failed := state["exact_failures"]:
@@ -88,11 +90,11 @@ class Account:
             nothing = (
                 "No record was lost" if self.fields["complete"] else "What it served is not known"
             )
-            yield f"{', '.join(_counts(self.totals, state)) or nothing}.{log}"
+            yield f"{', '.join(events(state)) or nothing}.{log}"
 
     def write_json(self, file: IO[str]) -> None:
         """The stand-ins come one at a time, because there may be millions."""
-        counts = {name: (self.state or _EVENTS)[name] for name in _EVENTS}
+        counts = {name: self._status()[name] for name in _EVENTS}
         head = json.dumps({**self.fields, **counts, "log": self.kept_log}, indent=1)
         file.write(f'{head[:-2]},\n "substitutions": [')
         for number, each in enumerate(e for group in self.stand_ins for e in group.each()):
@@ -112,12 +114,6 @@ def _advice_on(refused: Reply) -> str:
             "--exclude."
         )
     return "To keep the command's files in a folder of yours, pass --writes DIR."
-
-
-def _counts(totals: ReportTotals, state: Reply) -> Iterator[str]:
-    if (lost := totals.lost_records + state["dropped_records"]) or not totals.lost_records_exact:
-        yield f"{how_many(lost, totals.lost_records_exact)} dropped"
-    yield from events({**state, "dropped_records": 0})
 
 
 class Receipt:

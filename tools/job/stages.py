@@ -16,12 +16,12 @@ from tfrecordfs.index.base.text import count, quote, some_names
 from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.index.storage.location import refuse_inside
 from tfrecordfs.tools.options.settings import Settings
-from tfrecordfs.tools.output.events import events
+from tfrecordfs.tools.output.events import is_eventful
 from tfrecordfs.tools.output.terminal import tell
 from tfrecordfs.tools.steps import exporter
 from tfrecordfs.tools.steps.indexing import open_dataset, summarise, update
 from tfrecordfs.tools.steps.layout import note_layout
-from tfrecordfs.tools.steps.serving import prepared
+from tfrecordfs.tools.steps.serving import mount_options, prepared
 from tfrecordfs.vfs.daemon import background, control, mountpoint
 from tfrecordfs.vfs.daemon.daemon import Exported, MountOptions
 from tfrecordfs.vfs.fuse import requirements
@@ -87,7 +87,7 @@ class Stage:
             return
         account.fields["complete"] = True
         account.state, account.stand_ins = state, [Substitutions(*each) for each in groups]
-        if any(events(state)):
+        if is_eventful(state):
             account.kept_log = self._log
         elif self._folder and not self._settings.log:
             with suppress(FileNotFoundError):
@@ -103,7 +103,7 @@ class Stage:
         fields |= {"served_by": served_by, "preloaded": "LD_PRELOAD" in self.environment}
         if settings.receipt:
             self._account.note_view(view)
-        if settings.in_place and settings.other_files != "show" and not view.tree.only:
+        if settings.in_place and view.options.other_files != "show" and not view.tree.only:
             fields["command"], strays = without_strays(fields["command"], view)
             fields["removed_arguments"] = strays
             if strays:
@@ -192,8 +192,8 @@ class Export(Stage):
 
     def set_up(self) -> None:
         settings, source = self._settings, self._source
-        is_source = os.path.realpath(settings.writes or source) == os.path.realpath(source)
-        if settings.writes and not (settings.in_place and is_source):
+        is_source = os.path.realpath(settings.view.writes or source) == os.path.realpath(source)
+        if settings.view.writes and not (settings.in_place and is_source):
             raise self._refusal("an export can't keep the command's files", "leave out --writes")
         at = settings.at and mountpoint.prepare(settings.at, source)
         if at:
@@ -202,7 +202,9 @@ class Export(Stage):
         self._folder = folder = self._resources.enter_context(closing(PrivateFolder(True, at)))
         with open_dataset(source, settings) as dataset:
             refuse_inside(dataset.tree.source, folder.view, "TMPDIR")
-            is_summarised = self._account.totals is not None  # before the mount was refused
+            is_summarised = (
+                self._account.fields["totals"] is not None
+            )  # before the mount was refused
             self._indexed(found := update(dataset, settings))
             if is_summarised:
                 found.report.enforce()
@@ -214,7 +216,8 @@ class Export(Stage):
             self.point = dataset.tree.source if settings.in_place else folder.view
             beyond = self._put_in_place(export, folder.view) if settings.in_place else _LINKS
             if self.environment:
-                self._check_reads(View(dataset, found, settings.view_options()), export, folder)
+                options = mount_options(dataset, found, settings, folder.view, None)
+                self._check_reads(View(dataset, found, settings.view), options, export, folder)
         lack = ": ".join(filter(None, (self._lack.path, self._lack.cause)))
         checked = _CHECKED if self._daemon else _UNCHECKED
         tell(f"There is no FUSE here ({lack}), so the command reads an export. {checked} {beyond}")
@@ -222,14 +225,13 @@ class Export(Stage):
             names = some_names(export.left_out)
             log.warning("Left out of the export, as a glob for the shards would match: %s", names)
 
-    def _check_reads(self, view: View, export: exporter.Export, folder: PrivateFolder) -> None:
+    def _check_reads(
+        self, view: View, options: MountOptions, export: exporter.Export, folder: PrivateFolder
+    ) -> None:
         """Start a daemon for the preloaded reader."""
-        settings = self._settings
         is_copy = {output.item.path: output.link is None for output in export.outputs}
         exported = Exported(f"export-{os.urandom(8).hex()}", self.point, is_copy, folder.ticket)
-        options = MountOptions(
-            folder.view, None, settings.metrics, 0, settings.log, export=exported
-        )
+        options = options._replace(export=exported)
         pid, self._log = background.detach(view, options, ends_with_parent=True)
         self._resources.callback(mountpoint.stop, pid, folder.view)
         self._daemon = control.without_table_entry(exported.name)
@@ -250,8 +252,7 @@ class Export(Stage):
 
     def _refusal(self, why: str, advice: str) -> FuseUnavailable:
         lack = self._lack
-        how = lack.advice.removesuffix(requirements.WITHOUT_FUSE).strip()
-        return FuseUnavailable(lack.path, f"{lack.cause}, and {why}", f"{how} Or {advice}.")
+        return FuseUnavailable(lack.path, f"{lack.cause}, and {why}", f"{lack.advice} Or {advice}.")
 
     def _name_what_is_left(self) -> None:
         if (folder := self._folder) and os.path.isdir(folder.view) and os.listdir(folder.view):

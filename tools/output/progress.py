@@ -1,14 +1,13 @@
 """Shows how far a scan has got: a live bar on a terminal, and plain lines elsewhere."""
 
 import time
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from tfrecordfs.index.base.text import amount
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
+from .terminal import Terminal
 
-_QUIET_SECONDS = 0.7  # a short run shows nothing, and does not pay for importing Rich
+_QUIET_SECONDS = 0.7  # a short run shows nothing
 _LINE_SECONDS = 10.0
 
 
@@ -18,7 +17,7 @@ class Meter:
         self._label, self._done = "", 0
         self._started = self._due = 0.0
         self._first = 0.0, 0  # when the work first moved, and how far
-        self._bar: Progress | None = None
+        self._drawn = 0  # the length of the line that is on the terminal
 
     def __call__(self, label: str, done: int, total: int) -> None:
         """The rate leaves out the start, in which helpers may take long to import TensorFlow."""
@@ -44,26 +43,18 @@ class Meter:
             self._due = now + _LINE_SECONDS
 
     def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
+        if self._drawn:
+            print(" " * self._drawn, end="\r", file=self._stream, flush=True)
 
     def _draw(self, label: str, share: float, figures: str) -> None:
-        if self._bar is None:
-            from rich.console import Console
-            from rich.progress import BarColumn, Progress
-
-            self._bar = Progress(
-                "{task.description}",
-                BarColumn(),
-                "{task.fields[figures]}",
-                console=Console(file=self._stream),
-                auto_refresh=False,
-                transient=True,
-            )
-            self._bar.add_task(label, total=1, figures=figures)
-            self._bar.start()
-        task = self._bar.task_ids[0]
-        self._bar.update(task, description=label, completed=share, figures=figures, refresh=True)
+        """The line stays short of the terminal's edge, so that the next can overwrite it."""
+        out = Terminal(self._stream)
+        cells = max(0, min(40, out.width - len(label) - len(figures) - 3))
+        full, empty = "━·" if out.unicode else "#."
+        bar = (full * round(min(share, 1) * cells)).ljust(cells, empty)
+        line = f"{label} {bar} {figures}".ljust(self._drawn)[: out.width - 1]
+        print(line, end="\r", file=self._stream, flush=True)
+        self._drawn = len(line)
 
 
 def _clock(seconds: int) -> str:

@@ -38,7 +38,7 @@ def exported(
     copy: bool = False,
 ) -> "Export":
     """`dest` is a real path, and `ledger` the file that records what is ours in it."""
-    options = settings.view_options()._replace(on_damage="fail", wait=0)
+    options = settings.view._replace(on_damage="fail", wait=0)
     view = View(dataset, found, options)
     try:
         with closing(view), closing(Export(view, dest, ledger, copy)) as export:
@@ -46,7 +46,7 @@ def exported(
             return export
     except ReadFailed as error:
         advice = "Run it again, which scans that file afresh; finished files are kept."
-        if settings.frozen:
+        if dataset.options.frozen:
             advice = "Run `tfrecordfs publish --rescan`, and then export again."
         raise error.as_error(dataset.tree.root, advice) from None
     except OSError as error:

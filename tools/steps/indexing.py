@@ -11,35 +11,27 @@ from typing import IO
 from tfrecordfs.index import dataset
 from tfrecordfs.index.base.errors import Error, LossError
 from tfrecordfs.index.base.mounts import in_place_over
-from tfrecordfs.index.base.paths import Globs, refuse_urls
+from tfrecordfs.index.base.paths import Globs
 from tfrecordfs.index.base.text import quote, some_names
 from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.index.sources.tree import Cover
-from tfrecordfs.tools.options.groups import CHECKS, as_flags
+from tfrecordfs.tools.options.declared import ContentChecks, options_of
+from tfrecordfs.tools.options.option import as_flags
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output import notes, render
 from tfrecordfs.tools.output.progress import Meter
 from tfrecordfs.tools.output.terminal import Terminal, tell
 
-from .outlook import outlook_for
-
 log = logging.getLogger(__name__)
 
-_SHAPE_THE_REPORT = (
-    "index",
-    "frozen",
-    "exclude",
-    "exact",
-    "max_loss",
-    *(option.name for option in CHECKS.options),
-)
+_SHAPE_THE_REPORT = ("index", "frozen", "exclude", "exact", "max_loss", *options_of(ContentChecks))
 
 
 def open_dataset(
     source: str, settings: Settings, mountpoint: str | None = None
 ) -> closing[Dataset]:
     """Where a mount lies in place over the source, its daemon shows the way beneath."""
-    refuse_urls({"source": source, **settings._asdict()})
     options = settings.index_options()
     cover = Cover(mountpoint, mountpoint) if mountpoint else None
     if (mount := in_place_over(source)) and mount.point != mountpoint:
@@ -59,7 +51,7 @@ def update(opened: Dataset, settings: Settings, only: Collection[str] | None = N
     with closing(Meter(sys.stderr)) as meter:
         found = opened.update(None if settings.quiet else meter, only)
     paths = found.catalog.rows, found.catalog.failures
-    for glob in settings.exact if only is None and not opened.tree.only else ():
+    for glob in settings.view.exact if only is None and not opened.tree.only else ():
         if not any(map(Globs([glob]).__contains__, chain(*paths))):
             advice = "It is compared with names, and with paths from the top of the source."
             raise LossError(opened.tree.source, f"--exact {quote(glob)} matches no file", advice)
@@ -68,13 +60,18 @@ def update(opened: Dataset, settings: Settings, only: Collection[str] | None = N
 
 def command_for(name: str, source: str, settings: Settings, *words: str) -> str:
     """Another command on the same source, with the options that make it see the same."""
-    given = {name: getattr(settings, name) for name in _SHAPE_THE_REPORT}
-    flags = as_flags({k: v for k, v in given.items() if v != Settings._field_defaults[k]})
+    flags = as_flags({name: settings.given.get(name) for name in _SHAPE_THE_REPORT})
     return " ".join(["tfrecordfs", name, quote(source), *flags, *words])
 
 
-def say_age(found: Snapshot, settings: Settings, out: Terminal) -> None:
-    if line := notes.age(found, settings.frozen, always=settings.time_budget is not None):
+def repair_command(source: str, settings: Settings) -> str:
+    """The repair from the copies that --replica names."""
+    flags = as_flags({"from": settings.view.replicas, "exclude": settings.given.get("exclude")})
+    return " ".join(["tfrecordfs repair", quote(source), *flags])
+
+
+def say_age(found: Snapshot, options: IndexOptions, out: Terminal) -> None:
+    if line := notes.age(found, options.frozen, always=options.time_budget is not None):
         out.say(line)
 
 
@@ -88,11 +85,13 @@ def summarise(opened: Dataset, found: Snapshot, settings: Settings, stream: IO[s
     """Print the short report, then raise LossError if the limits say so."""
     if not settings.quiet:
         out = Terminal(stream)
-        render.summary(found.report, out, settings.encoding, settings.verbose)
-        say_age(found, settings, out)
+        render.summary(found.report, out, settings.view.encoding, settings.verbose)
+        say_age(found, opened.options, out)
         if found.report.problems:
             out.offer("For details", command_for("report", found.report.source, settings), "dim")
-        outlook_for(opened, found, settings, is_brief=True).say(found.report.source, settings, out)
+        if settings.view.replicas and found.report.damaged_paths():
+            command = repair_command(found.report.source, settings)
+            out.offer("To see what a repair would bring back", f"{command} --dry-run", "dim")
     elif left_out := _left_out(found):
         details = command_for("report", found.report.source, settings)
         tell(f"Not served: {some_names(left_out)}. To see why: {details}")

@@ -8,13 +8,15 @@ from typing import IO
 from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.paths import within
-from tfrecordfs.index.dataset import Snapshot
+from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.judge.strays import LOGS
+from tfrecordfs.tools.options.declared import OPTIONS, ContentChecks, Limits, options_of
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.vfs.daemon import logs, mountpoint
 from tfrecordfs.vfs.daemon.daemon import MountOptions
 from tfrecordfs.vfs.fuse import requirements
 from tfrecordfs.vfs.fuse.libfuse import loading
+from tfrecordfs.vfs.fuse.libfuse.loading import Binding
 from tfrecordfs.vfs.view.view import View
 from tfrecordfs.vfs.writes.outputs import Outputs
 
@@ -22,6 +24,8 @@ from .indexing import open_dataset, summarise, update
 from .layout import note_layout
 
 _MANY_FILES = 50_000
+# The options that affect what is served, besides those of the view itself.
+_IN_THE_STATUS = {"exclude", "frozen", *options_of(Limits, ContentChecks)}
 
 
 @contextmanager
@@ -33,11 +37,11 @@ def prepared(
     on_indexed: Callable[[Snapshot], None] = lambda found: None,
 ) -> Iterator[tuple[View, MountOptions]]:
     """What can fail at once is tried first, so that nobody waits for a scan to learn of it."""
-    if settings.writes and settings.allow_other:
+    if settings.view.writes and settings.view.allow_other:
         cause = "--writes can't be used with --allow-other, as others would write as you"
         raise UsageError(None, cause, "Leave one of them out.")
     binding = loading.load(settings.binding)
-    requirements.check(settings.allow_other)
+    requirements.check(settings.view.allow_other)
     if settings.metrics:
         from tfrecordfs.vfs.daemon import metrics
 
@@ -45,34 +49,49 @@ def prepared(
     if settings.log:
         logs.check_place(settings.log, source, path)
     point = mountpoint.prepare(path, source)
-    settings = indexed_as = settings._replace(writes=_writes_folder(source, point, settings))
-    if settings.writes == os.path.realpath(source):
+    settings = indexed_as = settings.but(writes=_writes_folder(source, point, settings))
+    if settings.view.writes == os.path.realpath(source):
         # TensorBoard's files are made of records too, but they are the job's, and no training data.
-        indexed_as = settings._replace(exclude=(*settings.exclude, LOGS))
+        indexed_as = settings.excluding(LOGS)
     with open_dataset(source, indexed_as, point) as dataset:
-        if settings.writes == dataset.tree.source:
-            dataset.options = dataset.options._replace(made_at=Outputs(settings.writes).made_at)
+        if settings.view.writes == dataset.tree.source:
+            dataset.options = dataset.options._replace(
+                made_at=Outputs(settings.view.writes).made_at
+            )
         on_indexed(found := update(dataset, settings))
-        view = View(dataset, found, settings.view_options())
+        view = View(dataset, found, settings.view)
         summarise(dataset, found, settings, stream)
         note_layout(view, point)
-        scanned = found.report.totals.scanned_files
+        options = mount_options(dataset, found, settings, point, binding)
         del found  # else the daemon would hold its first catalog for ever
-        if scanned > _MANY_FILES:
+        if options.totals.scanned_files > _MANY_FILES:
             # What a scan leaves in use is scattered over the memory that it took, which therefore
             # can't be given back. The same catalog, read from the index, is compact.
             view.close()
             del view
             allocator.trim()
-            view = View(dataset, dataset.reload(), settings.view_options())
+            view = View(dataset, dataset.reload(), settings.view)
         allocator.trim()
-        rest = settings.metrics, settings.read_ahead, settings.log, settings.noexec
-        yield view, MountOptions(point, binding, *rest)
+        yield view, options
+
+
+def mount_options(
+    dataset: Dataset, found: Snapshot, settings: Settings, point: str, binding: Binding | None
+) -> MountOptions:
+    shown = {
+        name: settings.given.get(name, () if option.repeats else None if option.value else False)
+        for name, option in OPTIONS.items()
+        if name in _IN_THE_STATUS
+    }
+    if function := dataset.options.checks.function:
+        shown["check_with"] = function.reference  # which has the file's full path
+    rest = settings.metrics, settings.read_ahead, settings.log, settings.noexec
+    return MountOptions(point, binding, shown, found.report.totals, *rest)
 
 
 def _writes_folder(source: str, point: str, settings: Settings) -> str | None:
     """The real path of --writes, which is made if need be."""
-    if not (path := settings.writes):
+    if not (path := settings.view.writes):
         return None
     folder, source = os.path.realpath(path), os.path.realpath(source)
     if folder == source and os.path.isdir(source):

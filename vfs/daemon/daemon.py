@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -17,10 +17,10 @@ from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error, FuseUnavailable, LossError
 from tfrecordfs.index.base.mounts import Mounted
 from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.report import ReportTotals
 from tfrecordfs.vfs.fuse.adapter import Filesystem
 from tfrecordfs.vfs.fuse.libfuse import mounting
 from tfrecordfs.vfs.fuse.libfuse.loading import Binding
-from tfrecordfs.vfs.fuse.requirements import WITHOUT_FUSE
 from tfrecordfs.vfs.fuse.writable import WritableFilesystem
 from tfrecordfs.vfs.preload import library
 from tfrecordfs.vfs.view.view import View
@@ -45,6 +45,8 @@ class Exported(NamedTuple):
 class MountOptions(NamedTuple):
     point: str
     binding: Binding | None  # None goes with `export`
+    shown: Mapping[str, object]  # the options that `status` shows besides those of the view
+    totals: ReportTotals  # when the mount began
     metrics: tuple[str, int] | None
     read_ahead: int
     log: str | None
@@ -116,7 +118,7 @@ class Daemon:
             return Error(
                 self._options.point, cause, "Choose a folder that you own and can write to."
             )
-        advice = f"Run `tfrecordfs doctor`; a container needs CAP_SYS_ADMIN. {WITHOUT_FUSE}"
+        advice = "Run `tfrecordfs doctor`; a container needs CAP_SYS_ADMIN."
         return FuseUnavailable(self._options.point, cause, advice)
 
     def _mounted(self) -> Mounted:
@@ -184,8 +186,8 @@ class Daemon:
 
     def _status(self) -> Reply:
         view, stats, dataset = self._view, self._view.stats, self._view.dataset
-        checks, listed = dataset.options.checks, sorted(islice(stats.substitutions, _MOST_LISTED))
-        binding = self._options.binding
+        listed = sorted(islice(stats.substitutions, _MOST_LISTED))
+        binding, totals = self._options.binding, self._options.totals
         return {
             "format": 1,
             "source": dataset.tree.source,
@@ -199,18 +201,7 @@ class Daemon:
             "index": dataset.store.folder,
             "log": self._options.log,
             "metrics": self._metrics,
-            "options": {
-                **view.options._asdict(),
-                "exclude": dataset.options.exclude,
-                "max_loss": dataset.options.max_loss,
-                "allow_empty": dataset.options.allow_empty,
-                "frozen": dataset.options.frozen,
-                "check_schema": checks.schema,
-                "check_with": checks.function and checks.function.reference,
-                "check_example": checks.example,
-                "require_feature": checks.features,
-                "check_image": checks.images,
-            },
+            "options": {**view.options._asdict(), **self._options.shown},
             "fingerprint": view.contents.fingerprint,
             "layout": view.contents.layout.hex(),
             "shards": self._shards(),
@@ -223,7 +214,8 @@ class Daemon:
             "failed_reads": stats.failed_reads,
             "outages": stats.outages,
             "waiting_since": stats.waiting_since and round(stats.waiting_since),
-            "dropped_records": stats.dropped_records,
+            "totals_at_start": totals._asdict(),
+            "dropped_records": totals.lost_records + stats.dropped_records,
             "dropped_by_shard": stats.dropped_by_shard.copy(),
             "exact_failures": sorted(stats.exact_failures.copy()),
             "refused_write": stats.refused_write,

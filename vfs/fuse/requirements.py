@@ -24,14 +24,14 @@ def check_device() -> None:
                 "On a host, ask the administrator for `modprobe fuse`. "
                 "Start a container with `--device /dev/fuse --cap-add SYS_ADMIN`."
             )
-        raise FuseUnavailable("/dev/fuse", cause_of(error), f"{advice} {WITHOUT_FUSE}") from None
+        raise FuseUnavailable("/dev/fuse", cause_of(error), advice) from None
 
 
 def fusermount() -> str:
     """The setuid program that mounts and unmounts for users other than root."""
     if found := shutil.which("fusermount3") or shutil.which("fusermount"):
         return found
-    raise FuseUnavailable(None, "fusermount3 was not found", f"{INSTALL_3} {WITHOUT_FUSE}")
+    raise FuseUnavailable(None, "fusermount3 was not found", INSTALL_3)
 
 
 def others_allowed() -> bool:

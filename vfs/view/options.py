@@ -18,7 +18,7 @@ class ViewOptions(NamedTuple):
     replicas: tuple[str, ...] = ()
     on_damage: OnDamage = "substitute"
     allow_other: bool = False
-    wait: float = 0.0  # seconds, for a source that is out
+    wait: float = 600.0  # seconds, for a source that is out
     max_stand_ins: float = 1.0  # percent of a set's records
     exact: Sequence[str] = ()  # the patterns of the shards that may have no stand-ins
     writes: str | None = None  # the real path of the folder that keeps the job's files

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import FuseUnavailable, cause_of
-from tfrecordfs.vfs.fuse.requirements import INSTALL_2, INSTALL_3, WITHOUT_FUSE
+from tfrecordfs.vfs.fuse.requirements import INSTALL_2, INSTALL_3
 
 _LIBFUSE_3, _LIBFUSE_2 = ("libfuse3.so.4", "libfuse3.so.3"), "libfuse.so.2"
 _CHOICES = {
@@ -40,8 +40,8 @@ def load(wanted: str | None = None) -> Binding:
         if name == "mfusepy" or version[0] == 2:
             return Binding(name, _import(name, chosen or soname), library, version)
     if wanted == "fusepy":
-        raise FuseUnavailable(chosen, "libfuse 2 was not found", f"{INSTALL_2} {WITHOUT_FUSE}")
-    raise FuseUnavailable(chosen, "libfuse was not found", f"{INSTALL_3} {WITHOUT_FUSE}")
+        raise FuseUnavailable(chosen, "libfuse 2 was not found", INSTALL_2)
+    raise FuseUnavailable(chosen, "libfuse was not found", INSTALL_3)
 
 
 def _import(name: str, library: str) -> ModuleType:
@@ -52,7 +52,7 @@ def _import(name: str, library: str) -> ModuleType:
         if not hasattr(module, "FUSE"):
             raise ImportError("its module `fuse` was overwritten, probably by fuse-python")
     except (ImportError, OSError) as error:
-        advice = f"Run `pip install --force-reinstall {name}`. {WITHOUT_FUSE}"
+        advice = f"Run `pip install --force-reinstall {name}`."
         raise FuseUnavailable(None, f"{name} does not load: {cause_of(error)}", advice) from None
     finally:
         if before is None:
