@@ -17,6 +17,7 @@ from kit import (
     raises_eio,
     rot,
     shard,
+    spoil,
     start_of,
     texts,
     uncache,
@@ -231,14 +232,20 @@ def test_a_second_epoch_outlives_rot_once_the_cache_has_let_go(tf2, data, mount,
 def test_a_mount_says_when_the_layout_has_changed(data, mount, tmp_path):
     def says_so(*options):
         subprocess.run(["fusermount3", "-u", mount(data, *options)], check=True, timeout=30)
-        return "Iterator checkpoints" in mount.result.stderr
+        return "checkpoint" in mount.result.stderr
 
     write(data, {"a": CLEAN})
     assert not says_so() and not says_so()
     write(data, {"notes.txt": b"not a shard"})
     assert not says_so()
+    write(data, {"saved": CLEAN, "new-and-damaged": spoil(examples(3), 1)})
+    assert not says_so()
+    write(data, {"saved": shard(examples(5))})
+    assert not says_so()
     rot(data / "a", 50)
-    assert says_so("--rescan") and not says_so() and says_so("--encoding", "gzip")
+    assert says_so("--rescan") and not says_so()
+    write(data, {"a": CLEAN})  # as a repair does
+    assert says_so() and says_so("--encoding", "gzip")
 
 
 def test_an_export_that_meets_rot_blames_the_source_and_then_succeeds(data, tmp_path):

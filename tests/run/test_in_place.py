@@ -85,7 +85,7 @@ def test_a_published_index_keeps_an_iterator_in_its_place_across_damage(tf1, dat
         rot(data / "train-0", start_of(payloads, number) + 20)
     found, said = records()
     assert without(found, 20) == without(served[80:160], 20) and found[20] in served
-    assert "2 records substituted" in said and "layout" not in said
+    assert "2 records substituted" in said and "checkpoint" not in said
     # With no published index, the next scan drops those records and moves all that follow.
     assert "checkpoint" in cli("run", "--in-place", data, "--rescan", "--", "true").stderr
 

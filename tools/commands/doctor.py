@@ -70,10 +70,8 @@ def _trial(at: str | None) -> str:
         with open(shard, "wb") as file:
             file.write(b"damage" + good)
         # The log goes to the cache folder, where it is still there if an error names it.
-        with (
-            _removed_if_new(at),
-            api.mount(shard, at, index=os.path.join(folder, "index")) as point,
-        ):
+        index = os.path.join(folder, "index")
+        with _removed_if_new(at), api.mount(shard, at, index=index) as point:
             if (point / "trial.tfrecord").read_bytes() != good:
                 raise Error(None, "the mount gave wrong bytes", "Please report this as a bug.")
     return "a damaged shard read clean" + (f" at {quote(at)}" if at else "")

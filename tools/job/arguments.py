@@ -1,9 +1,9 @@
 """The paths in a command line: taking out the strays, and leading the shards to an export.
 
-The user's shell has expanded `data/train*`, and all that is left of that glob is a row of paths in
-the shell's order. A path in it that is no shard is taken for a stray if some glob matches both it
-and the nearest shard, and all that this glob matches is in the row. Paths that were typed by hand
-seldom pass that test.
+The user's shell has expanded `data/train*` in the source, and the command should get what that
+glob gives in the view. All that is left of the glob is a row of paths in the shell's order. So a
+path that the view does not list is taken out if some glob matches both it and two shards, and all
+that this glob matches is in the row. Paths that were typed by hand seldom pass that test.
 """
 
 import locale
@@ -11,16 +11,16 @@ import logging
 import os
 import re
 from bisect import bisect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from difflib import SequenceMatcher
-from functools import cache
+from functools import cache, reduce
 from glob import iglob
+from itertools import pairwise
 from typing import NamedTuple
 
-from tfrecordfs.index.base.paths import split, within
-from tfrecordfs.index.base.text import quote
-from tfrecordfs.index.judge.names import is_companion
+from tfrecordfs.index.base.paths import join, split, within
+from tfrecordfs.index.base.text import some_names
 from tfrecordfs.vfs.view.view import View
 
 log = logging.getLogger(__name__)
@@ -35,20 +35,43 @@ _OPTION_FOR_SHARDS = re.compile(
 
 
 class _Path(NamedTuple):
-    position: int
-    word: str
-    folder: str  # a path that opens it, beneath any mount of ours
+    position: int  # in the command
+    folder: str  # from the top of the source
     name: str
     is_shard: bool
 
 
 def without_strays(command: list[str], view: View) -> tuple[list[str], list[str]]:
     """The command, and the words that were taken out."""
-    with suppress(locale.Error):
-        locale.setlocale(locale.LC_COLLATE, "")
-    names_in = cache(os.listdir)
-    rows = _rows(_paths(command, view))
-    strays = {position for row in rows for position in _strays(row, command, names_in)}
+
+    @cache
+    def in_source(folder: str) -> set[str]:
+        with suppress(OSError):
+            return set(os.listdir(view.tree.locate(folder)))
+        return set()
+
+    @cache
+    def in_view(folder: str) -> set[str]:
+        """An excluded folder counts as listed, because that is where a job keeps its own files."""
+        paths = {join(folder, name): name for name in in_source(folder)}
+        excluded = filter(view.tree.excludes, paths)
+        own = {paths[each] for each in excluded if os.path.isdir(view.tree.locate(each))}
+        with suppress(FileNotFoundError):
+            return own.union(view.contents.names(folder))
+        return own
+
+    strays, doubts = set(), []
+    for row in _rows(command, view, in_source):
+        is_one_shard = sum(path.is_shard for path in row) == 1
+        for path in _from_globs(row, in_source):
+            is_the_first = path is row[0] and _has_a_purpose(path.name, command[path.position - 1])
+            if is_one_shard or is_the_first or path.name in in_view(path.folder):
+                doubts.append(command[path.position])
+            else:
+                strays.add(path.position)
+    if doubts:
+        said = "No shard, but left in the arguments: %s. If a glob has added that, narrow the glob."
+        log.warning(said, some_names(doubts))
     kept = [word for position, word in enumerate(command) if position not in strays]
     return kept, [command[position] for position in sorted(strays)]
 
@@ -96,78 +119,64 @@ def _finder(view: View) -> Callable[[str], str | None]:
     return inside
 
 
-def _paths(command: list[str], view: View) -> Iterator[_Path]:
-    """The arguments that name something in the source."""
-    rows, inside, locate = (
-        view.contents.catalog.rows,
-        _finder(view),
-        cache(view.tree.locate),
-    )
-    for position, word in enumerate(command[1:], 1):
-        if not word.startswith("-") and (path := inside(word)):
-            folder, name = split(path)
-            with suppress(OSError):
-                os.lstat(os.path.join(place := locate(folder), name))
-                row = rows.get(path)
-                yield _Path(position, word, place, name, bool(row and row.is_shard))
-
-
-def _rows(paths: Iterable[_Path]) -> Iterator[list[_Path]]:
-    row: list[_Path] = []
-    for path in paths:
-        if row and not (path.position == row[-1].position + 1 and _are_in_order(row[-1], path)):
+def _rows(
+    command: list[str], view: View, in_source: Callable[[str], set[str]]
+) -> Iterator[list[_Path]]:
+    """The runs of arguments that name something in the source, and are sorted as by a shell."""
+    with suppress(locale.Error):
+        locale.setlocale(locale.LC_COLLATE, "")
+    inside, row = _finder(view), list[_Path]()
+    for position, (before, word) in enumerate(pairwise(command), 1):
+        path = "" if word.startswith("-") else inside(word) or ""
+        folder, name = split(path)
+        is_there = path and name in in_source(folder)
+        if row and not (is_there and (before < word or locale.strcoll(before, word) < 0)):
             yield row
             row = []
-        row.append(path)
+        if is_there:
+            found = view.contents.catalog.rows.get(path)
+            row.append(_Path(position, folder, name, bool(found and found.is_shard)))
     yield row
 
 
-def _strays(
-    row: list[_Path], command: list[str], names_in: Callable[[str], list[str]]
-) -> Iterator[int]:
-    shards = [path for path in row if path.is_shard]
-    present = {(path.folder, path.name) for path in row}
+def _from_globs(row: list[_Path], in_source: Callable[[str], set[str]]) -> Iterator[_Path]:
+    """The paths of a row that are no shards, and that a glob for its shards may have given."""
+    if not (shards := [path for path in row if path.is_shard]):
+        return
+    given = {(path.folder, path.name) for path in row}
 
     @cache
     def is_all_there(folder: str, glob: re.Pattern[str]) -> bool:
-        return all((folder, name) in present for name in filter(glob.match, names_in(folder)))
+        return all((folder, name) in given for name in filter(glob.match, in_source(folder)))
 
-    for path in row:
-        if path.is_shard:
-            continue
-        nearest = shards[max(0, (after := bisect(shards, path)) - 1) : after + 1]
-        globs = (glob for shard in nearest for glob in _globs_for(path.name, shard.name))
-        if any(is_all_there(path.folder, glob) for glob in globs):
-            if not (part := _part_of(path, row, command[path.position - 1])):
-                yield path.position
-            else:
-                said = "%s is no shard, but it stays among the arguments, because it may be %s."
-                log.warning(said, quote(path.word), part)
+    for path in (each for each in row if not each.is_shard):
+        after = bisect(shards, path)
+        # One glob usually explains the whole row. Where several have made it, its shards are near.
+        for pair in (shards[0], shards[-1]), *pairwise(shards[max(0, after - 2) : after + 2]):
+            globs = _globs_for([path.name, *(shard.name for shard in pair)])
+            folders = {path.folder, *(shard.folder for shard in pair)}
+            if any(all(is_all_there(each, glob) for each in folders) for glob in globs):
+                yield path
+                break
 
 
-def _part_of(path: _Path, row: list[_Path], before: str) -> str:
-    """What a path may be meant as, if it may have been typed although a glob would match it."""
-    if path is row[0] and before.startswith("-") and "=" not in before:
-        return "" if _OPTION_FOR_SHARDS.match(before) else f"the value of {quote(before)}"
-    if path is row[0] and path.name.endswith(_SCRIPTS) and not before.endswith(_SCRIPTS):
-        return "the script"
-    if path in (row[0], row[-1]) and os.path.isdir(os.path.join(path.folder, path.name)):
-        return "a folder for the command's output"
-    is_one_of_two = len(row) == 2 and is_companion(path.name) and not path.name.startswith("_")
-    return "a label map or metadata" if is_one_of_two else ""
+def _globs_for(names: list[str]) -> Iterator[re.Pattern[str]]:
+    """The narrowest globs of the forms `start*end` and `*middle*` that match some names."""
 
+    def shared(one: str, other: str) -> str:
+        at, _, size = SequenceMatcher(None, one, other, autojunk=False).find_longest_match()
+        return one[at : at + size]
 
-def _are_in_order(one: _Path, other: _Path) -> bool:
-    """As a shell sorts them, with or without the locale."""
-    return one.word < other.word or locale.strcoll(one.word, other.word) < 0
-
-
-def _globs_for(one: str, other: str) -> Iterator[re.Pattern[str]]:
-    """The narrowest globs of the forms `start*end` and `*middle*` that match two names."""
-    start = os.path.commonprefix([one, other])
-    end = os.path.commonprefix([one[len(start) :][::-1], other[len(start) :][::-1]])[::-1]
-    at, _, size = SequenceMatcher(None, one, other, autojunk=False).find_longest_match()
-    no_dot = "" if one.startswith(".") else r"(?!\.)"  # `*` does not match such names
+    start = os.path.commonprefix(names)
+    end = os.path.commonprefix([name[len(start) :][::-1] for name in names])[::-1]
+    no_dot = "" if names[0].startswith(".") else r"(?!\.)"  # `*` does not match such names
     yield re.compile(rf"{no_dot}{re.escape(start)}.*{re.escape(end)}\Z", re.S)
-    if size > 3:
-        yield re.compile(rf"{no_dot}.*{re.escape(one[at : at + size])}", re.S)
+    if len(middle := reduce(shared, names)) > 3:
+        yield re.compile(rf"{no_dot}.*{re.escape(middle)}", re.S)
+
+
+def _has_a_purpose(name: str, before: str) -> bool:
+    """Whether the first path of a row may be the script, or the value of an option."""
+    if before.startswith("-") and "=" not in before:
+        return not _OPTION_FOR_SHARDS.match(before)
+    return name.endswith(_SCRIPTS) and not before.endswith(_SCRIPTS)

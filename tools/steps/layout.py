@@ -1,30 +1,48 @@
-"""Tells the user when a source's view is laid out differently from its last mount."""
+"""Warns when a view has moved the records of a shard since the last mount of its source.
 
+An iterator checkpoint holds a byte offset, so it fits only while the records stay where they were.
+Only what the view does to a shard counts. Whole shards that are added, removed or rewritten, as by
+a job's own `Dataset.save`, look the same to the job without us.
+"""
+
+import json
 import logging
+import os
 from contextlib import suppress
-from pathlib import Path
 
 from tfrecordfs.index.base.cachedir import cache_folder, name_for
 from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.base.paths import open_private
-from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.base.text import some_names
 from tfrecordfs.vfs.view.view import View
 
 log = logging.getLogger(__name__)
 
 
 def note_layout(view: View, point: str) -> None:
-    """The digest is kept in the cache folder, because a published index can't be written to."""
-    source, layout = view.tree.source, view.contents.layout
+    """The note is kept in the cache folder, because a published index can't be written to."""
+    source, digest = view.tree.source, view.contents.layout.hex().encode() + b"\n"
     with suppress(OSError, Error):
-        path = Path(cache_folder(source, point, quiet=True), f"{name_for(source)}.layout")
-        if (last := path.read_bytes() if path.exists() else b"") == layout:
-            return
-        if last:
+        path = os.path.join(cache_folder(source, point, quiet=True), f"{name_for(source)}.layout")
+        with open(path, "a+b", opener=open_private) as note:
+            note.seek(0)
+            if note.readline() == digest:
+                return
+            now, before = _treatments(view), {}
+            with suppress(ValueError):  # there is no note yet, or a kill has cut it
+                before = json.load(note)
+            note.truncate(0)
+            note.write(digest + json.dumps(now).encode())
+        if moved := sorted(shard for shard in now if before.get(shard, now[shard]) != now[shard]):
             log.warning(
-                "The layout of the shards differs from the last mount of %s. Iterator checkpoints "
-                "from that mount don't fit this one, so start the epoch afresh.",
-                quote(source),
+                "Records have moved in %s since the last mount. If a job resumes from a checkpoint "
+                "of its iterator, start the epoch afresh. Other jobs are not affected.",
+                some_names(moved),
             )
-        with open(path, "wb", opener=open_private) as file:
-            file.write(layout)
+
+
+def _treatments(view: View) -> dict[str, str]:
+    """For each shard: the encoding that was asked for, and if it is damaged, what is left of it."""
+    catalog, encoding = view.contents.catalog, view.options.encoding
+    whole = dict.fromkeys(catalog.rows.passing("map_blocks"), encoding)
+    return whole | {row.path: f"{encoding} {row.map_blocks}" for row in catalog.salvaged}
