@@ -10,6 +10,8 @@ import pytest
 from driver import COMMAND, cli, started, status
 from kit import compress, examples, parse, raises_eio, rot, shard, spoil, start_of, write
 
+from tfrecordfs.index.judge.limits import how_many
+
 TRAIN, VALIDATION = examples(200, 50), examples(200, 50, first=1000)
 READ_LATER = ["sh", "-c", 'echo; read line; cat "$@" > seen', "sh"]
 
@@ -153,3 +155,12 @@ def test_any_loss_in_exact_shards_is_exit_code_3_on_every_command(source):
     (source / "validation-0").unlink()
     write(source, {"test-00000-of-00002": shard(VALIDATION)})
     assert "test-00001-of-00002" in cli("index", source, "--exact=test*", code=3).stderr
+
+
+def test_the_loss_of_a_cut_shard_is_told_as_a_lower_bound(source, mount):
+    write(source, {"train-0": shard(TRAIN)[: start_of(TRAIN, 187) + 20]})
+    last = cli("run", source, "--receipt=receipt", "--", "true").stderr.splitlines()[-1]
+    assert (receipt()["dropped_records"], receipt()["totals"]["cut_shards"]) == (1, 1)
+    point = mount(source)
+    for said in (last, cli("status", point).stdout, cli("reload", point).stdout):
+        assert how_many(1, False, at_least=True) in said

@@ -60,7 +60,7 @@ def test_a_legacy_script_trains_resumes_and_rotates(tf1, data, tmp_path):
         )
         assert result.stdout == f"steps={steps} weight=3.00\n", result
         assert "Took 1 stray out of the arguments: data/train_test_split" in result.stderr
-        assert result.stderr.endswith("tfrecordfs: about 3 records dropped.\n")
+        assert result.stderr.endswith("tfrecordfs: at least 3 records dropped.\n")
         saved = sorted(path.name for path in data.glob("ckpt/model*"))
         ends = ("data-00000-of-00001", "index", "meta")
         assert saved == [f"model.ckpt-{steps}.{end}" for end in ends]
