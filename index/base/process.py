@@ -1,5 +1,6 @@
-"""What a batch system or a container decides about a process: its signals and its cores."""
+"""What Linux says about a process, such as its signals and cores, and raw calls to Linux."""
 
+import ctypes
 import os
 import signal
 from contextlib import suppress
@@ -14,6 +15,13 @@ _NEVER_FATAL = sum(
     1 << getattr(signal, f"SIG{name}") - 1
     for name in ["CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "WINCH"]
 )
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def call_libc(name: str, *arguments: object) -> None:
+    """For the system calls that Python lacks. It raises OSError, as those in `os` do."""
+    if getattr(_libc, name)(*arguments):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def allowed_cores() -> int:

@@ -91,20 +91,24 @@ class Transaction:
 
     def write(self, changes: Iterable[tuple[bytes, bytes | None]]) -> None:
         """Put values, or delete those that are None. Keys in order make the smallest file."""
-        is_empty = not any(self._tally)
+        self._txn.delete(_TALLY_KEY)  # it is the last key, so nothing could be appended after it
         for key, payload in changes:
             old, new = self._txn.get(key), payload and _with_checksum(key, payload)
             if old == new:
                 continue
             if old is not None:
-                _add_to_tally(self._tally, key, old, -1)
+                self._add_to_tally(key, old, -1)
             if new is None:
                 self._txn.delete(key)
                 continue
-            if not (is_empty and self._txn.put(key, new, append=True)):
+            if not self._txn.put(key, new, append=True):
                 self._txn.put(key, new)
-            _add_to_tally(self._tally, key, new, 1)
-        _put_tally(self._txn, self._tally)
+            self._add_to_tally(key, new, 1)
+        self._txn.put(_TALLY_KEY, _with_checksum(_TALLY_KEY, _TALLY.pack(*self._tally, FORMAT)))
+
+    def _add_to_tally(self, key: bytes, value: bytes, step: int) -> None:
+        self._tally[_place_in_tally(key)] += step
+        self._tally[_place_in_tally(key) + 1] ^= int.from_bytes(value[:4], "little")
 
 
 class Database:
@@ -164,33 +168,25 @@ class Database:
         finally:
             fcntl.flock(self._users, fcntl.LOCK_SH)
 
-    def write_new(self, target: str, values: dict[bytes, bytes], keys: Iterable[bytes]) -> None:
-        """Write a tightly packed file that holds `values`, and what we have under `keys`."""
-        tally = [0] * 4
-        room = 2 * (os.path.getsize(self._path) + sum(map(len, values.values()))) + (64 << 20)
-        remaining = iter(sorted({*keys, *values}))
-        with _translated_errors(), _open(target, subdir=False, lock=False, sync=False) as env:
-            env.set_mapsize(room)
-            while some := list(islice(remaining, _WRITE_AT_ONCE)):
-                with env.begin(write=True) as txn:
-                    for key in some:
-                        if (payload := values.get(key) or self.get(key)) is None:
-                            raise OSError(errno.ESTALE, "the working index was replaced meanwhile")
-                        txn.put(key, value := _with_checksum(key, payload), append=True)
-                        _add_to_tally(tally, key, value, 1)
-            with env.begin(write=True) as txn:
-                _put_tally(txn, tally)
+    def block_keys(self) -> list[bytes]:
+        return self.transact(lambda txn: txn.keys(BLOCKS))
 
-    def add_blocks_to(self, target: str) -> None:
-        """Give a file that `write_new` has made those of our map blocks that it lacks."""
-        ours = self.transact(lambda txn: txn.keys(BLOCKS))
+    def copy_to(self, target: str, values: dict[bytes, bytes], blocks: Iterable[bytes]) -> None:
+        """Give a file that nobody else uses `values`, and those of our `blocks` that it lacks."""
+
+        def payload_of(key: bytes) -> bytes:
+            if (payload := values.get(key) or self.get(key)) is None:
+                raise OSError(errno.ESTALE, "the working index was replaced meanwhile")
+            return payload
+
+        keys = sorted({*blocks, *values})
+        sizes = [*map(os.path.getsize, (self._path, target)), *map(len, values.values())]
         with _translated_errors(), _open(target, subdir=False, lock=False, sync=False) as env:
-            env.set_mapsize(2 * (self._opened.st_size + os.path.getsize(target)) + (64 << 20))
-            for start in range(0, len(ours), _WRITE_AT_ONCE):
+            env.set_mapsize(2 * sum(sizes) + (64 << 20))
+            for start in range(0, len(keys) or 1, _WRITE_AT_ONCE):  # an empty index has a tally too
                 with env.begin(write=True) as txn:
-                    some = ours[start : start + _WRITE_AT_ONCE]
-                    lacking = [key for key in some if txn.get(key) is None]
-                    Transaction(txn).write((key, self.get(key)) for key in lacking)
+                    lacking = [k for k in keys[start : start + _WRITE_AT_ONCE] if not txn.get(k)]
+                    Transaction(txn).write((key, payload_of(key)) for key in lacking)
 
     def _has_good_checksum(self) -> bool:
         """Only a published file has one. By now its path may lead to a newer file."""
@@ -257,12 +253,3 @@ def _with_checksum(key: bytes, payload: bytes) -> bytes:
 
 def _place_in_tally(key: bytes) -> int:
     return 0 if key.startswith(FILES) else 2
-
-
-def _add_to_tally(tally: list[int], key: bytes, value: bytes, step: int) -> None:
-    tally[_place_in_tally(key)] += step
-    tally[_place_in_tally(key) + 1] ^= int.from_bytes(value[:4], "little")
-
-
-def _put_tally(txn: Any, tally: list[int]) -> None:
-    txn.put(_TALLY_KEY, _with_checksum(_TALLY_KEY, _TALLY.pack(*tally, FORMAT)))

@@ -83,7 +83,7 @@ def _keep_map_blocks(folder: str, draft: str) -> None:
         return
     try:
         with closing(PublishedFile(folder)) as former:
-            former.call(Database.add_blocks_to, draft)
+            former.call(Database.copy_to, draft, {}, former.call(Database.block_keys))
     except IndexDamaged as error:
         log.warning("In %s, %s. Reload the mounts that use it.", quote(folder), error.cause)
     else:

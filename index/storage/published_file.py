@@ -28,25 +28,17 @@ log = logging.getLogger(__name__)
 class PublishedFile(IndexFile):
     def __init__(self, folder: str, wants_copy: bool = False) -> None:
         self._original = os.path.join(folder, DATA)
-        self._copy: int | None = None  # we hold it too, so that it outlives any helper
-        self._in_use = self._identity_at_path(folder)  # of the file that the helper reads
-        with suppress(OSError):  # the first call will report it
-            size = os.path.getsize(self._original)
-            wants_copy = wants_copy and size < LARGE
-            self._copy = _unnamed_file(size) if wants_copy else None
-        super().__init__(folder, None)  # the helper starts up while we copy
-        if wants_copy and (problem := self._fill_copy()):
-            self._drop_copy()
-            log.warning(
-                "Can't keep a local copy of the index in %s: %s. A mount will depend on that "
-                "folder. Check its storage, and that $TMPDIR is a local folder with room.",
-                quote(folder),
-                problem,
-            )
+        self._in_use = first = self._identity_at_path(folder)  # of the file that the helper reads
+        # We hold the copy too, so that it outlives any helper.
+        self._copy = _local_copy(self._original) if wants_copy else None
+        super().__init__(folder, None)
+        self._identity = first  # another file may have come during the copying
 
     def close(self) -> None:
         super().close()
-        self._drop_copy()
+        if self._copy is not None:
+            os.close(self._copy)
+        self._copy = None
 
     def damaged(self, cause: str) -> Error:
         """What was read is proof only if the same file was at the path before and after."""
@@ -73,33 +65,25 @@ class PublishedFile(IndexFile):
             return found.st_ino, found.st_size, found.st_mtime_ns
         return None
 
-    def _fill_copy(self) -> str | None:
-        """Returns what went wrong. It tries twice, because the file may go stale meanwhile."""
-        if self._copy is None:
-            return "there is no place for it"
-        for _ in range(2):
-            try:
-                with (
-                    open(self._original, "rb") as file,
-                    open(self._copy, "wb", closefd=False) as copy,
-                ):
-                    copy.seek(0)
-                    copy.writelines(iter(lambda: file.read(1 << 20), b""))
-                    copy.truncate()
-                return None
-            except OSError as error:
-                problem = cause_of(error)
-        return problem
 
-    def _drop_copy(self) -> None:
-        if self._copy is not None:
-            os.close(self._copy)
-        self._copy = None
-
-
-def _unnamed_file(size: int) -> int:
-    """A new file in a temporary folder that has ample room for `size` bytes."""
+def _local_copy(path: str) -> int | None:
+    """The descriptor of an unnamed copy, unless the file is large or the copy can't be made."""
+    import shutil
     import tempfile
 
-    with tempfile.TemporaryFile(dir=temporary_folder(2 * size)) as file:
-        return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)  # a helper has its own use for 0 to 2
+    for _ in range(2):  # the file may go stale as it is read
+        try:
+            if (size := os.path.getsize(path)) >= LARGE:
+                return None
+            with tempfile.TemporaryFile(dir=temporary_folder(room=2 * size)) as copy:
+                shutil.copyfile(path, f"/proc/self/fd/{copy.fileno()}")
+                return fcntl.fcntl(copy, fcntl.F_DUPFD_CLOEXEC, 3)  # a helper has uses for 0 to 2
+        except OSError as error:
+            problem = cause_of(error)
+    log.warning(
+        "Can't keep a local copy of the index in %s: %s. A mount will depend on that "
+        "folder. Check its storage, and that $TMPDIR is a local folder with room.",
+        quote(os.path.dirname(path)),
+        problem,
+    )
+    return None

@@ -131,14 +131,14 @@ def copy(database: Database, target: str, values: dict[bytes, bytes]) -> set[str
 
     If some of those are not here, nothing is written, and the paths that need them are returned.
     """
-    here = database.transact(lambda txn: set(txn.keys(BLOCKS)))
+    here = set(database.block_keys())
     needed, lacking = set(), set()
     for fields in chain.from_iterable(parse(join(values.values()))):
         needed.update(keys := _block_keys(fields))
         if not here.issuperset(keys):
             lacking.add(fields["path"])
     if not lacking:
-        database.write_new(target, values, needed)
+        database.copy_to(target, values, needed)
     return lacking
 
 

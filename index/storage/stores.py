@@ -190,17 +190,14 @@ class PublishedStore(_FolderStore):
     """An immutable index. It is never written to, locked or discarded."""
 
     _first: IndexFile | None = None  # the file that was loaded first
-    _latest: IndexFile | None = None  # the file that was opened last
 
     def load(
         self, meanwhile: Callable[[], T], only: Collection[str] | None = None
     ) -> tuple[Stored, T]:
         try:
             loaded = super().load(meanwhile, only)
-        except Error:
-            if not self._latest or self._latest.is_at_its_path():
-                raise
-            loaded = super().load(meanwhile, only)  # it was published again as we read it
+        except Error:  # it may have been published again as we read it
+            loaded = super().load(meanwhile, only)
         self._first = self._first or self._loaded
         return loaded
 
@@ -219,8 +216,7 @@ class PublishedStore(_FolderStore):
 
     def _open(self, whole: bool = False) -> IndexFile:
         location.require_published(self.folder)
-        file = self._latest = PublishedFile(self.folder, wants_copy=whole)
-        return file
+        return PublishedFile(self.folder, wants_copy=whole)
 
 
 class WorkingStore(_FolderStore):

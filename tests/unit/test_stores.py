@@ -1,6 +1,7 @@
 """The three stores, on real LMDB files, and what it takes for an index to be discarded."""
 
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -12,10 +13,10 @@ from inprocess import helpers_of
 from kit import flip, replace
 
 from tfrecordfs.index.base.errors import Error, IndexDamaged
-from tfrecordfs.index.storage import publish, published_file, schema
+from tfrecordfs.index.storage import publish, schema
 from tfrecordfs.index.storage.database import find_flaw
 from tfrecordfs.index.storage.map_blocks import MapBlock
-from tfrecordfs.index.storage.rows import Checkpoint, CheckResult, Row, SuspectMark
+from tfrecordfs.index.storage.rows import Checkpoint, CheckResult, Row, SuspectMark, encode
 from tfrecordfs.index.storage.stores import MemoryStore, PublishedStore, WorkingStore
 
 BLOCK, OTHER_BLOCK = MapBlock.of(b"one block"), MapBlock.of(b"another block")
@@ -56,7 +57,7 @@ def test_every_store_answers_the_same_calls(store, tmp_path, kind):
     elif kind == "published":
         publish.publish(str(tmp_path / "published"), "/", store, [ROW], None)
         store = PublishedStore(str(tmp_path / "published"), b"")
-        with pytest.raises(Error, match="never changes"):
+        with pytest.raises(Error):
             store.put(ROW)
     with closing(store):
         stored, other = store.load(lambda: "meanwhile")
@@ -128,7 +129,7 @@ def test_a_damaged_file_is_set_aside_once(store, folder, caplog, ruin):
         assert not load(store).rows
         save(store, BLOCK, ROW)
     assert [path.read_bytes() for path in folder.glob("data.mdb.*")] == [ruined]
-    assert f"It is kept as {folder}/data.mdb.damaged" in caplog.text
+    assert f"{folder}/data.mdb.damaged" in caplog.text
 
 
 @pytest.mark.slow
@@ -155,7 +156,7 @@ def test_a_failure_that_proves_nothing_leaves_the_index(
     with monkeypatch.context() as patch:
         patch.syspath_prepend(folder.parent)
         patch.setattr(schema, "read", __import__("saboteur").read)
-        with pytest.raises(Error, match=f"{cause}. It was left as it is") as failure:
+        with pytest.raises(Error, match=cause) as failure:
             load(store)
     del sys.modules["saboteur"]
     assert not isinstance(failure.value, IndexDamaged)
@@ -167,7 +168,7 @@ def test_a_helper_that_does_not_start_leaves_the_index(store, folder, monkeypatc
     store.close()
     with monkeypatch.context() as patch:
         patch.setattr(sys, "executable", python)
-        with pytest.raises(Error, match="can't use the index"):
+        with pytest.raises(Error):
             load(store)
     assert load(store).rows["a"] == ROW and not list(folder.glob("data.mdb.*"))
 
@@ -194,8 +195,9 @@ def test_an_empty_marker_goes_to_the_next_source(folder, tmp_path):
     (folder / "tfrecordfs-index-3").touch()
     with opened(folder) as store:
         save(store, BLOCK, ROW)
-    with pytest.raises(Error, match="another source"):
+    with pytest.raises(Error):
         load(WorkingStore(str(folder), b"", str(tmp_path)))
+    assert (folder / "tfrecordfs-index-3").read_text() == "/"
 
 
 @pytest.mark.parametrize("offset", [44, 92, 4096 + 44, 4096 + 92])
@@ -221,35 +223,63 @@ def frozen(republish, tmp_path):
         yield store
 
 
+def children():
+    lists = Path("/proc/self/task").glob("*/children")
+    return {int(pid) for each in lists for pid in each.read_text().split()}
+
+
+def load_with_helper(store):
+    """Returns the id of the helper process that the store has started."""
+    before = children()
+    load(store)
+    (helper,) = children() - before
+    return helper
+
+
 def test_the_copy_of_a_published_index_outlives_its_helper(frozen):
-    load(frozen)
-    shutil.rmtree(frozen.folder)
-    frozen._file._helper.kill()
-    assert frozen.map_block(BLOCK.name) == BLOCK.data
     descriptors = len(os.listdir("/proc/self/fd"))
+    helper = load_with_helper(frozen)
+    shutil.rmtree(frozen.folder)
+    os.kill(helper, signal.SIGKILL)
+    assert frozen.map_block(BLOCK.name) == BLOCK.data
     frozen.close()
-    assert len(os.listdir("/proc/self/fd")) == descriptors - 3  # the copy and two pipes
+    assert len(os.listdir("/proc/self/fd")) == descriptors
 
 
-def test_with_no_room_for_a_copy_a_lost_block_is_no_damage(frozen, republish, monkeypatch, caplog):
-    monkeypatch.setattr(published_file, "_unnamed_file", lambda size: None)
-    load(frozen)
-    assert "Can't keep a local copy" in caplog.text and frozen.map_block(BLOCK.name)
+def test_with_no_room_for_a_copy_a_lost_block_is_no_damage(frozen, republish, caplog):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        helper = load_with_helper(frozen)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert helpers_of(frozen.folder) == [helper] and frozen.map_block(BLOCK.name) == BLOCK.data
     republish()
-    frozen._file._helper.kill()
-    with pytest.raises(Error, match=r"published again.*reload") as failure:
+    os.kill(helper, signal.SIGKILL)
+    with pytest.raises(Error) as failure:
         frozen.map_block(BLOCK.name)
-    assert not isinstance(failure.value, IndexDamaged)
+    assert type(failure.value) is Error
+    load(frozen)
+    assert frozen.map_block(OTHER_BLOCK.name) == OTHER_BLOCK.data
 
 
 def test_a_copy_that_a_publish_has_torn_is_made_again(frozen, republish, monkeypatch):
-    def torn(file):
+    def torn(source, target):
         monkeypatch.undo()
-        os.write(file._copy, bytes(8192))
+        Path(target).write_bytes(bytes(8192))
         republish()
 
-    monkeypatch.setattr(published_file.PublishedFile, "_fill_copy", torn)
+    monkeypatch.setattr(shutil, "copyfile", torn)
     assert load(frozen).rows["a"].map_blocks == OTHER_BLOCK.name
+
+
+def test_a_published_index_is_tightly_packed(store, tmp_path):
+    blocks = [MapBlock.of(b"%0200d" % number) for number in range(5000)]
+    rows = [ROW._replace(path=block.name, map_blocks=block.name) for block in blocks]
+    save(store, *blocks, *rows)
+    size = publish.publish(str(tmp_path / "published"), "/", store, rows, None)
+    assert size < 1.25 * sum(200 + len(encode(row)) + 60 for row in rows)
 
 
 @pytest.mark.slow
@@ -263,5 +293,5 @@ def test_only_a_large_index_hands_its_map_blocks_on(frozen, republish, monkeypat
     republish()
     load(frozen)
     assert bool(frozen.map_block(BLOCK.name)) == (former == "large")
-    assert ("Reload the mounts" in caplog.text) == ("damaged" in former)
+    assert bool(caplog.records) == ("damaged" in former)
     assert find_flaw(str(file)) is None

@@ -1,4 +1,4 @@
-"""Binding and retiring inodes, and parking opens, against a model of libfuse's table."""
+"""Binding and retiring inodes, and retrying opens, against a model of libfuse's table."""
 
 import errno
 import os
@@ -107,11 +107,11 @@ def test_while_the_rename_is_held_up_the_old_inode_gives_the_old_size(data, fake
     assert fake.fs.inodes.settle() is None and fake.size("b") == len(NEW)
 
 
-def test_an_open_that_finds_the_change_is_parked_and_retried(data, fake):
+def test_an_open_that_finds_the_change_is_retried(data, fake):
     fake.size("b")
     fake.kernel.may_rename.clear()
     replace(data / "b", NEW)
-    assert fake.errno_of(fake.open, "b") == errno.ESTALE and len(fake.fs.handles.parked) == 1
+    assert fake.errno_of(fake.open, "b") == errno.ESTALE
     with futures.ThreadPoolExecutor(1) as pool:
         lookup = pool.submit(fake.size, "b")
         with pytest.raises(futures.TimeoutError):  # any other lookup would have given up by now
@@ -119,7 +119,7 @@ def test_an_open_that_finds_the_change_is_parked_and_retried(data, fake):
         fake.kernel.may_rename.set()
         assert lookup.result(30) == len(NEW)
     handle, direct = fake.open("b")
-    assert fake.read(handle) == NEW and not direct and not fake.fs.handles.parked
+    assert fake.read(handle) == NEW and not direct
 
 
 def test_where_retiring_fails_the_bytes_are_still_right(data, fake):

@@ -9,6 +9,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from tfrecordfs.index.base.process import call_libc
+
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
 
@@ -20,17 +22,19 @@ ALLOW_THEM = (
 
 def enter(covers: Mapping[str, str]) -> None:
     """Show each value at the path of its key. The process must have only one thread."""
-    libc, uid, gid = ctypes.CDLL(None, use_errno=True), os.geteuid(), os.getegid()
-    if libc.unshare(_NEW_MOUNTS):
-        _check(libc.unshare(_NEW_USERS | _NEW_MOUNTS))
+    uid, gid = os.geteuid(), os.getegid()
+    try:
+        call_libc("unshare", _NEW_MOUNTS)
+    except OSError:
+        call_libc("unshare", _NEW_USERS | _NEW_MOUNTS)
         ids = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
         for name, text in ids.items():
             Path("/proc/self", name).write_text(text)
     # The host's later mounts still arrive here, and none of ours goes the other way.
-    _check(libc.mount(None, b"/", None, ctypes.c_ulong(_RECURSIVE | _SLAVE), None))
+    call_libc("mount", None, b"/", None, ctypes.c_ulong(_RECURSIVE | _SLAVE), None)
     for path, cover in covers.items():
         flags = ctypes.c_ulong(_BIND | _RECURSIVE)
-        _check(libc.mount(os.fsencode(cover), os.fsencode(path), None, flags, None))
+        call_libc("mount", os.fsencode(cover), os.fsencode(path), None, flags, None)
 
 
 def why_forbidden() -> str:
@@ -46,8 +50,3 @@ def why_forbidden() -> str:
             os._exit(number)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     return "" if not code else os.strerror(code) if code > 0 else "a sandbox kills the call"
-
-
-def _check(failed: int) -> None:
-    if failed:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -1,6 +1,5 @@
 """Starts a daemon in a process of its own, and waits until it serves."""
 
-import ctypes
 import json
 import logging
 import os
@@ -12,7 +11,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from tfrecordfs.index.base.errors import Error, cause_of
-from tfrecordfs.index.base.process import JOB_SIGNALS
+from tfrecordfs.index.base.process import JOB_SIGNALS, call_libc
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.vfs.view.view import View
 
@@ -94,13 +93,12 @@ def _end_with_parent(point: str, lingers: Callable[[], bool]) -> None:
         if lingers():
             return
         with suppress(Error):
-            mount = mountpoint.ours_at(point)
-            if mount and control.ask(mount, "beneath", timeout=2)["pid"] == os.getpid():
+            if (mount := mountpoint.ours_at(point)) and control.pid_of(mount) == os.getpid():
                 mountpoint.detach(point, lazy=True)
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, {*JOB_SIGNALS, mountpoint.STOP})
-    ctypes.CDLL(None).prctl(1, mountpoint.STOP)  # PR_SET_PDEATHSIG
+    call_libc("prctl", 1, mountpoint.STOP)  # PR_SET_PDEATHSIG
     threading.Thread(target=leave, name="parent", daemon=True).start()
 
 

@@ -102,6 +102,13 @@ def without_table_entry(device: str) -> Mounted:
     return Mounted(0, device, "", OUR_TYPE, "", [f"user_id={os.geteuid()}"])
 
 
+def pid_of(mount: Mounted) -> int | None:
+    """That of its daemon, or None if that does not answer soon."""
+    with suppress(Error):
+        return int(ask(mount, "beneath", timeout=2)["pid"])
+    return None
+
+
 def ask(mount: Mounted, command: str, timeout: float | None = 30) -> Reply:
     require_owner(mount)
     for name in _sockets():

@@ -1,17 +1,19 @@
 """Mount points: finding our mount at one, making one ready, and unmounting."""
 
-import ctypes
 import errno
 import logging
 import os
 import signal
 import subprocess
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.mounts import OUR_TYPE, Mounted, mounts
 from tfrecordfs.index.base.paths import within
+from tfrecordfs.index.base.process import call_libc
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.sources.tree import unusable_source
 from tfrecordfs.vfs.fuse import requirements
@@ -87,15 +89,10 @@ def prepare(path: str, source: str) -> str:
 def unmount(mount: Mounted, lazy: bool = False) -> None:
     """Returns once the daemon is gone too, unless `lazy` leaves it serving those who remain."""
     control.require_owner(mount)
-    daemon = None
     lazy = lazy or is_dead(mount)
-    if not lazy:
-        with suppress(Error):
-            daemon = control.ask(mount, "beneath", timeout=2)["pid"]
+    daemon = None if lazy else control.pid_of(mount)
     if (problem := detach(mount.point, lazy)) is None:
-        deadline = time.monotonic() + 10
-        while daemon and _is_running(daemon) and time.monotonic() < deadline:
-            time.sleep(0.002)
+        _wait_until(lambda: not daemon or _has_ended(daemon), 10)
         return
     if "busy" not in problem:
         raise Error(mount.point, f"can't unmount: {problem}", "Try `fusermount3 -u` or `umount`.")
@@ -106,12 +103,9 @@ def unmount(mount: Mounted, lazy: bool = False) -> None:
 
 def stop(child: int, path: str) -> None:
     """Unmount, and end the daemon that this process started, even if files are open."""
-    if mount := ours_at(path):
-        daemon = child
-        with suppress(Error):
-            daemon = control.ask(mount, "beneath", timeout=2)["pid"]
-        if daemon == child:  # else ours was unmounted, and this is a later mount
-            detach(mount.point, lazy=True)
+    mount = ours_at(path)
+    if mount and control.pid_of(mount) in (child, None):  # else it is a later mount than ours
+        detach(mount.point, lazy=True)
     for patience, number in ((0.1, STOP), (4.5, signal.SIGKILL)):
         if ends_within(child, patience):
             return
@@ -120,54 +114,56 @@ def stop(child: int, path: str) -> None:
 
 
 def ends_within(child: int, seconds: float) -> bool:
+    with suppress(ChildProcessError):  # it has been reaped already
+        return _wait_until(lambda: os.waitpid(child, os.WNOHANG)[0], seconds)
+    return True
+
+
+def _wait_until(condition: Callable[[], object], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    with suppress(ChildProcessError):
-        while not os.waitpid(child, os.WNOHANG)[0]:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.005)
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.002)
     return True
 
 
 def detach(point: str, lazy: bool) -> str | None:
     """Returns why it failed, if it did."""
     if os.geteuid() == 0:
-        libc = ctypes.CDLL(None, use_errno=True)
-        if not libc.umount2(os.fsencode(point), _NO_FOLLOW | (_DETACH if lazy else 0)):
-            return None
-        return os.strerror(ctypes.get_errno())
+        try:
+            call_libc("umount2", os.fsencode(point), _NO_FOLLOW | (_DETACH if lazy else 0))
+        except OSError as error:
+            return error.strerror
+        return None
     command = [requirements.fusermount(), "-uz" if lazy else "-u", "--", point]
     result = subprocess.run(command, capture_output=True, env={**os.environ, "LC_ALL": "C"})
     return os.fsdecode(result.stderr).strip().rpartition(": ")[2] if result.returncode else None
 
 
-def _is_running(pid: int) -> bool:
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
-        return not status.read().rpartition(b") ")[2].startswith(b"Z")
-    return False
+def _has_ended(pid: int) -> bool:
+    state = _content(Path(f"/proc/{pid}/stat")).rpartition(b") ")[2][:1]
+    return state in (b"", b"Z")
 
 
-def _holders(mount: Mounted) -> list[str]:
+def _content(path: Path) -> bytes:
+    """Of a file in /proc, which may be gone at any moment."""
+    with suppress(OSError):
+        return path.read_bytes()
+    return b""
+
+
+def _holders(mount: Mounted) -> Iterator[str]:
     """Processes with a file open or mapped, or their working directory, in the mount."""
     major, minor = map(int, mount.device.split(":"))
-    device = f" {major:02x}:{minor:02x} ".encode()
-    found = []
-    for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc")))):
+    is_mapped = f" {major:02x}:{minor:02x} ".encode()
+    is_open = f"mnt_id:\t{mount.id}\n".encode()  # a path could also be one beneath the mount
+    for process in sorted(Path("/proc").glob("[0-9]*"), key=lambda path: int(path.name)):
         with suppress(OSError):
-            links = ["cwd", "root", *(f"fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd"))]
-            with open(f"/proc/{pid}/maps", "rb") as maps, open(f"/proc/{pid}/comm", "rb") as name:
-                if any(_leads_into(pid, link, mount) for link in links) or device in maps.read():
-                    found.append(f"{quote(os.fsdecode(name.read().strip()))} (pid {pid})")
-    return found
-
-
-def _leads_into(pid: int, link: str, mount: Mounted) -> bool:
-    try:
-        if not within(os.readlink(f"/proc/{pid}/{link}"), mount.point):
-            return False
-        if not link.startswith("fd/"):
-            return True
-        with open(f"/proc/{pid}/fdinfo/{link[3:]}") as info:  # it may be open beneath the mount
-            return f"mnt_id:\t{mount.id}\n" in info.read()
-    except OSError:
-        return False
+            if (
+                any(within(os.readlink(process / link), mount.point) for link in ("cwd", "root"))
+                or any(is_open in _content(info) for info in (process / "fdinfo").iterdir())
+                or is_mapped in _content(process / "maps")
+            ):
+                name = os.fsdecode(_content(process / "comm").strip())
+                yield f"{quote(name)} (pid {process.name})"

@@ -44,7 +44,7 @@ class Filesystem:
         return errno.EIO
 
     def stat(self, path: str, requester: Callable[[], Requester]) -> Attributes:
-        if self.handles.parked and self.handles.is_retrying(requester(), path):
+        if self.handles.retries and self.handles.is_retrying(requester(), path):
             return self.inodes.version(path, RETRY_PATIENCE)
         return self.inodes.version(path)
 

@@ -5,9 +5,11 @@ import os
 from collections.abc import Callable
 from ctypes import c_int64
 
+from tfrecordfs.index.base.process import call_libc
+
 from .answers import errand
 from .pins import Pin
-from .storage import Descriptor, Place, call_libc
+from .storage import Descriptor, Place
 
 
 class OwnFile:

@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Concatenate, ParamSpec, TypeVar
 
 from tfrecordfs.index.base.errors import cause_of
+from tfrecordfs.index.base.process import call_libc
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.vfs.stats import Stats
 
@@ -21,7 +22,7 @@ from .files import OwnFile
 from .links import without_aliases
 from .overlay import Entries, Overlay, Protected
 from .pins import Pin, Pins, Spot
-from .storage import Descriptor, Place, call_libc
+from .storage import Descriptor, Place
 
 log = logging.getLogger(__name__)
 

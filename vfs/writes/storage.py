@@ -5,7 +5,6 @@ is back. So every path is walked from its mount point, once that is seen to be m
 held open in between, which would keep the storage busy. Any thread may call.
 """
 
-import ctypes
 import errno
 import logging
 import os
@@ -26,13 +25,6 @@ log = logging.getLogger(__name__)
 
 _PATH_MAX = 4096
 _PAUSE = 0.2  # seconds between two looks for storage that is out
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def call_libc(name: str, *arguments: object) -> None:
-    """For the calls that Python lacks."""
-    if getattr(_libc, name)(*arguments):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class Descriptor:

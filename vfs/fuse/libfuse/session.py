@@ -39,6 +39,7 @@ import threading
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
 
 from tfrecordfs.index.base.mounts import Mounted, mounts
+from tfrecordfs.index.base.process import call_libc
 
 from .loading import Binding
 
@@ -97,9 +98,7 @@ class Session:
         handle = ctypes.create_string_buffer(struct.pack("I", 12), 20)
         mount_id = c_int()
         absolute = os.fsencode(self.mount.point) + b"/" + path
-        libc = ctypes.CDLL(None, use_errno=True)
-        if libc.name_to_handle_at(-1, absolute, handle, ctypes.byref(mount_id), 0):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        call_libc("name_to_handle_at", -1, absolute, handle, ctypes.byref(mount_id), 0)
         if mount_id.value != self.mount.id:
             raise OSError(errno.EXDEV, "another filesystem is at the mount point now")
         high, low = struct.unpack_from("II", handle, 8)

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from ctypes import c_uint32, c_void_p
 from typing import Any
 
+from tfrecordfs.index.base.process import call_libc
 from tfrecordfs.vfs.fuse.writable import WritableFilesystem
 from tfrecordfs.vfs.writes.answers import Answer
 from tfrecordfs.vfs.writes.locks import FLOCK
 from tfrecordfs.vfs.writes.operations import AT_FDCWD, RENAME_NOREPLACE
-from tfrecordfs.vfs.writes.storage import Place, call_libc
+from tfrecordfs.vfs.writes.storage import Place
 
 from .callbacks import WANT, Callbacks, fill, relative
 from .names import Names
