@@ -36,36 +36,14 @@ FLAGS = {"f": 0x1, "d": 0x2, "i": 0x8, "S": 0x10, "g": 0x40}
 
 
 def xdr(text):
-    """An ACL as a server sends it, from the form that nfs4_getfacl prints. "?" is no known type."""
+    """An ACL as a server sends it, from the form that nfs4_getfacl prints."""
     data = struct.pack(">I", len(text.split()))
     for kind, flags, who, rights in (entry.split(":") for entry in text.split()):
-        numbers = "ADUL?".index(kind), sum(map(FLAGS.get, flags)), sum(map(RIGHTS.get, rights))
+        numbers = "AD".index(kind), sum(map(FLAGS.get, flags)), sum(map(RIGHTS.get, rights))
         data += struct.pack(">4I", *numbers, len(who)) + who.encode() + bytes(-len(who) % 4)
     return data
 
 
-def made_up(style, mode):
-    """The ACL that a server shows for a mode. Servers differ in where they put deny entries."""
-    classes = [("OWNER@", mode >> 6 & 7), ("GROUP@", mode >> 3 & 7), ("EVERYONE@", mode & 7)]
-
-    def letters(bits):
-        return "r" * (bits >> 2 & 1) + "wa" * (bits >> 1 & 1) + "x" * (bits & 1)
-
-    entries = []
-    for number, (who, bits) in enumerate(classes):
-        flag = "g" * (who == "GROUP@" and style != "needed denies")
-        allow, later = f"A:{flag}:{who}:{letters(bits)}tcy", 0
-        for _, others in classes[number + 1 :]:
-            later |= others
-        if style == "needed denies":  # as Linux does
-            entries += [f"D::{who}:{letters(later & ~bits)}"] * bool(later & ~bits) + [allow]
-        else:
-            pair = [allow, f"D:{flag}:{who}:{letters(~bits)}C"]
-            entries += pair if style == "denies after" else pair[::-1]
-    return xdr(" ".join(entries))
-
-
-STYLES = ["needed denies", "denies after", "denies before"]
 PUBLIC = "A::OWNER@:rwaxtTcCy A::GROUP@:rxtcy A::EVERYONE@:rxtcy"
 TEAM_ONLY = "A::OWNER@:rwatTcCy A::GROUP@:rtcy A::EVERYONE@:tcy"
 
@@ -90,54 +68,27 @@ def lends(tmp_path):
         yield ask
 
 
-@needs_root
-@pytest.mark.parametrize("style", STYLES)
-def test_an_acl_that_only_repeats_the_mode_counts_as_the_mode(lends, tmp_path, style):
-    for file in tmp_path.glob("server/*/a"):
-        os.chown(file, 61001, 61001)  # else pytest's folder would be just as private
-    for mode in (0o644, 0o444, 0o755, 0o640, 0o600, 0o604, 0o044, 0o060, 0o000):
-        on_nfs = mode, made_up(style, mode), made_up(style, 0o755)
-        assert lends(on_nfs, [mode]) and lends([mode], on_nfs)
-        assert lends(on_nfs, [0o644]) == (mode & 0o444 == 0o444)
-
-
-def test_an_acl_that_says_more_than_the_mode_is_a_restriction(lends):
-    for acl, harmless in {
-        f"A::bob@lab:rw {PUBLIC}": True,
-        f"D::bob@lab:wa {PUBLIC}": True,
-        f"{PUBLIC} D::bob@lab:rx": True,
-        f"D:fdi:bob@lab:rx {PUBLIC}": True,
-        f"U:S:bob@lab:rx {PUBLIC}": True,
-        "A::EVERYONE@:rx": True,
-        f"D::bob@lab:rx {PUBLIC}": False,
-        f"D:g:guests@lab:rx {PUBLIC}": False,
-        f"D:fd:ANONYMOUS@:rx {PUBLIC}": False,
-        f"D:g:GROUP@:rx {PUBLIC}": False,
-        f"?::bob@lab:rx {PUBLIC}": False,
-        "A::OWNER@:rx A::GROUP@:rx A::AUTHENTICATED@:rx": False,
-        "A::OWNER@:rx A::GROUP@:rx A:fdi:EVERYONE@:rx": False,
-        "A::OWNER@:rx A::GROUP@:rx U:S:EVERYONE@:rx": False,
-        "": False,
-    }.items():
-        assert lends([0o644, xdr(acl)], [0o644]) == harmless, acl
-        assert lends([0o644, xdr(PUBLIC), xdr(acl)], [0o644]) == harmless, acl
-        assert lends([0o644, xdr(acl)], [0o644, xdr(acl)]), acl
-    for broken in (xdr(PUBLIC)[:-4], xdr(PUBLIC)[:9], xdr(PUBLIC) + b"more", b"\xff" * 4, b"\0"):
-        assert not lends([0o644, broken], [0o644])
+def test_an_acl_is_a_restriction_unless_the_source_has_the_same(lends):
+    public, not_bob = xdr(PUBLIC), xdr(f"D::bob@lab:rx {PUBLIC}")
+    for acl in (public, not_bob, b"\xff" * 4):
+        assert lends([0o644, acl, acl], [0o644, acl, acl]) and lends([0o644], [0o644, acl])
+        assert not lends([0o644, acl], [0o644]) and not lends([0o644, acl, acl], [0o644, acl])
     # Bob may read the borrower, and not the lender.
     assert not lends([0o640, xdr(TEAM_ONLY)], [0o640, xdr(f"A::bob@lab:r {TEAM_ONLY}")])
     unreadable = xdr(f"D::bob@lab:r {PUBLIC}")
-    assert not lends([0o644, unreadable], [0o644, xdr(PUBLIC), unreadable])
+    assert not lends([0o644, unreadable], [0o644, public, unreadable])
 
 
 @needs_root
 @pytest.mark.parametrize("denied", ["", "D::bob@lab:r"])
-def test_a_replica_on_nfs4_heals_a_shared_mount(data, tmp_path, mount, denied):
-    server = write(tmp_path / "server", {"a": CLEAN})
-    with stalefs.mounted(server, tmp_path / "nfs") as settle:
-        settle(acls={server: xdr(PUBLIC), server / "a": xdr(f"{denied} {PUBLIC}")})
-        point = mount(write(data, {"a": CLEAN}), "--allow-other", "--replica", tmp_path / "nfs")
-        rot(data / "a", 20)
+def test_a_replica_on_nfs4_heals_a_shared_mount(tmp_path, mount, denied):
+    server, nfs = write(tmp_path / "server", {"data/a": CLEAN, "copy/a": CLEAN}), tmp_path / "nfs"
+    with stalefs.mounted(server, nfs) as settle:
+        acls = dict.fromkeys([server, *server.rglob("*")], xdr(PUBLIC))
+        settle(acls=acls | {server / "copy/a": xdr(f"{denied} {PUBLIC}")})
+        point = mount(nfs / "data", "--allow-other", "--replica", nfs / "copy")
+        rot(server / "data/a", 20)
+        uncache(nfs / "data/a")
         assert ((point / "a").read_bytes() == CLEAN) == (not denied)
 
 
