@@ -88,8 +88,8 @@ class Replica:
         """`option` is the one that named it."""
         try:
             self._tree = Tree(path)
-        except Error as error:
-            cause = error.cause.replace("the source", "this copy")
+        except Error:
+            cause = "this copy is not a folder or a file that can be read"
             advice = f"Give {option} a folder with the same tree as the source."
             raise UsageError(path, cause, advice) from None
         self.path = path

@@ -18,7 +18,7 @@ from tfrecordfs.index.storage.segment_map import SegmentMap
 from .copies import Copy, Replica, has_remains, open_copy
 from .merging import OtherVersion
 from .pieces import Result, keys_of
-from .rebuilding import Rebuild
+from .rebuilding import rebuild
 from .targets import Targets, own_name
 from .versions import Known, stated_digest
 
@@ -91,28 +91,37 @@ class Planner:
             )
         ours = self._open_ours(path, opened)
         known, records = self._known(path, ours), ours.row.records if ours else 0
-        rebuild = Rebuild(ours if ours and has_remains(ours.row) else None, known)
+        remains = ours if ours and has_remains(ours.row) else None
+        copies: list[Copy] = []
+        passed_over: dict[str, str] = {}
+        result = None
+        # Each copy is first tried alone, so that one wrong version does not spoil the others.
         for replica in self._replicas:
-            with rebuild.trying(replica.name_of(path)):
+            try:
                 copy = replica.open(path, opened)
                 if not records:
                     known.require_same_origin(copy, replica)
                 self._require_encoding(path, ours, copy)
-                rebuild.copies.append(copy)
+                result = rebuild(remains, [copy], known)
+                copies.append(copy)
+            except OtherVersion as error:
+                passed_over[replica.name_of(path)] = f"it may be another version, as {error}"
+            except OSError as error:
+                passed_over[replica.name_of(path)] = cause_of(error)
         try:
-            result = rebuild.run()
+            result = rebuild(remains, copies, known) if len(copies) > 1 else result
         except OtherVersion:
-            return Plan(path, records, None, [], rebuild.passed_over, _AMBIGUOUS)
-        names = [copy.name for copy in rebuild.copies if copy.name not in rebuild.passed_over]
+            return Plan(path, records, None, [], passed_over, _AMBIGUOUS)
+        names = [copy.name for copy in copies]
         if not result or (why := self._why_not(path, ours, known, result)):
             unused = dict.fromkeys(names, why if result else _NO_HELP)
-            return Plan(path, records, None, [], rebuild.passed_over | unused)
+            return Plan(path, records, None, [], passed_over | unused)
         files = {each.file for each in result.data.ranges}
-        used = [copy.name for copy in rebuild.copies if copy.whole.file in files]
+        used = [copy.name for copy in copies if copy.whole.file in files]
         # A copy that only shows some bytes to be junk lends none of its own.
         removed = 0 if used or not ours else ours.row.size - result.data.size
         gain = (Counter(result.keys) - Counter(keys_of(ours.pieces if ours else ()))).total()
-        plan = Plan(path, records, result, used or names[:1], rebuild.passed_over)
+        plan = Plan(path, records, result, used or names[:1], passed_over)
         is_unproven = not (records or known.records or known.digest or known.original)
         is_short = is_unproven and 2 * len(result.keys) < min(known.beside, default=0)
         return plan._replace(removed=removed, gain=gain, is_short=is_short)

@@ -70,19 +70,21 @@ class Known(NamedTuple):
             fewest = max(fewest, min(self.beside, default=0) // 2)
         return result.reach < fewest or result.data.size < self.least_size
 
-    def require_count(self, records: int, is_whole: bool) -> None:
-        if self.records is not None and (
-            records > self.records or (is_whole and records < self.records)
-        ):
-            raise OtherVersion(f"it has {count(records, 'record')} instead of {self.records:,}")
-
-    def require_digest(self, data: Joined) -> None:
-        if self.digest:
-            digest = sha256()
-            for chunk in Window(data).chunks(0, data.size):
-                digest.update(chunk)
-            if digest.hexdigest() != self.digest:
-                raise OtherVersion("its SHA-256 is not the one that the Git LFS pointer states")
+    def accept(self, result: Result) -> Result | None:
+        """The result, if it fits. A pointer can vouch only for a whole one, and else must stay."""
+        found, written = len(result.keys), self.records
+        if written is not None and (found > written or (result.is_whole and found < written)):
+            raise OtherVersion(f"it has {count(found, 'record')} instead of {written:,}")
+        if not self.digest:
+            return result
+        if not result.is_whole:
+            return None
+        digest = sha256()
+        for chunk in Window(result.data).chunks(0, result.data.size):
+            digest.update(chunk)
+        if digest.hexdigest() != self.digest:
+            raise OtherVersion("its SHA-256 is not the one that the Git LFS pointer states")
+        return result
 
     def is_original(self, copy: Copy) -> bool:
         """Whether the index vouches for a copy, so that its records need no comparing."""

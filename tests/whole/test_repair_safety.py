@@ -29,20 +29,21 @@ from repairs import files_in
 
 PAYLOADS = examples(200)
 WHOLE, DAMAGED = shard(PAYLOADS), spoil(PAYLOADS, 5)
-# Runs the command, and kills it at the Nth call that could change a file or make it last.
+# Runs the command, and kills it at the Nth call that could change, or make last, a file of the
+# source or of the folder of originals.
 KILLER = """
 import os, signal, sys
 from tfrecordfs.tools.cli import main
-left = int(sys.argv.pop(1))
+left, folders = int(sys.argv.pop(1)), (sys.argv[2], sys.argv[-1])
 def fatal(function):
-    def call(*args, **options):
+    def call(file, *args, **options):
         global left
-        if sys._getframe(1).f_globals["__name__"].startswith("tfrecordfs.index.repair"):
-            if (left := left - 1) < 0:
-                os.kill(os.getpid(), signal.SIGKILL)
-        return function(*args, **options)
+        path = os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else str(file)
+        if path.startswith(folders) and (left := left - 1) < 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return function(file, *args, **options)
     return call
-for name in "open fsync link replace unlink makedirs utime".split():
+for name in "fsync link replace unlink makedirs utime".split():
     setattr(os, name, fatal(getattr(os, name)))
 main()
 """
