@@ -1,25 +1,17 @@
 """The source at one moment: every file's attributes, and what is known of its content.
 
 A catalog never changes, so any thread may ask it. Its rows are kept as columns (see `table`), and
-its named queries go over those without making an object for each file.
+its named queries go over those without making an object for each file. It holds what was observed.
+What that means is for `judge` to say.
 """
 
-import os
-import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Collection, Iterator, Mapping
+from copy import copy
 from itertools import compress
-from operator import add, countOf
-from typing import Any, Literal, NamedTuple
+from operator import add
+from typing import Literal, NamedTuple
 
-from .base.paths import split
 from .base.table import Table
-from .classify.diagnoses import diagnosis_of
-from .judge.leftovers import temporary_folders
-from .judge.names import containing, is_shard_name
-from .judge.sets import group_into_sets, kin_of, set_of
-from .records.inflate import Encoding
 from .sources.attributes import Stat
 from .sources.listing import Listing
 from .storage.rows import CheckResult, Row
@@ -36,26 +28,7 @@ class Failure(NamedTuple):
     size: int
     kind: Literal["unreadable", "unindexed", "absent"]
     cause: str
-    known_shard: bool = False  # whether it was seen to hold records
-
-    @property
-    def lost(self) -> int:
-        return self.size if self.known_shard else 0
-
-    @property
-    def is_shard(self) -> bool:
-        """Whether it was meant to be one."""
-        return self.lost > 0 or is_shard_name(self.path)
-
-
-class ShardSet(NamedTuple):
-    folder: str
-    name: str
-    paths: list[str]
-    records: int
-    encodings: set[str]  # those that readers meet in the shards that have records
-    filled: int  # how many shards have records
-    size: int  # the bytes that those take in their files
+    is_shard: bool = False  # it was seen to hold records, or the judge takes it for a shard
 
 
 class History(NamedTuple):
@@ -64,20 +37,6 @@ class History(NamedTuple):
     scanned: int = 0  # files that were read
     former: Mapping[str, Row] = {}  # the stored rows of files that are absent or have failed
     gone: Collection[str] = ()  # the absent files that are not merely out of sight
-
-
-class _NonShards:
-    """The rows of unusable and other files, by path. There may be too many to hold as objects."""
-
-    def __init__(self, rows: Table[Row]) -> None:
-        self._rows = rows
-        self._count = len(rows) - countOf(rows.column("kind"), "shard")
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[Row]:
-        return map(self._rows.__getitem__, self._rows.passing("kind", "shard".__ne__))
 
 
 class Catalog:
@@ -95,8 +54,15 @@ class Catalog:
         self.scanned, self.former, self.gone = history
         self.checks = checks or {}
         self.unchecked = rows  # as they are stored
-        self.rows = rows.changed({p: each.applied_to(rows[p]) for p, each in self.checks.items()})
-        self.rows = self.rows.changed(self._in_the_encodings_of_their_sets())
+        self._checked = rows.changed({p: e.applied_to(rows[p]) for p, e in self.checks.items()})
+        self._recast: Mapping[str, Row] = {}
+        self.rows = self._checked
+
+    def recast(self, rows: Mapping[str, Row], failures: Mapping[str, Failure]) -> "Catalog":
+        """The same, as the judge sees it. These rows replace those of any earlier call."""
+        twin = copy(self)
+        twin.rows, twin._recast, twin.failures = self._checked.changed(rows), rows, failures
+        return twin
 
     def replacing(self, row: Row, found: Stat) -> "Catalog":
         """A catalog with another version of one file. `row` has had its content checks."""
@@ -104,65 +70,30 @@ class Catalog:
         history = History(self.scanned, self.former, self.gone)
         checks = {path: each for path, each in self.checks.items() if path != row.path}
         rows = self.unchecked.changed({row.path: row})
-        return Catalog(listing, rows, self.failures, history, checks)
+        recast = {path: each for path, each in self._recast.items() if path != row.path}
+        return Catalog(listing, rows, {}, history, checks).recast(recast, self.failures)
 
-    @cached_property
-    def non_shards(self) -> _NonShards:
-        return _NonShards(self.rows)
+    def without_records(self) -> Iterator[str]:
+        """The paths of the files that hold no shard's records. Sorted."""
+        return self.rows.passing("kind", "shard".__ne__)
 
-    @cached_property
-    def spoilt(self) -> list[Row]:
-        """Those of `non_shards` that may stand where a shard or a sidecar should be, by path."""
-        paths = self.rows.where("kind", "unusable".__eq__) | self.rows.where("lost")
-        paths |= self.rows.where("content", lambda key: diagnosis_of(key).failed_copy)
-        return [row for row in self._rows_of(paths) if row.kind != "shard"]
+    def lossy(self) -> list[Row]:
+        """The files that have skipped ranges, are unusable, or have shrunk. By path."""
+        rows = self.rows
+        paths = rows.where("skips") | rows.where("kind", "unusable".__eq__)
+        found = (rows[path] for path in sorted(paths | rows.where("known_size")))
+        return [row for row in found if row.is_shard]
 
-    @cached_property
-    def offset_indexes(self) -> list[Row]:
-        return self._rows_of(self.rows.where("content", "offset_index".__eq__))
-
-    @cached_property
-    def shard_folders(self) -> set[str]:
-        """The folders in which readers meet a shard, even an empty one."""
-        return {split(path)[0] for path in self.rows.passing("kind", "other".__ne__)}
-
-    @cached_property
-    def folders_above_shards(self) -> set[str]:
-        """The top folder, and all that have a shard below them, even one that is left out."""
-        failed = (split(path)[0] for path, each in self.failures.items() if each.is_shard)
-        return with_folders_above({*self.shard_folders, *failed})
-
-    def non_shards_named(self, pattern: re.Pattern[str]) -> list[Row]:
-        """Those in whose paths a match starts, as for `containing`. By path."""
-        return self._rows_of(containing(pattern, self.rows.passing("kind", "shard".__ne__)))
+    def diagnosed(self, *contents: str) -> list[Row]:
+        """The files with one of these keys of `DIAGNOSES`. By path."""
+        return [self.rows[path] for path in self.rows.passing("content", contents.__contains__)]
 
     def other_files(self) -> tuple[int, int]:
         """How many files are of the kind "other", and their size."""
         are_other = list(map("other".__eq__, self.rows.column("kind")))
         return sum(are_other), sum(compress(self.rows.column("size"), are_other))
 
-    @cached_property
-    def salvaged(self) -> list[Row]:
-        """The shards that lost something, by path."""
-        return self._rows_of(self.rows.where("skips"))
-
-    @property
-    def shrunk(self) -> set[str]:
-        """The shards that were larger when they were indexed before."""
-        return self.rows.where("known_size")
-
-    @cached_property
-    def temporary_folders(self) -> set[str]:
-        return set(temporary_folders(self.listing.folders))
-
-    @cached_property
-    def leftovers(self) -> set[str]:
-        """The files that were never scanned, because a download or a writer left them behind."""
-        kinds = ("partial_download", "leftover")
-        rows = self._rows_of(self.rows.where("content", kinds.__contains__))
-        return {row.path for row in rows if row.kind != "shard" and not row.verified}
-
-    def total(self, field: Literal["size", "records", "lost"]) -> int:
+    def total(self, field: Literal["size", "records"]) -> int:
         """The sum over all rows."""
         return sum(self.rows.column(field))
 
@@ -177,61 +108,3 @@ class Catalog:
         """For each shard, its path and the names of its map blocks as one text. Sorted."""
         maps = list(self.rows.column("map_blocks"))
         return sorted(compress(map(add, self.rows, maps), maps))
-
-    def sets(self) -> Iterator[ShardSet]:
-        """By folder and name. A shard that is left out is still a member, if it is there."""
-        files, folders = self.listing.files, self.listing.folders
-        failed = [path for path, each in self.failures.items() if each.is_shard]
-        are_shards = list(map("other".__ne__, self.rows.column("kind")))
-        fields = ("path", "records", "size", "lost", "encoding", "expected")
-        columns = [list(compress(self.rows.column(field), are_shards)) for field in fields]
-        columns[0] += (path for path in sorted(failed) if path in files or path in folders)
-        for (folder, name), runs in sorted(group_into_sets(columns[0]).items()):
-            # The failures come last, where the rows' columns have already ended.
-            members, records, sizes, lost, *both = (_gather(each, runs) for each in columns)
-            used = set(compress(zip(*both, strict=True), records))
-            encodings = {expected if own == "none" else own for own, expected in used}
-            filled, size = len(records) - records.count(0), sum(sizes) - sum(lost)
-            yield ShardSet(folder, name, members, sum(records), encodings, filled, size)
-
-    def _in_the_encodings_of_their_sets(self) -> dict[str, Row]:
-        """Plain records after a destroyed start may be the stored blocks of a compressed stream.
-
-        Such a shard's readers expect the encoding of its fellows, if those all have the same.
-        """
-        if not (headless := self.rows.where("headless")):
-            return {}
-        folders = {os.path.dirname(path) for path in headless}
-        encodings = defaultdict[object, set[Encoding]](set)
-        columns = zip(self.rows, *map(self.rows.column, ("records", "encoding")), strict=True)
-        # Names are slow to parse, and where everything is plain there is nothing to change.
-        if {*self.rows.column("encoding"), *self.rows.column("expected")} != {"none"}:
-            for path, records, encoding in columns:
-                if records and path not in headless and os.path.dirname(path) in folders:
-                    encodings[set_of(path)].add(encoding)
-                    encodings[kin_of(path)].add(encoding)
-        changes = {}
-        for path in headless:
-            if len(theirs := encodings[set_of(path)] or encodings[kin_of(path)]) == 1:
-                changes[path] = self.rows[path]._replace(expected=min(theirs))
-        return changes
-
-    def _rows_of(self, paths: set[str]) -> list[Row]:
-        return [self.rows[path] for path in sorted(paths)]
-
-
-def with_folders_above(folders: Iterable[str]) -> set[str]:
-    found = {""}
-    for first in folders:
-        folder = first
-        while folder not in found:
-            found.add(folder)
-            folder = split(folder)[0]
-    return found
-
-
-def _gather(column: Sequence[Any], runs: list[slice]) -> list[Any]:
-    values: list[Any] = []
-    for run in runs:
-        values += column[run]
-    return values

@@ -12,8 +12,11 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
+from .base.allocator import collector_paused
 from .base.errors import Error, IndexDamaged, LossError, UsageError
 from .base.text import quote
 from .build.checking import Checking
@@ -23,14 +26,16 @@ from .build.runners import runner_for
 from .build.schedule import Progress, Result, Run, Schedule
 from .catalog import Catalog, Failure, History
 from .content.schema import learn
+from .judge.roles import Roles
+from .judge.sidecars.corrections import Corrections, Corrector
+from .judge.verdicts import Context, Verdicts
 from .options import IndexOptions
 from .records.segments import Reason, Skip
 from .report import Report
-from .sidecars.corrections import Corrections, Corrector
 from .sources.attributes import Signature, Stat
 from .sources.listing import Listing, list_source
 from .sources.tree import Cover, Tree
-from .storage import location
+from .storage import location, map_blocks
 from .storage.map_blocks import pack_all
 from .storage.publish import publish
 from .storage.rows import CheckResult, Row, SuspectMark, Value, block_names, now
@@ -47,6 +52,10 @@ class Snapshot(NamedTuple):
     corrections: Corrections
     report: Report
 
+    @property
+    def roles(self) -> Roles:
+        return self.report.verdicts.roles
+
 
 class Dataset:
     # Which fields of a `Signature` must agree for a row to describe a file.
@@ -61,6 +70,7 @@ class Dataset:
         self.options = options
         self.corrector = Corrector(tree, self.map_block)
         self._held_blocks: dict[str, bytes] = {}
+        self._skips: dict[str, list[Skip]] = {}  # those of the last snapshot, by their map blocks
         # Those of the last update. A shard that changes is held to the schemas that they give.
         self._check_results: Mapping[str, CheckResult] = {}
 
@@ -111,8 +121,32 @@ class Dataset:
                 return row._replace(kind=old.kind, examined=False)
         return None
 
-    def report(self, catalog: Catalog, corrections: Corrections) -> Report:
-        return Report(self.tree, catalog, corrections, self.options, self.map_block)
+    def snapshot(self, scanned: Catalog) -> Snapshot:
+        """Judges a catalog. What the judge needs of the source and the index is read here."""
+        tree, options = self.tree, self.options
+
+        def is_left_out(path: str) -> bool:
+            is_there = path not in scanned.rows and os.path.isfile(tree.place(path))
+            return tree.excludes(path) or is_there
+
+        roles = Roles(scanned, options.made_at)
+        corrections = self.corrector.find(roles)
+        lossy = [row for row in roles.catalog.lossy() if row.skips]
+        known = self._skips = {row.map_blocks: self._skips_of(row) for row in lossy}
+        skips = {row.path: known[row.map_blocks] for row in lossy}
+        context = Context(tree.source, not tree.only, is_left_out, options.how_to_accept)
+        verdicts = Verdicts(roles, corrections, skips, context)
+        return Snapshot(
+            roles.catalog, corrections, Report(verdicts, options.limits, options.checks)
+        )
+
+    @collector_paused()
+    def _skips_of(self, row: Row) -> list[Skip]:
+        if known := self._skips.get(row.map_blocks):
+            return known
+        blocks = (self.map_block(row, name) for name in block_names(row.map_blocks))
+        skips = chain.from_iterable(map(map_blocks.skips, blocks))
+        return sorted(skips, key=attrgetter("decompressed", "offset"))
 
     def mark_suspect(self, row: Row) -> bool:
         """Have the next run scan a shard, although it looks unchanged. Returns whether it will."""
@@ -166,8 +200,7 @@ class Dataset:
 
     def _snapshot(self, catalog: Catalog) -> Snapshot:
         self._check_results = catalog.checks
-        corrections = self.corrector.find(catalog)
-        return Snapshot(catalog, corrections, self.report(catalog, corrections))
+        return self.snapshot(catalog)
 
 
 class FrozenDataset(Dataset):

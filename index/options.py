@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .content.checks import Checks
+from .judge.limits import Limits
 
 
 def _never(path: str) -> int:
@@ -25,6 +26,10 @@ class IndexOptions(NamedTuple):
     accept_changes: bool = False
     # When a job last made or rewrote a file, in milliseconds of Unix time, or 0 if none has.
     made_at: Callable[[str], int] = _never
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.max_loss, self.exact, self.allow_empty, self.how_to_accept)
 
     @property
     def how_to_accept(self) -> str:

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import translate
 
 from .errors import Error
@@ -27,6 +27,23 @@ def join(folder: str, name: str) -> str:
 
 def within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def is_inside(path: str, folders: Collection[str]) -> bool:
+    """Whether the path is one of the folders, or is below one."""
+    while path and path not in folders:
+        path = split(path)[0]
+    return bool(path)
+
+
+def with_folders_above(folders: Iterable[str]) -> set[str]:
+    found = {""}
+    for first in folders:
+        folder = first
+        while folder not in found:
+            found.add(folder)
+            folder = split(folder)[0]
+    return found
 
 
 class Globs:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from tfrecordfs.index.catalog import Failure
 from tfrecordfs.index.content import schema
 from tfrecordfs.index.content.schema import Schema
-from tfrecordfs.index.judge.names import is_saved_shard
+from tfrecordfs.index.judge.names import is_log
 from tfrecordfs.index.storage.rows import CheckResult, Row
 
 from .jobs import CheckJob, Job, ScanJob
@@ -63,5 +63,5 @@ class Checking:
 
 
 def _is_checked(row: Row) -> bool:
-    """Whether content checks apply. A saved dataset holds tensors, and not Examples."""
-    return row.kind == "shard" and not is_saved_shard(row.path)
+    """Whether content checks apply. Saved datasets and logs hold no Examples."""
+    return row.kind == "shard" and not (row.saved or is_log(row.path))

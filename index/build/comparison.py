@@ -5,9 +5,9 @@ from itertools import compress
 from operator import not_
 from typing import NamedTuple
 
-from tfrecordfs.index.base.paths import join
-from tfrecordfs.index.judge.leftovers import is_inside, temporary_folders, unfinished_downloads
-from tfrecordfs.index.judge.names import SAVED_SHARD, containing
+from tfrecordfs.index.base.paths import is_inside
+from tfrecordfs.index.judge.names import maybe_saved_among
+from tfrecordfs.index.judge.roles import leftovers_in, temporary_folders_in
 from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.index.sources.attributes import Signature
 from tfrecordfs.index.sources.listing import Listing
@@ -28,17 +28,13 @@ class Comparison(NamedTuple):
 
 def compare(listing: Listing, stored: Stored, fields: Sequence[str]) -> Comparison:
     """`fields` are those of a `Signature` that must agree for a row to describe a file."""
-    files = listing.files
-    temporary = set(temporary_folders(listing.folders))
-    kinds = dict.fromkeys(unfinished_downloads(files), "partial_download")
-    for folder, names in listing.children.items() if temporary else ():
-        inside = (join(folder, name) for name in names if is_inside(folder, temporary))
-        kinds |= {path: "leftover" for path in inside if path in files}
+    files, temporary = listing.files, temporary_folders_in(listing)
+    contents = leftovers_in(listing) | dict.fromkeys(listing.special_files(), "special")
     unscanned = {
-        path: Row(path, files[path].size, files[path].mtime, "other", kind)
-        for path, kind in kinds.items()
+        path: Row(path=path, size=found.size, mtime=found.mtime, kind="other", content=content)
+        for path, content in contents.items()
+        if (found := files[path])
     }
-    unscanned |= {path: Row(path, 0, 0, "other", "special") for path in listing.special_files()}
     if unseen := [path for path in listing.failures if is_inside(path, temporary)]:
         failures = {path: why for path, why in listing.failures.items() if path not in unseen}
         listing = listing._replace(failures=failures)
@@ -71,9 +67,9 @@ def scan_jobs(compared: Comparison, options: IndexOptions) -> list[ScanJob]:
 
 
 def examine_jobs(compared: Comparison, scanned: Collection[str]) -> list[ExamineJob]:
-    """For rows that an older release stored, or that were stored just before a kill."""
+    """For the rows that were stored before they were examined."""
     rows = compared.stored.rows
-    doubted = rows.where("skips") | containing(SAVED_SHARD, rows)
+    doubted = rows.where("skips") | maybe_saved_among(rows)
     described = zip(rows, rows.column("content"), strict=True)
     unexamined = compress(described, map(not_, rows.column("examined")))
     paths = {path for path, content in unexamined if content or path in doubted}

@@ -11,7 +11,8 @@ from itertools import chain
 
 from tfrecordfs.index.base.allocator import collector_paused
 from tfrecordfs.index.classify.near_misses import was_copied_as_text
-from tfrecordfs.index.judge.names import is_saved_shard
+from tfrecordfs.index.judge.names import may_be_saved
+from tfrecordfs.index.judge.sidecars import saved
 from tfrecordfs.index.records.inflate import Inflated
 from tfrecordfs.index.records.segments import (
     Reason,
@@ -25,7 +26,6 @@ from tfrecordfs.index.records.segments import (
 )
 from tfrecordfs.index.records.sifter import Sifter, Tally, all_differ
 from tfrecordfs.index.records.window import WINDOW, Blocks, ByteSource, read
-from tfrecordfs.index.sidecars import saved
 from tfrecordfs.index.sources.file import RetryingReader, SourceFile
 from tfrecordfs.index.storage import map_blocks
 from tfrecordfs.index.storage.map_blocks import Emit, MapBlock
@@ -41,7 +41,7 @@ def needs_examining(row: Row) -> bool:
     if row.examined:
         return False
     if row.kind == "shard":
-        return bool(row.skips) or is_saved_shard(row.path)
+        return bool(row.skips) or may_be_saved(row.path)
     return row.is_shard or row.content in (*STARTS_AS_A_SHARD, "compressed")
 
 
@@ -64,9 +64,8 @@ def _examine(
     shard = _Shard(raw, row, blocks)
     if shard.has_lost_both_ends():
         shard = _as_gzip(emit, file, shard)
-    if is_saved_shard(row.path):
-        return shard.examine(emit, saved.shape_of(file.path))
-    return shard.examine(emit, None)
+    shape = saved.shape_of(row.path, file.path)
+    return shard.examine(emit, shape)._replace(saved=shape is not None)
 
 
 def _as_gzip(emit: Emit, file: SourceFile, plain: "_Shard") -> "_Shard":

@@ -222,7 +222,7 @@ class _Scan:
         scanner = Scanner(stream)
         totals = pack_all(_findings(scanner, stream), self._emit)
         members, faults = stream.outcome()
-        if not totals.records and (faults or scanner.position or not self._hint.is_shard):
+        if not totals.records and (faults or scanner.position):
             if claimed_length(head) is not None:
                 content = _why_no_record(head, scanner.position)
             return without_records(self._start, content, encoding)

@@ -7,7 +7,6 @@ So does the identity of the whole shard, by which `repair` knows the true copy.
 
 from typing import NamedTuple
 
-from tfrecordfs.index.classify.diagnoses import diagnosis_of
 from tfrecordfs.index.storage import map_blocks
 from tfrecordfs.index.storage.rows import Row, block_names
 from tfrecordfs.index.storage.stores import Store
@@ -34,7 +33,7 @@ def known_before(job: ScanJob) -> Known:
 
 def with_memory(row: Row, job: ScanJob, store: Store) -> Row:
     row, before = _with_former_size(row, job, store), job.before
-    if not before or job.accept or not (row.lost or row.known_size):
+    if not before or job.accept or (row.records and not (row.lost or row.known_size)):
         return row
     # With another mtime it may have been written anew, unless it is known to have been cut.
     is_the_same_file = row.known_size or (row.size, row.mtime) == (before.size, before.mtime)
@@ -53,10 +52,6 @@ def _with_former_size(row: Row, job: ScanJob, store: Store) -> Row:
         return row
     if row.size >= known.known_size or 0 < had <= row.records:
         return row
-    if not row.is_shard:
-        if not diagnosis_of(row.content).failed_copy:
-            return row
-        row = row._replace(kind="unusable", lost=row.size)
     if before and not _start_alike(before, row, store):
         return row
     return row._replace(**known._asdict())

@@ -16,7 +16,7 @@ from typing import NamedTuple, get_args
 
 from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.base.text import count, shorten
-from tfrecordfs.index.judge.sets import family_of
+from tfrecordfs.index.judge.sets import set_of
 from tfrecordfs.index.records.segments import Reason
 from tfrecordfs.index.storage.rows import CheckResult
 
@@ -71,19 +71,19 @@ class _Census(NamedTuple):
 
 
 def learn(results: Iterable[CheckResult]) -> dict[str, Schema]:
-    """The schema of each set, by `family_of`. Results that have no census add nothing."""
+    """The schema of each set, by `set_of`. Results that have no census add nothing."""
     records: Counter[str] = Counter()
     facts = defaultdict[str, Counter[Fact]](Counter)
     for result in results:
         if result.census:
-            census, name = _Census.of(result), family_of(result.path)
+            census, name = _Census.of(result), set_of(result.path)
             records[name] += census.records
             facts[name].update(census.facts)
     return {name: Schema(records[name], _rules(facts[name], records[name])) for name in facts}
 
 
 def rules_for(path: str, schemas: Mapping[str, Schema]) -> list[Fact]:
-    schema = schemas.get(family_of(path))
+    schema = schemas.get(set_of(path))
     return schema.rules if schema else []
 
 

@@ -2,13 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import LossError
 from tfrecordfs.index.base.paths import Globs
-from tfrecordfs.index.base.text import count, some_names
+from tfrecordfs.index.base.text import count, quote, some_names
 
-from .losses import Loss, percent_lost
+from .findings import Code, Finding
+from .losses import total
 from .sets import kin_of
+from .verdicts import Verdicts
 
 _IF_IT_WAS_MEANT = {
     "index": "If a shard was meant to shrink, {accept}.",
@@ -17,44 +21,74 @@ _IF_IT_WAS_MEANT = {
 }
 
 
-def how_many(records: int, exact: bool, at_least: bool = False) -> str:
-    """A number of lost records, in words. `at_least` is for a shard whose end is cut off."""
-    if exact or records:
-        return ("" if exact else "at least " if at_least else "about ") + count(records, "record")
-    return "an unknown number of records"
+class Limits(NamedTuple):
+    max_loss: float | None  # percent
+    exact: Sequence[str]
+    allow_empty: bool
+    how_to_accept: str  # what to do about a shard that was meant to shrink
+
+    def enforce(self, verdicts: Verdicts) -> None:
+        """Raises LossError unless the source may be served."""
+        self.weigh(verdicts.source, verdicts.of_data, verdicts.shard_bytes)
+        if not self.allow_empty:
+            _require_records(verdicts)
+
+    def weigh(self, source: str | None, findings: Sequence[Finding], shard_bytes: int) -> None:
+        """Raises LossError if the findings add up to more than --exact or --max-loss allows.
+
+        Nobody may know how much is missing from a shard that was cut short. What is not known adds
+        nothing to the percentage, but it does fail a limit of 0.
+        """
+        exact = Globs(self.exact)
+        if hit := [each for each in findings if each.loss.may_be_records and each.path in exact]:
+            lost = total(each.loss for each in hit).in_words
+            cause = f"--exact allows no loss in {_names(hit)} ({lost} lost)"
+            raise LossError(source, cause, "Replace the damaged files, or leave out --exact.")
+        if self.max_loss is None:
+            return
+        witnesses = {each.loss.witness for each in findings}
+        hints = [text for witness, text in _IF_IT_WAS_MEANT.items() if witness in witnesses]
+        advice = " ".join(["Replace the damaged files, or raise --max-loss.", *hints])
+        advice = advice.format(accept=self.how_to_accept)
+        lossy = [e for e in findings if e.code != Code.EMPTY_SHARD and e.loss.may_be_records]
+        percent = total(each.loss for each in findings).percent_of(shard_bytes)
+        if percent > self.max_loss:
+            worst = sorted((e for e in findings if e.loss.size), key=lambda each: -each.loss.size)
+            lost = total(each.loss for each in lossy).in_words
+            cause = f"{lost} and {percent:.3g}% of the shard bytes are lost, in {_names(worst)}"
+            raise LossError(source, f"{cause}, and --max-loss is {self.max_loss:g}%", advice)
+        if lossy and not self.max_loss:
+            cause = f"records may be missing from the end of {_names(lossy)}"
+            raise LossError(source, f"{cause}, and --max-loss is 0%", advice)
 
 
-def require_within(
-    limit: float | None, source: str | None, size: int, losses: Sequence[Loss], accept: str = ""
-) -> None:
-    """Raise LossError if the losses are more than `limit` percent. `size` is the shards' bytes.
+def _names(findings: Sequence[Finding]) -> str:
+    return some_names(list(dict.fromkeys(each.path for each in findings)))
 
-    Nobody may know how much is missing from a shard that was cut short. What is not known adds
-    nothing to the percentage, but it does fail a limit of 0. `accept` says how to accept a change.
-    """
-    if limit is None:
+
+def _require_records(verdicts: Verdicts) -> None:
+    sets, is_output = verdicts.roles.sets, verdicts.roles.is_output
+    # Pipelines write empty side outputs, and a job's own need hold no records at all.
+    ruined = {e.path for e in verdicts.of_data if e.code != Code.EMPTY_SHARD}
+    bad = {
+        each.name if each.paths[1:] else each.paths[0]: each.paths[0]
+        for each in sets
+        if not each.records and any(path in ruined and not is_output(path) for path in each.paths)
+    }
+    if empty := starved(bad, [each.paths[0] for each in sets if each.records]):
+        cause = f"{count(len(empty), 'set')} with no records: {some_names(empty)}"
+        first = verdicts[bad[empty[0]]]
+    elif not verdicts.catalog.total("records"):
+        cause = "there are no TFRecord records here"
+        if not (found := next(chain(verdicts.faulted.values(), verdicts), None)):
+            advice = "Check the path and --exclude, or pass --allow-empty."
+            raise LossError(verdicts.source, cause, advice)
+        first = found
+    else:
         return
-    witnesses = {loss.witness for loss in losses}
-    hints = [text.format(accept=accept) for by, text in _IF_IT_WAS_MEANT.items() if by in witnesses]
-    advice = " ".join(["Replace the damaged files, or raise --max-loss.", *hints])
-    if (percent := percent_lost(losses, size)) > limit:
-        worst = sorted((loss for loss in losses if loss.size), key=lambda loss: -loss.size)
-        records = how_many(sum(loss.records for loss in worst), all(loss.exact for loss in worst))
-        where = some_names([loss.path for loss in worst])
-        cause = f"{records} and {percent:.3g}% of the shard bytes are lost, in {where}"
-        raise LossError(source, f"{cause}, and --max-loss is {limit:g}%", advice)
-    if limit == 0 and (cut := [loss.path for loss in losses if loss.is_uncounted]):
-        cause = f"records may be missing from the end of {some_names(cut)}"
-        raise LossError(source, f"{cause}, and --max-loss is 0%", advice)
-
-
-def require_exact(globs: Sequence[str], source: str | None, losses: Sequence[Loss]) -> None:
-    """Raise LossError if a shard that --exact names has lost a record, or may have."""
-    exact = Globs(globs)
-    if hit := [e for e in losses if (e.records or not e.exact) and e.path in exact]:
-        records = how_many(sum(loss.records for loss in hit), all(loss.exact for loss in hit))
-        cause = f"--exact allows no loss in {some_names([e.path for e in hit])} ({records} lost)"
-        raise LossError(source, cause, "Replace the damaged files, or leave out --exact.")
+    cause += f" ({quote(first.path)}: {first.explanation.diagnosis or 'an empty shard'})"
+    advice = "`tfrecordfs report` says more. Replace the data, or pass --exclude or --allow-empty."
+    raise LossError(verdicts.source, cause, advice)
 
 
 def starved(bad: Mapping[str, str], good: Sequence[str]) -> list[str]:

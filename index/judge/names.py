@@ -1,33 +1,227 @@
-"""What a file's name suggests. Content decides what a file is; names only explain."""
+"""What the name of one file suggests. `roles` weighs that against its content and its fellows."""
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import NamedTuple
+
+from tfrecordfs.index.base.paths import DRAFT, join, split
+
+_SEARCHED_AT_ONCE = 10_000
+
+# Shards
 
 _COMPRESSED = r"(?:\.(?:gz|gzip|z|zz|zlib|deflate|snappy|sz|zst|zstd|bz2|xz|lz4))?"
 _EXTENSION = r"\.(?:tf_?records?|tfrec|record)"
 _SHARD = re.compile(rf"(?:{_EXTENSION}|-\d+-of-\d+){_COMPRESSED}\Z", re.I)
 _SAYS_TFRECORD = re.compile(rf"{_EXTENSION}[^/]*\Z", re.I)
-_SERIES = re.compile(r"-\d+-of-\d+\Z")
-_LOOSE_SERIES = re.compile(r"[-_]\d+[-_]of[-_]\d+\Z")
-_CHECKPOINT = re.compile(r"\.(?:data|ckpt(?:-\d+)?)-\d{5}-of-\d{5}\Z")
+# TFDS names the shards of its other formats as a series too, and TensorFlow a model's weights.
 _OTHER_FORMAT = re.compile(r"\.(?:array_record|parquet|riegeli)-\d+-of-\d+\Z")
-_COMPANION = re.compile(
-    r"(?:\A|/)(?:_SUCCESS|(?:dataset_info|features|metadata)\.json|snapshot\.metadata"
-    r"|dataset_spec\.pb|[^/]*(?:\.pbtxt|label[^/]*\.(?:txt|json|csv)))\Z",
-    re.I,
-)
-
-DOWNLOAD_ENDINGS = "part|partial|filepart|crdownload|download|gstmp|gztmp|incomplete|_COPYING_"
-OFFSET_INDEX_SUFFIXES = (".idx", ".index", ".tfindex")
-# The files of `Dataset.save` and `snapshot`, which have a record for each tensor of an element.
-SAVED_SHARD = re.compile(r"(?:\.snapshot(?<=\d{8}\.snapshot)|chunk_\d+_\d+_\d+)(?=\0|\Z)")
-
-_PARTIAL = re.compile(rf"\.(?:{DOWNLOAD_ENDINGS})\Z")
-_BACKUP = re.compile(r"(.+)(?:\.(?:bak|backup|old|orig)|~)", re.S)
+_WEIGHTS = re.compile(r"\.(?:data|ckpt(?:-\d+)?)-\d{5}-of-\d{5}\Z")
 _FIRST_WORD = re.compile(r"[^\W\d_]+|\d|.", re.S)
-_SEARCHED_AT_ONCE = 10_000
+
+
+def is_shard_name(path: str) -> bool:
+    return bool(_SHARD.search(path)) and not (names_weights(path) or names_other_format(path))
+
+
+def says_tfrecord(path: str) -> bool:
+    """Whether the name gives the format, and not only a place in a series."""
+    return bool(_SAYS_TFRECORD.search(path))
+
+
+def names_other_format(path: str) -> bool:
+    return bool(_OTHER_FORMAT.search(path))
+
+
+def names_weights(path: str) -> bool:
+    return bool(_WEIGHTS.search(path))
+
+
+def without_compression(path: str) -> str:
+    return re.sub(rf"{_COMPRESSED}\Z", "", path, flags=re.I)
+
+
+def extension_of(path: str) -> str:
+    return os.path.splitext(without_compression(path))[1]
+
+
+def first_word(name: str) -> str:
+    """How the shortest glob that people write for a shard starts."""
+    match = _FIRST_WORD.match(name)
+    return match[0] if match else ""
+
+
+def matches_glob(name: str, first_words: Iterable[str]) -> bool:
+    """Whether `*.tfrecord*` or `*.record` would match it, or a glob such as `train*`."""
+    is_named_so = ".tfrec" in name.lower().replace(".tf_", ".tf") or is_shard_name(name)
+    return is_named_so or name.startswith(tuple(first_words))
+
+
+# Saved datasets, which have a record for each tensor of an element
+
+SAVED_METADATA = "snapshot.metadata"
+_SAVED = re.compile(r"(?<![^\0/])(?:\d{8}\.snapshot|chunk_\d+_\d+_\d+)(?=\0|\Z)")
+_SAVED_FOLDER = re.compile(r"\d{8}\.shard")
+
+
+def may_be_saved(path: str) -> bool:
+    """Whether `Dataset.save` or `snapshot` gives a file this name. Its folder must confirm that."""
+    return bool(_SAVED.match(split(path)[1]))
+
+
+def maybe_saved_among(paths: Iterable[str]) -> set[str]:
+    return containing(_SAVED, paths)
+
+
+def is_in_saved_folder(path: str) -> bool:
+    return bool(_SAVED_FOLDER.fullmatch(split(split(path)[0])[1]))
+
+
+# Logs
+
+_LOG = re.compile(r"\.tfevents\.[^\0/]*(?=\0|\Z)")
+
+
+def is_log(path: str) -> bool:
+    """TensorBoard's event files are made of records, but are no training data."""
+    return bool(_LOG.search(path)) and not is_shard_name(path)
+
+
+def logs_among(paths: Iterable[str]) -> set[str]:
+    return set(filter(is_log, containing(_LOG, paths)))
+
+
+# Sidecars, and the other files that lie beside shards
+
+TFDS_INFO, TFDS_FEATURES = "dataset_info.json", "features.json"
+_OFFSET_INDEX = (".idx", ".index", ".tfindex")
+_METADATA = re.compile(
+    r"(?:dataset_info|features|metadata)\.json|snapshot\.metadata|dataset_spec\.pb"
+    r"|.*(?:\.pbtxt|label.*\.(?:txt|json|csv))",
+    re.I | re.S,
+)
+_OF_SYSTEMS = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|\.nfs[0-9a-f]+", re.S)
+_OF_HADOOP = re.compile(r"\..+\.crc|_SUCCESS|_(started|committed)_\d+|.+_\$folder\$", re.S)
+_CHECKPOINT_OR_MODULE = re.compile(
+    r".*(checkpoint|ckpt).*|graph\.pbtxt|.*\.data-\d{5}-of-\d{5}"
+    r"|.*\.(index|meta|lockfile|h5|hdf5|keras|pt|pth|safetensors|py|pyc|so)",
+    re.S,
+)
+_CHECKSUMS = re.compile(r"(?<![^\0/])\.[^\0/]+\.crc(?=\0)")
+
+
+def is_metadata(name: str) -> bool:
+    """A label map, or a dataset's description of itself."""
+    return bool(_METADATA.fullmatch(name))
+
+
+def named(name: str, paths: Iterable[str]) -> set[str]:
+    """The paths that have just this name, in any folder."""
+    return containing(re.compile(rf"(?<![^\0/]){re.escape(name)}(?=\0)"), paths)
+
+
+def is_offset_index(path: str) -> bool:
+    return path.lower().endswith(_OFFSET_INDEX)
+
+
+def stems_of(name: str) -> set[str]:
+    """What the offset index of a shard may be called, without its ending."""
+    shorter = os.path.splitext(name)[0]
+    return {name, shorter, os.path.splitext(shorter)[0], name.replace(".tfrecord", "")}
+
+
+def checksum_files(paths: Iterable[str]) -> dict[str, str]:
+    """Each of Hadoop's `.NAME.crc` files, with the path of NAME."""
+    found = map(split, containing(_CHECKSUMS, paths))
+    return {join(folder, name): join(folder, name[1:-4]) for folder, name in found}
+
+
+def is_web_page(path: str) -> bool:
+    return ".htm" in split(path)[1].lower()
+
+
+def is_of_hadoop(path: str) -> bool:
+    """A checksum file or a marker, which Hadoop and Spark put beside the shards on purpose."""
+    return bool(_OF_HADOOP.fullmatch(split(path)[1]))
+
+
+def is_litter(name: str) -> bool:
+    return bool(_OF_SYSTEMS.fullmatch(name)) or is_of_hadoop(name)
+
+
+def is_found_by_listing(name: str) -> bool:
+    """TensorFlow finds checkpoints and logs by listing their folder, as Python finds modules."""
+    is_one = is_log(name) or _CHECKPOINT_OR_MODULE.fullmatch(name)
+    return bool(is_one) and not (is_litter(name) or is_shard_name(name))
+
+
+# What a download or a writer leaves behind
+
+_ENDINGS = "part|partial|filepart|crdownload|download|gstmp|gztmp|incomplete|_COPYING_"
+_PARTIAL = re.compile(rf"\.(?:{_ENDINGS})\Z")
+# Each gives the finished file's name as its first group. With that file there, nothing more is
+# needed of a name, so these may be loose.
+_UNFINISHED = [
+    re.compile(pattern, re.S)
+    for pattern in (
+        rf"(.+)\.(?:{_ENDINGS}|tmp|temp)",
+        r"(.+)_\.g[sz]tmp",  # gsutil and gcloud
+        r"(.+)\.[0-9a-z]{8}\.partial",  # rclone
+        r"(.+)[0-9a-z_]{8}\.part",  # gdown
+        r"(.+)\.(?=[0-9]*[a-fA-F])[0-9a-fA-F]{8}",  # the AWS command line
+        r"\.(.+)\.[0-9a-zA-Z]{6}",  # rsync
+        r"\.azDownload-[0-9a-f-]{36}-(.+)",
+    )
+]
+_DRAFT = re.compile(rf"{re.escape(DRAFT)}|incomplete\.[0-9a-f]{{32}}\.")  # ours, and TFDS's
+# Only names with one of these signs are tried against all the patterns above.
+_SIGNS = re.compile(
+    rf"\.(?:(?<=[\0/]\.)|(?<=incomplete\.)|(?:{_ENDINGS}|tmp|temp|[0-9a-fA-F]{{8}})\0)"
+)
+_TEMPORARY_FOLDER = re.compile(
+    r"_temporary|\.(spark|hive)-staging.*|_staging|beam-temp-.+|\.temp-beam.*"
+    r"|incomplete\..+|.+\.incomplete[0-9A-Za-z_]{4,}|\.rsync-partial|\.~tmp~",
+    re.S,
+)
+_BACKUP = re.compile(r"(.+)(?:\.(?:bak|backup|old|orig)|~)", re.S)
+
+
+def is_partial_download(path: str) -> bool:
+    return bool(_PARTIAL.search(path))
+
+
+def is_draft(path: str) -> bool:
+    """Whether its writer will rename it when it is finished."""
+    return bool(_DRAFT.match(split(path)[1]))
+
+
+def finished_names(path: str) -> list[str]:
+    """The files of which this may be an unfinished download."""
+    folder, name = split(path)
+    matches = (pattern.fullmatch(name) for pattern in _UNFINISHED)
+    return [join(folder, match[1]) for match in matches if match]
+
+
+def unfinished_among(paths: Collection[str]) -> set[str]:
+    """The drafts, and the unfinished downloads whose finished files are there too."""
+    return {
+        path
+        for path in containing(_SIGNS, paths)
+        if is_draft(path) or any(name in paths for name in finished_names(path))
+    }
+
+
+def is_temporary_folder(path: str) -> bool:
+    """Whether Spark, Hadoop, Beam, TFDS or rsync keeps unfinished output in it."""
+    return bool(_TEMPORARY_FOLDER.fullmatch(split(path)[1]))
+
+
+def backed_up(path: str) -> str:
+    """The file of which this is named as a backup, or ""."""
+    match = _BACKUP.fullmatch(path)
+    return match[1] if match else ""
 
 
 class Hint(NamedTuple):
@@ -40,78 +234,8 @@ class Hint(NamedTuple):
 
 
 def hint_for(path: str) -> Hint:
-    lower = path.lower()
-    return Hint(
-        is_shard_name(path),
-        lower.endswith(".gz"),
-        lower.endswith(OFFSET_INDEX_SUFFIXES),
-        is_partial_download(path),
-    )
-
-
-def is_shard_name(path: str) -> bool:
-    return bool(_SHARD.search(path)) and not _is_of_other_series(path)
-
-
-def may_be_shard_name(path: str) -> bool:
-    """As `is_shard_name`, and also for a series with underscores, such as `train_0_of_4`."""
-    return bool(_SHARD.search(path) or _LOOSE_SERIES.search(path)) and not _is_of_other_series(path)
-
-
-def _is_of_other_series(path: str) -> bool:
-    """The weights in a TensorFlow checkpoint are named like a series too, and hold no records."""
-    return bool(_CHECKPOINT.search(path)) or names_other_format(path)
-
-
-def says_tfrecord(path: str) -> bool:
-    """Whether the name gives the format, and not only a place in a series."""
-    return bool(_SAYS_TFRECORD.search(path))
-
-
-def names_other_format(path: str) -> bool:
-    """Whether it is named as TFDS names the shards of its other formats."""
-    return bool(_OTHER_FORMAT.search(path))
-
-
-def ends_with_series(path: str) -> bool:
-    """Whether it ends as `-00003-of-00010` does, with no extension that could name a format."""
-    return bool(_SERIES.search(path))
-
-
-def first_word(name: str) -> str:
-    """How the shortest glob that people write for a shard starts."""
-    match = _FIRST_WORD.match(name)
-    return match[0] if match else ""
-
-
-def resembles_shards(name: str, first_words: Iterable[str]) -> bool:
-    """Whether `train*`, `*.tfrecord*` or `*.record` would match it, as it does the shards."""
-    is_named_so = ".tfrec" in name.lower().replace(".tf_", ".tf") or is_shard_name(name)
-    return is_named_so or name.startswith(tuple(first_words))
-
-
-def without_compression(path: str) -> str:
-    return re.sub(rf"{_COMPRESSED}\Z", "", path, flags=re.I)
-
-
-def is_partial_download(path: str) -> bool:
-    return bool(_PARTIAL.search(path))
-
-
-def backed_up(path: str) -> str:
-    """The file of which this is named as a backup, or ""."""
-    match = _BACKUP.fullmatch(path)
-    return match[1] if match else ""
-
-
-def is_companion(path: str) -> bool:
-    """Whether it belongs beside shards: a label map, a dataset's metadata or a writer's marker."""
-    return bool(_COMPANION.search(path))
-
-
-def is_saved_shard(path: str) -> bool:
-    """Whether a record's meaning depends on its position in the file."""
-    return bool(SAVED_SHARD.search(path))
+    is_gzip = path.lower().endswith(".gz")
+    return Hint(is_shard_name(path), is_gzip, is_offset_index(path), is_partial_download(path))
 
 
 def containing(pattern: re.Pattern[str], paths: Iterable[str]) -> set[str]:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from tfrecordfs.index.base.paths import join, split
-from tfrecordfs.index.catalog import Catalog
-from tfrecordfs.index.judge.sets import family_of, gap_fillers, seat_of
+from tfrecordfs.index.judge.roles import Roles
+from tfrecordfs.index.judge.series import gap_fillers, seat_of
+from tfrecordfs.index.judge.sets import set_of
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.rows import Row
 
@@ -16,10 +17,10 @@ from .copies import Replica
 
 class Absent:
     def __init__(
-        self, tree: Tree, catalog: Catalog, shards: list[Row], replicas: Sequence[Replica]
+        self, tree: Tree, roles: Roles, shards: list[Row], replicas: Sequence[Replica]
     ) -> None:
         self._tree = tree
-        self._catalog = catalog
+        self._roles = roles
         self._shards = {row.path: row for row in shards}
         self._replicas = replicas
 
@@ -27,7 +28,7 @@ class Absent:
         """Those of a copy's paths that the source lacks."""
         tree = self._tree
         for path in () if tree.only else paths:
-            is_known = path in self._catalog.rows or tree.excludes(path)
+            is_known = path in self._roles.catalog.rows or tree.excludes(path)
             if not (is_known or os.path.lexists(tree.place(path))):
                 yield path
 
@@ -67,9 +68,9 @@ class Absent:
         """
         found: dict[str, Replica] = {}
         for replica in reversed(self._replicas):
-            for folder in sorted(self._catalog.shard_folders):
+            for folder in sorted(self._roles.shard_folders):
                 paths = [join(folder, name) for name in replica.names_in(folder)]
                 lacking = [*self.among(paths)]
-                shared = {family_of(e) for e in paths if e in self._shards} if lacking else ()
-                found |= {path: replica for path in lacking if family_of(path) in shared}
+                shared = {set_of(e) for e in paths if e in self._shards} if lacking else ()
+                found |= {path: replica for path in lacking if set_of(path) in shared}
         return found

@@ -82,7 +82,7 @@ class Planner:
         )
 
     def _plan(self, path: str, opened: ExitStack) -> Plan:
-        if self.targets.is_stale(path):
+        if path in self.targets.stale:
             raise OSError(_STALE)
         if self.is_in_a_copy(path):
             folder = os.path.dirname(own_name(self._dataset.tree, path))

@@ -1,7 +1,6 @@
 """Which shards of a source need a repair, and which can vouch for a copy."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -11,10 +10,10 @@ from itertools import chain
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.dataset import Snapshot
-from tfrecordfs.index.gate.failed_copies import ShardNames, failed_shards
-from tfrecordfs.index.gate.series import stale_series, unwanted
-from tfrecordfs.index.judge.leftovers import finished_names, is_draft
-from tfrecordfs.index.judge.sets import kin_of, set_of
+from tfrecordfs.index.judge.findings import Code
+from tfrecordfs.index.judge.names import finished_names, is_draft
+from tfrecordfs.index.judge.series import Stale
+from tfrecordfs.index.judge.sets import in_order, kin_of, set_of
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.rows import Row
 
@@ -50,21 +49,17 @@ def on_any_mount(tree: Tree, name: str) -> tuple[int, str]:
     return 0, name
 
 
-def _in_order(path: str) -> str:
-    """A key by which `part-9` comes before `part-10`."""
-    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), path)
-
-
 class Targets:
     def __init__(self, tree: Tree, found: Snapshot, replicas: Sequence[Replica]) -> None:
         self._catalog, corrections, self._report = found
+        self._verdicts = found.report.verdicts
         self._tree = tree
         self._replicas = replicas
         self.stated = corrections.stated  # the counts of records that the dataset's metadata gives
-        self._shards = [row for row in self._catalog.unchecked.every() if row.is_shard]
-        self._absent = Absent(tree, self._catalog, self._shards, replicas)
+        self._shards = list(found.roles.shards())
+        self._absent = Absent(tree, found.roles, self._shards, replicas)
         self._salvaged = [row for row in self._shards if row.records and not row.is_whole]
-        self.is_stale = unwanted({each.path for each in stale_series(self._shards)}, self._shards)
+        self.stale = Stale(self._shards)
         # The offset indexes that go on past the end of their shards, by the shard's path.
         self._longer_indexes = {
             shard.path: index
@@ -74,11 +69,10 @@ class Targets:
 
     @cached_property
     def damaged(self) -> list[str]:
-        """Those that `check` would find, and those of which the copies help to show a loss."""
+        """Those with findings that a copy can mend, and those that the copies show to be short."""
         catalog, report = self._catalog, self._report
         absent = [path for path in report.missing if path not in catalog.rows]
-        failed = (each.path for each in failed_shards(report, catalog, allow_empty=False))
-        present = {*report.damaged_paths(), *failed}.difference(absent)
+        present = set(report.damaged_paths()).difference(absent)
         found = {path for path in present if not self._is_meant_empty(path)}
         found.update(self._absent.true_names(absent), self._absent.deleted())
         for path, index in self._longer_indexes.items():
@@ -95,10 +89,10 @@ class Targets:
 
         That may be a later version of the dataset, so it is only pointed out.
         """
-        names, seen = ShardNames(self._catalog), set(self.damaged)
+        roles, seen = self._verdicts.roles, set(self.damaged)
         for replica in self._replicas:
             for path in self._absent.among(replica.paths()):
-                is_shard = names.resemble(path) or path in self._catalog.former
+                is_shard = roles.resembles(path) or path in self._catalog.former
                 if is_shard and not (path in seen or is_draft(path)):
                     seen.add(path)
                     name = quote(replica.name_of(path))
@@ -111,7 +105,7 @@ class Targets:
     def written_records(self, path: str) -> int | None:
         """How many records a damaged shard should have, if that is known."""
         index = self._longer_indexes.get(path)
-        return self._report.written_records(path) or (index.listed_records if index else None)
+        return self._verdicts.written_records(path) or (index.listed_records if index else None)
 
     def counts_beside(self, path: str) -> list[int]:
         """How many records were written to the other shards of its set, where known. In order."""
@@ -156,10 +150,10 @@ class Targets:
         return self.fellows(path) + self._salvaged[:_MOST_FELLOWS]
 
     def _is_meant_empty(self, path: str) -> bool:
-        row = self._catalog.rows.get(path)
-        if not row or row.size or self._report.written_records(path):
-            return False
-        return self._sizes_of_copies(path) == {0}
+        """Its copies are empty too, or it has none and `check` would only warn of it."""
+        findings, sizes = self._verdicts[path].findings, self._sizes_of_copies(path)
+        empty = next((each for each in findings if each.code == Code.EMPTY_SHARD), None)
+        return empty is not None and (sizes == {0} or (empty.is_doubt and not sizes))
 
     def _sizes_of_copies(self, path: str) -> set[int | None]:
         return {each.size_of(path) for each in self._replicas} - {None}
@@ -167,14 +161,14 @@ class Targets:
     @cached_property
     def _counts(self) -> dict[object, dict[str, int]]:
         found = defaultdict[object, dict[str, int]](dict)
-        for row in sorted(self._shards, key=lambda row: _in_order(row.path)):
+        for row in sorted(self._shards, key=lambda row: in_order(row.path)):
             for key in (set_of(row.path), kin_of(row.path)) if row.written_records else ():
                 found[key][row.path] = row.written_records
         return found
 
     @cached_property
     def _last(self) -> dict[object, str]:
-        paths = sorted({*(row.path for row in self._shards), *self.damaged}, key=_in_order)
+        paths = sorted({*(row.path for row in self._shards), *self.damaged}, key=in_order)
         return {key: path for path in paths for key in (set_of(path), kin_of(path))}
 
     @cached_property

@@ -10,6 +10,7 @@ Whoever renames a stored field, or changes what it means, adds that step to `_fr
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from hashlib import blake2b
@@ -52,6 +53,8 @@ _ARRAY = {
     "retry": False,
     "verified": 0,
 }
+_TAKEN_FOR_SAVED = re.compile(r"(\d{8}\.snapshot|chunk_\d+_\d+_\d+)\Z")
+_SURELY_SAVED = re.compile(r"(\d{8}\.shard/\d{8}\.snapshot|chunks/chunk(_(0|[1-9]\d*)){3})\Z")
 
 
 def upgrade_marker(folder: str) -> None:
@@ -148,6 +151,14 @@ def _from_format_2(values: dict[bytes, Fields]) -> dict[bytes, Fields]:
             values[suffix]["basis"] = Row("", 0, 0, "shard", **blocks).identity
         else:
             del values[suffix]  # it is about an earlier version of the file
+    if row.get("kind") == "shard" and _TAKEN_FOR_SAVED.search(row["path"]):
+        # A name alone made it a saved dataset's, and may have cost it good records.
+        if _SURELY_SAVED.search(row["path"]):
+            row["saved"] = True
+        elif row.get("skips") and row.get("examined"):
+            row["retry"] = True
+        else:
+            row["examined"] = False
     return values
 
 

@@ -31,9 +31,9 @@ _NAMING_BLOCKS = ("map_blocks", "file_crcs", "stand_ins")
 class Row(NamedTuple):
     """What a finished scan found in one version of a file.
 
-    A "shard" holds a valid record. An "unusable" file is named like a shard and holds none, so it
-    is served as an empty shard. Any "other" file is passed through, and has `lost` bytes only if it
-    starts with a valid header.
+    A "shard" holds a valid record, or is a valid stream of none. Any "other" file has `lost` bytes
+    only if it starts with a valid header. The judge recasts one that should have been a shard as
+    "unusable", and it is then served as an empty shard.
     """
 
     path: str
@@ -65,6 +65,7 @@ class Row(NamedTuple):
     known_size: int = 0  # if the shard has shrunk: the size that it had; see `build.memory`
     known_records: int = 0  # and its `written_records` then
     opaque: bool = False  # plain shards: its first record is known not to be a protobuf message
+    saved: bool = False  # it is a shard of a saved dataset, so its records' places have meaning
     was: str = ""  # if it was damaged after it was indexed whole: its `identity` then
 
     @property

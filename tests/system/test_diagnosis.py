@@ -72,7 +72,8 @@ def test_each_is_named(data, suffix, kind):
     write(data, {"good": CLEAN, **{name: content for name, (_, content) in cases.items()}})
     files = report(data, "--allow-empty")["by_path"]
     assert [(files[name]["kind"], files[name]["content"]) for name in cases] == [
-        (kind, content) for content, _ in cases.values()
+        ("unusable" if content in ("cut_short", "damaged") else kind, content)
+        for content, _ in cases.values()
     ]
     text = cli("report", data, "--allow-empty", "--all").stdout
     for name in cases:

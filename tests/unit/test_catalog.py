@@ -95,7 +95,7 @@ def test_signatures_agree_in_what_both_know(other, same):
 @given(st.lists(paths, unique=True))
 def test_sets_are_those_of_each_path(found):
     sets = group_into_sets(found)
-    grouped = [(p, name) for (_, name), runs in sets.items() for run in runs for p in found[run]]
+    grouped = [(p, name) for name, runs in sets.items() for run in runs for p in found[run]]
     assert sorted(grouped) == sorted((path, set_of(path)) for path in found)
 
 

@@ -156,7 +156,7 @@ def test_names_from_tfds_are_not_trusted(data, template):
     info = tfds_info(5, filepathTemplate=template, name="t" * 200)
     report = indexed(write(data, {"a": CLEAN, "dataset_info.json": info})).report
     assert not report.missing and not report.totals.lost_records
-    assert list(report.unusable_tfds) == ["dataset_info.json"]
+    assert report.to_json()["unusable_tfds"] == ["dataset_info.json"]
 
 
 @pytest.mark.parametrize("span", [spans.SPAN, 2000])

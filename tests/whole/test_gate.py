@@ -19,7 +19,7 @@ from kit import (
     write,
 )
 
-from tfrecordfs.index.gate.findings import Code
+from tfrecordfs.index.judge.findings import Code
 
 A, B, C = (f"train-{n:05}-of-00003.tfrecord" for n in range(3))
 PAYLOADS = {name: examples(20, first=100 * n) for n, name in enumerate((A, B, C))}

@@ -7,8 +7,8 @@ from typing import NamedTuple, overload
 
 from tfrecordfs.index.base.errors import Error, UsageError
 from tfrecordfs.index.catalog import Catalog
-from tfrecordfs.index.judge.leftovers import finished_names
-from tfrecordfs.index.judge.sets import family_of
+from tfrecordfs.index.judge.names import finished_names
+from tfrecordfs.index.judge.sets import set_of
 from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.sources.listing import list_source
 from tfrecordfs.index.storage.rows import Row
@@ -112,8 +112,8 @@ def open_by(recipe: Recipe) -> Shard:
         if (
             dataset.options.checks.schema and path is not None
         ):  # a schema is learned from the whole set
-            family = family_of(name)
-            only += (each for each in list_source(dataset.tree).files if family_of(each) == family)
+            family = set_of(name)
+            only += (each for each in list_source(dataset.tree).files if set_of(each) == family)
         found = dataset.update(only=set(only))
         if not ((row := found.catalog.rows.get(name)) and row.is_shard):
             why = next((f.diagnosis for f in found.report.files if f.path == name), "no such file")

@@ -15,10 +15,12 @@ from tfrecordfs.index.base.errors import Error, LossError, UsageError, cause_of
 from tfrecordfs.index.base.mounts import Storage, storage_of
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.build.pipe import Pipe
+from tfrecordfs.index.catalog import Failure
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES
 from tfrecordfs.index.dataset import LiveDataset
-from tfrecordfs.index.judge.limits import how_many, require_exact, require_within, starved
-from tfrecordfs.index.judge.losses import Loss
+from tfrecordfs.index.judge.findings import Code, Finding
+from tfrecordfs.index.judge.limits import starved
+from tfrecordfs.index.judge.losses import Loss, total
 from tfrecordfs.index.judge.sets import set_of
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.records.inflate import Encoding
@@ -67,19 +69,17 @@ class _File:
         name = self.name
         self._dataset = LiveDataset(tree, MemoryStore(), settings.index_options())
         self._found = update(self._dataset, settings.but(exact=()))
-        (self._file,) = self._found.report.files
-        if self._file.kind == "unreadable":
-            raise Error(name, self._file.diagnosis, "Check its permissions and its storage.")
-        self.expected = self._file.kind != "other"
-        self.encoding = self._found.catalog.rows[self._file.path].outward_encoding
-        file, self.records = self._file, self._file.records
-        sizes = file.lost_bytes, file.absent_bytes, file.repeated_bytes
-        self.loss = Loss(name, file.lost_records, not file.uncounted_loss, *sizes)
-        self.size = self._file.size if self.expected else 0
-        self.diagnosis = "; ".join(filter(None, (file.diagnosis, file.advice)))
-        if self._file.kind != "shard":
+        verdicts = self._found.report.verdicts
+        ((self._path, _, row, skips, why, _),) = verdicts
+        if isinstance(row, Failure):
+            raise Error(name, why.diagnosis, "Check its permissions and its storage.")
+        self.expected, self.encoding, self.records = row.is_shard, row.outward_encoding, row.records
+        self.findings = [each._replace(path=name) for each in verdicts.of_data]
+        self.size = verdicts.shard_bytes
+        self.diagnosis = "; ".join(filter(None, (why.diagnosis, why.advice)))
+        if row.kind != "shard":
             log.warning("%s is left out: %s.", quote(name), self.diagnosis)
-        for skip in self._file.skipped if self._file.kind == "shard" else ():
+        for skip in skips if row.kind == "shard" else ():
             log.warning("%s: skipped %s.", quote(name), describe(skip))
 
     def chunks(self, as_mounted: bool = False) -> Iterator[Bytes]:
@@ -87,7 +87,7 @@ class _File:
             options = self._options if as_mounted else self._options._replace(encoding="none")
             view = View(self._dataset, self._found, options)
             try:
-                with self._held, closing(view), closing(view.open(self._file.path)) as file:
+                with self._held, closing(view), closing(view.open(self._path)) as file:
                     yield from file.chunks()
             except ReadFailed as error:
                 raise error.as_error(self._dataset.tree.root, "Run the command again.") from None
@@ -104,7 +104,7 @@ class _Stream:
         self.encoding = self._pipe.encoding
         self.diagnosis = "; ".join(DIAGNOSES[self._pipe.content or "damaged"][:2])
         self.records = self.size = 0
-        self.loss = Loss(name)
+        self.findings: list[Finding] = []
 
     def _skipped(self, skip: Skip) -> None:
         log.warning("%s: skipped %s.", quote(self.name), describe(skip))
@@ -115,7 +115,7 @@ class _Stream:
         self.records, self.size, tally = pipe.records, pipe.seen, pipe.tally
         lost = tally.estimate(pipe.kept, pipe.records)
         sizes = pipe.seen - pipe.kept, tally.absent, tally.repeated
-        self.loss = Loss(self.name, lost, tally.exact, *sizes)
+        self.findings = [Finding(Code.DAMAGED, self.name, "", "", Loss(lost, tally.exact, *sizes))]
 
 
 def cat(args: Namespace, settings: Settings) -> None:
@@ -143,11 +143,12 @@ def cat(args: Namespace, settings: Settings) -> None:
                 output.writelines(chunks)
         except BrokenPipeError:
             return
-    losses = [each.loss for each in inputs]
-    if skipped := sum(loss.skipped for loss in losses):
+    loss = total(finding.loss for each in inputs for finding in each.findings)
+    if loss.skipped:
         records = count(sum(each.records for each in inputs), "record")
-        lost = how_many(sum(loss.records for loss in losses), all(loss.exact for loss in losses))
-        log.warning("%s written, %s lost, %s skipped.", records, lost, amount(skipped))
+        log.warning(
+            "%s written, %s lost, %s skipped.", records, loss.in_words, amount(loss.skipped)
+        )
     _enforce(inputs, settings)
 
 
@@ -184,10 +185,9 @@ def _input(name: str, settings: Settings, opened: ExitStack) -> _File | _Stream:
 
 
 def _enforce(inputs: list[_File | _Stream], settings: Settings) -> None:
-    losses = [each.loss for each in inputs]
-    limits = settings.index_options()
-    require_exact(limits.exact, None, losses)
-    require_within(limits.max_loss, None, sum(each.size for each in inputs), losses)
+    limits = settings.index_options().limits
+    findings = [finding for each in inputs for finding in each.findings]
+    limits.weigh(None, findings, sum(each.size for each in inputs))
     good = [each.name for each in inputs if each.records]
     filled = set(map(set_of, good))
     bad = {each.name: each.name for each in inputs if each.size and set_of(each.name) not in filled}

@@ -2,14 +2,19 @@
 
 import json
 import logging
+import os
 import sys
 from argparse import Namespace
+from contextlib import closing
 from itertools import groupby
 
-from tfrecordfs.index.base.errors import LossError
+from tfrecordfs.index.base.errors import Error, LossError
 from tfrecordfs.index.base.text import amount, count, quote, some_names
-from tfrecordfs.index.gate.findings import Finding
-from tfrecordfs.index.gate.verdict import findings_of, published_rows
+from tfrecordfs.index.judge import fitness
+from tfrecordfs.index.judge.findings import Finding
+from tfrecordfs.index.judge.sidecars.audit import SidecarAudit
+from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.storage.stores import PublishedStore
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.terminal import Terminal
 from tfrecordfs.tools.steps.indexing import open_dataset, update
@@ -20,18 +25,30 @@ _MOST_SHOWN = 20  # of one code
 
 
 def check(args: Namespace, settings: Settings) -> int:
-    published = published_rows(against) if (against := settings.given.get("against")) else None
+    published = _published_rows(against) if (against := settings.given.get("against")) else None
     settings = settings.without_stores().but(rescan=True)
     with open_dataset(args.source, settings) as dataset:
         found = update(dataset, settings)
-        findings = findings_of(dataset, found, published, settings.given.get("expect_records"))
+        verdicts, tree = found.report.verdicts, dataset.tree
+        more = list(SidecarAudit(verdicts, tree, dataset.map_block).findings())
+    if published is not None:
+        more += fitness.against_index(verdicts, published)
+    if (expected := settings.given.get("expect_records")) is not None:
+        more += fitness.against_count(verdicts, expected)
+    every = fitness.all_findings(verdicts, more, found.report.limits.allow_empty)
+    findings = [each for each in every if not each.is_doubt]
+    for each in [each for each in every if each.is_doubt][:_MOST_SHOWN]:
+        log.warning("%s: %s That may be meant.", quote(each.path), each.problem)
     source, totals, out = found.report.source, found.report.totals, Terminal(sys.stdout)
     kept = f"{count(totals.records, 'record')} in {count(totals.shards, 'shard')}"
     kept += f" ({amount(totals.shard_bytes)})"
     if gone := [p for p in found.report.gone if found.catalog.former[p].records]:
         log.warning("These shards were here when it was last indexed: %s.", some_names(gone))
     if args.json:
-        listed = [{**each._asdict(), "code": each.code.value} for each in findings]
+        listed = [
+            {"code": each.code.value, "path": each.path, "problem": each.problem, "fix": each.fix}
+            for each in findings
+        ]
         rest = {"passed": not findings, "findings": listed, "totals": totals._asdict()}
         print(json.dumps({"format": 1, "source": source, **rest}))
     elif findings:
@@ -41,6 +58,15 @@ def check(args: Namespace, settings: Settings) -> int:
     elif not settings.quiet:
         out.say(f"{quote(source)} passes the check. It has {kept}.", style="green")
     return LossError.exit_code if findings else 0
+
+
+def _published_rows(folder: str) -> dict[str, Row]:
+    try:
+        with closing(PublishedStore(os.path.realpath(folder), b"")) as store:
+            return {row.path: row for row in store.load(lambda: None)[0].rows.every()}
+    except Error as error:
+        error.advice = "Give --against the DEST that `tfrecordfs publish SOURCE DEST` writes."
+        raise
 
 
 def _say_findings(findings: list[Finding], source: str, out: Terminal, most: int | None) -> None:

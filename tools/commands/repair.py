@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from tfrecordfs.index.base.errors import Error, LossError, UsageError, cause_of
 from tfrecordfs.index.base.text import amount, count, quote, some_names
 from tfrecordfs.index.dataset import Snapshot
-from tfrecordfs.index.judge.leftovers import is_draft
+from tfrecordfs.index.judge.names import is_draft
 from tfrecordfs.index.repair.copies import Replica
 from tfrecordfs.index.repair.planning import Plan, Planner
 from tfrecordfs.index.repair.replacing import (
@@ -211,7 +211,7 @@ def _require_whole(found: Snapshot, outcomes: list[_Outcome], is_plan: bool) -> 
         advice = "Nothing is lost. Put that right, and run the command again."
         raise Error(report.source, f"{cause} ({failed[0].problem})", advice)
     left = [each.path for each in outcomes if each.state != "repaired"]
-    if left := [*left, *report.short_datasets]:
+    if left := [*left, *(each.path for each in report.verdicts.shortfalls)]:
         cause = f"damage {'would remain' if is_plan else 'remains'} in {some_names(left)}"
         advice = "Give --from another folder with the same tree, or fetch those shards again."
         raise LossError(report.source, cause, advice)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfrecordfs.index.base.text import count
-from tfrecordfs.index.judge.limits import how_many
+from tfrecordfs.index.judge.losses import how_many
 
 _EVENTS = {
     "substituted_records": ("record", "substituted"),

@@ -4,8 +4,10 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 
+from tfrecordfs.index.base.paths import Globs
 from tfrecordfs.index.base.text import count, quote, some_names
 from tfrecordfs.index.dataset import Snapshot
+from tfrecordfs.index.judge.findings import Code
 from tfrecordfs.index.judge.sets import glob_for_set, is_for_evaluation
 from tfrecordfs.index.report import Report
 
@@ -21,12 +23,11 @@ def notes(report: Report, encoding: str, new_counts: bool) -> list[Note]:
 
 
 def _notes(report: Report, encoding: str, new_counts: bool) -> Iterator[Note]:
-    short = [
-        f"{quote(folder)} lacks {count(records, 'record')} that its metadata counts, from shards "
-        "that are cut or missing. Copy all of it again."
-        for folder, records in report.short_datasets.items()
-    ]
-    yield short, "saved dataset"
+    corrections, totals = report.verdicts.corrections, report.totals
+    yield [f"{quote(e.path)}: {e.problem} {e.fix}" for e in report.verdicts.shortfalls], "dataset"
+    if totals.logs:
+        logs = f"{count(totals.log_records, 'event')} in {count(totals.logs, 'log')}"
+        yield [f"Not counted as training data, nor toward any limit: {logs}."], "line"
     if report.gone:
         gone = f"{count(len(report.gone), 'file')} gone since the last run, which is no loss"
         yield [f"{gone}: {some_names(report.gone)}"], "line"
@@ -46,10 +47,10 @@ def _notes(report: Report, encoding: str, new_counts: bool) -> Iterator[Note]:
         "is served with corrected counts. The boundaries of slices such as train[:80%] move, so "
         "examples move between slices, such as from validation to train."
     )
-    yield [f"{quote(path)} {moves}" for path in report.corrected_tfds], "TFDS dataset"
+    yield [f"{quote(path)} {moves}" for path in corrections.tfds], "TFDS dataset"
     unusable = [
-        f"{quote(path)} can't be used, so its counts are neither checked nor corrected: {why}."
-        for path, why in report.unusable_tfds.items()
+        f"TFDS can't use {quote(path)} as it is: {why}."
+        for path, why in corrections.unusable_tfds.items()
     ]
     yield unusable, "TFDS dataset"
     yield list(_about_indexes(report)), "offset index"
@@ -77,7 +78,10 @@ def _notes(report: Report, encoding: str, new_counts: bool) -> Iterator[Note]:
 
 
 def about_losses_in_evaluation(report: Report) -> list[str]:
-    return about_evaluation(report.source, report.unguarded_losses(), "has lost records")
+    exact = Globs(report.limits.exact)
+    lossy = (e for e in report.verdicts.of_data if e.loss.may_be_records and e.path not in exact)
+    paths = (each.path for each in lossy if each.code != Code.EMPTY_SHARD)
+    return about_evaluation(report.source, paths, "has lost records")
 
 
 def about_evaluation(source: str, shards: Iterable[str], what: str) -> list[str]:
@@ -95,7 +99,8 @@ def about_evaluation(source: str, shards: Iterable[str], what: str) -> list[str]
 
 
 def _about_indexes(report: Report) -> Iterator[str]:
-    unfit, corrected = set(report.unfit_indexes), set(report.corrected_indexes)
+    corrections = report.verdicts.corrections
+    unfit, corrected = set(corrections.unfit_indexes), {e[0].path for e in corrections.indexes}
     for path in sorted(unfit | corrected):
         served = "is served with the offsets of the view"
         if path not in unfit:

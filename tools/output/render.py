@@ -1,15 +1,17 @@
 """The report as text: a short summary, and a full form with a map of each shard's losses."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from tfrecordfs.index.base.text import amount, count, quote, some_names
 from tfrecordfs.index.content.schema import AGREEMENT
 from tfrecordfs.index.content.traits import Trait
-from tfrecordfs.index.file_report import FileReport
-from tfrecordfs.index.judge.limits import how_many
+from tfrecordfs.index.judge.findings import Code
+from tfrecordfs.index.judge.roles import Role
+from tfrecordfs.index.judge.verdicts import Verdict
 from tfrecordfs.index.records.segments import Reason, Skip
 from tfrecordfs.index.report import Report
+from tfrecordfs.index.storage.rows import Row
 
 from .notes import Note, notes
 from .terminal import Terminal
@@ -45,39 +47,35 @@ def summary(report: Report, out: Terminal, encoding: str, everything: bool) -> N
     most = None if everything else 5
     _headline(report, out)
     _say_missing(report, out, most)
-    for file in out.some(report.problems, most, 2, "file"):
-        out.say(f"{quote(file.path)}: {_state(file)}", 2)
-    if report.totals.records and (paths := list(islice(report.stray_paths(), 4))):
+    for file in out.some(report.worst, most, 2, "file"):
+        out.say(_state(file), 2)
+    if report.totals.records and (paths := [each.path for each in islice(report.others(), 4)]):
         out.say(f"Other files beside the shards: {some_names(paths)}")
-    for file in out.some([] if report.totals.records else report.strays, most, 2, "file"):
-        out.say(f"{quote(file.path)}: {_state(file)}", 2)
+    for file in out.some([] if report.totals.records else [*report.others()], most, 2, "file"):
+        out.say(_state(file), 2)
     _say_notes(notes(report, encoding, new_counts=True), out, most)
 
 
 def full(report: Report, out: Terminal, everything: bool) -> None:
     most = None if everything else 20
     _headline(report, out)
-    if report.problems or report.missing:
+    if report.worst or report.missing:
         out.write()
         out.say("Losses, worst first", style="bold")
     _say_missing(report, out, most)
-    for file in out.some(report.problems, most, 2, "file (--all lists them)"):
-        out.say(f"{quote(file.path)}: {_state(file)}", 2)
-        if file.kind == "shard" and file.skipped:
+    for file in out.some(report.worst, most, 2, "file (--all lists them)"):
+        out.say(_state(file), 2)
+        if file.row.kind == "shard" and file.skips:
             if out.interactive:
-                out.write(f"    {_map(file, out)}")
-            for skip in out.some(file.skipped, None if everything else 5, 4, "range"):
+                out.write(f"    {_map(file.row, file.skips, out)}")
+            for skip in out.some(file.skips, None if everything else 5, 4, "range"):
                 out.say(describe(skip), 4)
-    whole = []
     if everything or report.totals.shards <= 20:
-        troubled = {file.path for file in report.problems}
-        whole = [
-            file for file in report.files if file.kind == "shard" and file.path not in troubled
-        ]
-    _section(out, "Whole shards", [f"{quote(f.path)}: {_state(f)}" for f in whole], None)
-    strays = [f"{quote(file.path)}: {_state(file)}" for file in report.strays]
+        shards = (report.verdicts[row.path] for row in report.verdicts.roles.shards())
+        whole = (each for each in shards if each.role == Role.SHARD and not each.findings)
+        _section(out, "Whole shards", sorted(map(_state, whole)), None)
     title = "Other files beside the shards" if report.sets else "Files with no records"
-    _section(out, title, strays, None if everything else 10)
+    _section(out, title, list(map(_state, report.others())), None if everything else 10)
     sets = [
         f"{quote(each.name)}: {count(each.records, 'record')} in {count(each.shards, 'shard')}"
         for each in sorted(report.sets, key=lambda each: not each.changed)
@@ -139,17 +137,14 @@ def _section(out: Terminal, title: str, lines: list[str], most: int | None) -> N
 def _headline(report: Report, out: Terminal) -> None:
     totals = report.totals
     kept = f"{count(totals.records, 'record')} in {count(totals.shards, 'shard')}"
-    damaged = sum(file.damaged for file in report.problems if file.kind == "shard")
+    shards = (each for each in report.worst if each.role == Role.SHARD)
+    damaged = sum(each.findings[0].code != Code.BAD_CONTENT for each in shards)
     troubles = [
         f"{count(number, noun)} {'is' if number == 1 else 'are'} {state}"
         for number, noun, state in (
             (damaged, "shard", "damaged"),
             (totals.damaged_shards - damaged, "shard", "affected by the content checks"),
-            (
-                totals.unusable_files + sum(f.kind == "other" for f in report.problems),
-                "file",
-                "unusable",
-            ),
+            (totals.unusable_files, "file", "unusable"),
             (totals.unreadable_files, "file", "unreadable"),
             (totals.unindexed_files, "file", "not in the index"),
             (totals.missing_shards, "shard", "missing"),
@@ -157,12 +152,13 @@ def _headline(report: Report, out: Terminal) -> None:
         if number
     ]
     outcome = _ALL_IS_WELL if totals.records else "There are no records."
+    outcome = "There are only logs." if totals.log_records and not totals.records else outcome
     outcome = _verdict(report) if totals.lost_records or troubles else outcome
     line = f"{quote(report.source)}: {kept} ({amount(totals.shard_bytes)}). {outcome}"
     out.say(line, style="green" if outcome == _ALL_IS_WELL else "yellow")
     if troubles:
         skipped = f" {amount(totals.lost_bytes)} is skipped." * bool(totals.lost_bytes)
-        cut = sum(file.cut_short for file in report.problems)
+        cut = totals.cut_shards
         more = f" More may be missing from the end of {count(cut, 'shard')}." * bool(cut)
         out.say(f"{', and '.join(troubles)}.{skipped}{more}", style="yellow")
 
@@ -172,32 +168,33 @@ def _verdict(report: Report) -> str:
     if not (totals.lost_records or totals.loss_percent) and totals.records:
         return "No record is lost." if totals.lost_records_exact else "No loss can be counted."
     share = f"{totals.loss_percent:.2f}" if totals.loss_percent >= 0.01 else "under 0.01"
-    lost = how_many(totals.lost_records, totals.lost_records_exact)
+    lost = report.loss.in_words
     return f"Lost: {lost} ({share}%)." if totals.loss_percent else f"Lost: {lost}."
 
 
-def _state(file: FileReport) -> str:
-    diagnosis = "; ".join(filter(None, (file.diagnosis, file.advice)))
-    lost = how_many(file.lost_records, not file.uncounted_loss)
-    if file.kind != "shard":
-        return f"{diagnosis} ({lost} lost)" if file.lost_records else diagnosis
-    has_lost = file.lost_records or file.uncounted_loss
-    state = f"{count(file.records, 'record')}" + (" kept" if file.skipped or has_lost else "")
-    if file.encoding != "none":
-        state += f" ({file.encoding})"
-    if has_lost:
-        state += f", {lost} lost"
-    if file.skipped:
-        state += f", {amount(file.lost_bytes)} skipped in {count(len(file.skipped), 'range')}"
+def _state(file: Verdict) -> str:
+    row, loss, name = file.row, file.loss, quote(file.path)
+    diagnosis = "; ".join(filter(None, (file.explanation.diagnosis, file.explanation.advice)))
+    if row.kind != "shard":
+        return f"{name}: {diagnosis}" + f" ({loss.in_words} lost)" * bool(loss.records)
+    state = f"{name}: {count(row.records, 'record')}"
+    if file.skips or loss.may_be_records:
+        state += " kept"
+    if row.outward_encoding != "none":
+        state += f" ({row.outward_encoding})"
+    if loss.may_be_records:
+        state += f", {loss.in_words} lost"
+    if file.skips:
+        state += f", {amount(loss.skipped)} skipped in {count(len(file.skips), 'range')}"
     return f"{state}; {diagnosis}" if diagnosis else state
 
 
-def _map(file: FileReport, out: Terminal) -> str:
+def _map(file: Row, skips: Sequence[Skip], out: Terminal) -> str:
     """One cell for each stretch of the file, marked if any of it is lost."""
     cells = min(out.width - 6, 64)
-    inflated = file.kept_bytes + sum(skip.length for skip in file.skipped if skip.decompressed)
+    inflated = file.kept + sum(skip.length for skip in skips if skip.decompressed)
     lost: set[int] = set()
-    for skip in file.skipped:
+    for skip in skips:
         size = max(inflated if skip.decompressed else file.size, 1)
         first = min(skip.offset * cells // size, cells - 1)
         lost.update(range(first, max(first, (skip.offset + skip.length - 1) * cells // size) + 1))

@@ -12,6 +12,7 @@ from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.paths import DRAFT, claim_folder, join, within
 from tfrecordfs.index.base.text import amount
 from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.judge.roles import Role
 from tfrecordfs.index.storage.location import refuse_inside
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.progress import Meter
@@ -114,18 +115,18 @@ class Export:
     def _walk(self, folder: str) -> Iterator[Item]:
         contents = self.view.contents
         self._folders.append(contents.item(folder))
-        listed, catalog = set(contents.names(folder)), contents.catalog
+        listed, roles = set(contents.names(folder)), contents.roles
         for name in contents.names(folder, listed=False):
-            item = contents.item(join(folder, name))
-            is_leftover = item.path in catalog.leftovers or item.path in catalog.temporary_folders
-            if is_leftover and name not in listed:
+            item = contents.item(path := join(folder, name))
+            role = None if name in listed else roles.of(path)
+            if role == Role.LEFTOVER:
                 continue  # the summary has named it
             if item.row is None:
-                yield from self._walk(item.path)
-            elif name in listed or not contents.is_stray(item.path):
-                yield item
+                yield from self._walk(path)
+            elif role == Role.STRAY:
+                self.left_out.append(path)
             else:
-                self.left_out.append(item.path)
+                yield item
 
     def _output(self, item: Item) -> _Output:
         assert item.row

@@ -45,4 +45,4 @@ def _treatments(view: View) -> dict[str, str]:
     """For each shard: the encoding that was asked for, and if it is damaged, what is left of it."""
     catalog, encoding = view.contents.catalog, view.options.encoding
     whole = dict.fromkeys(catalog.rows.passing("map_blocks"), encoding)
-    return whole | {row.path: f"{encoding} {row.map_blocks}" for row in catalog.salvaged}
+    return whole | {row.path: f"{encoding} {row.map_blocks}" for row in catalog.lossy()}

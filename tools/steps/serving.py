@@ -9,7 +9,6 @@ from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.dataset import Dataset, Snapshot
-from tfrecordfs.index.judge.strays import LOGS
 from tfrecordfs.tools.options.declared import OPTIONS, ContentChecks, Limits, options_of
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.vfs.daemon import logs, mountpoint
@@ -49,11 +48,8 @@ def prepared(
     if settings.log:
         logs.check_place(settings.log, source, path)
     point = mountpoint.prepare(path, source)
-    settings = indexed_as = settings.but(writes=_writes_folder(source, point, settings))
-    if settings.view.writes == os.path.realpath(source):
-        # TensorBoard's files are made of records too, but they are the job's, and no training data.
-        indexed_as = settings.excluding(LOGS)
-    with open_dataset(source, indexed_as, point) as dataset:
+    settings = settings.but(writes=_writes_folder(source, point, settings))
+    with open_dataset(source, settings, point) as dataset:
         if settings.view.writes == dataset.tree.source:
             dataset.options = dataset.options._replace(
                 made_at=Outputs(settings.view.writes).made_at

@@ -175,12 +175,14 @@ class Daemon:
         catalog = self._view.contents.catalog
         rows = map(catalog.rows.get, list(self._view.suspects))
         suspect = {row.path for row in rows if row and row.kind == "shard"}
-        salvaged = sum(row.path not in suspect for row in catalog.salvaged)
+        lossy = catalog.lossy()
+        salvaged = sum(bool(row.skips) and row.path not in suspect for row in lossy)
+        shards = len(catalog.rows) - sum(1 for _ in catalog.without_records())
         return {
-            "intact": len(catalog.rows) - len(catalog.non_shards) - salvaged - len(suspect),
+            "intact": shards - salvaged - len(suspect),
             "salvaged": salvaged,
             "suspect": len(suspect),
-            "unusable": sum(row.is_shard for row in catalog.non_shards),
+            "unusable": sum(row.kind == "unusable" for row in lossy),
             "left_out": len(catalog.failures),
         }
 

@@ -10,7 +10,7 @@ from itertools import repeat
 from operator import eq
 from typing import NamedTuple
 
-from tfrecordfs.index.judge.names import is_saved_shard
+from tfrecordfs.index.judge.names import is_log
 from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.records.segments import Extent, u32s
 from tfrecordfs.index.records.window import WINDOW
@@ -62,7 +62,7 @@ def plan_read(
         segments = SegmentMap(row, read_block)
         # A wrapped stream ends in a checksum of all its records, so none of them may ever change.
         # In a saved dataset, another record would be a wrong tensor.
-        replaceable = stand_ins and encoding == "none" and not is_saved_shard(row.path)
+        replaceable = stand_ins and encoding == "none" and not (row.saved or is_log(row.path))
         return ReadPlan(row, segments, None, encoding, segments, replaceable)
     whole_file = Extents()
     for number, crc in enumerate(u32s(read_block(row, row.file_crcs))):

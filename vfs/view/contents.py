@@ -1,8 +1,7 @@
-"""Which of a catalog's files a view serves and lists. It never changes, so any thread may ask."""
+"""Which files a view serves and lists, by their roles. It never changes, so any thread may ask."""
 
 import errno
 import os
-from collections import defaultdict
 from copy import copy
 from functools import cached_property
 from hashlib import blake2b
@@ -12,10 +11,8 @@ from typing import NamedTuple
 from tfrecordfs.index.base.columns import Texts
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.catalog import Catalog
-from tfrecordfs.index.classify.diagnoses import diagnosis_of
-from tfrecordfs.index.judge.names import ends_with_series, first_word, names_other_format
-from tfrecordfs.index.judge.strays import is_found_by_listing, is_stray
-from tfrecordfs.index.sidecars import tfds
+from tfrecordfs.index.judge.names import is_found_by_listing
+from tfrecordfs.index.judge.roles import Role, Roles
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.vfs.read.gzip_wrap import encoded_size
@@ -43,10 +40,8 @@ class Item(NamedTuple):
 
 
 class Contents:
-    def __init__(
-        self, catalog: Catalog, sidecars: dict[str, Sidecar], options: ViewOptions
-    ) -> None:
-        self.catalog = catalog
+    def __init__(self, roles: Roles, sidecars: dict[str, Sidecar], options: ViewOptions) -> None:
+        self.roles, self.catalog = roles, roles.catalog
         self.sidecars = sidecars
         self._options = options
         self._withheld_paths: dict[bool, Texts] = {}
@@ -108,37 +103,18 @@ class Contents:
 
         It is no shard, and need not be in the catalog.
         """
-        policy, (folder, name) = self._options.other_files, split(path)
+        policy, roles, (folder, name) = self._options.other_files, self.roles, split(path)
         if policy == "show" or (policy != "hide" and not listed):
             return True
-        if path in self.catalog.leftovers:
+        role = roles.of(path)
+        if role in (Role.STRAY, Role.LEFTOVER):
             return False
-        if folder not in self.catalog.shard_folders:
+        if policy == "auto" or role == Role.LOG or folder not in roles.shard_folders:
             return True
-        if policy == "auto":
-            return not self.is_stray(path)
         row = self.catalog.rows.get(path)
         if self._options.writes and is_found_by_listing(name):
             return not (row and row.content == "offset_index")
-        return bool(row and _is_of_another_dataset(row))
-
-    def is_stray(self, path: str) -> bool:
-        """For a file that is no shard, in a folder that has shards."""
-        (folder, name), rows = split(path), self.catalog.rows
-        # TFDS finds its shards by their exact names, and names its other files as it likes.
-        words = () if join(folder, tfds.INFO) in rows else self._first_words[folder]
-        if not is_stray(name, words):
-            return False
-        row = rows.get(path)
-        return not (row and (row.content == "offset_index" or _is_of_another_dataset(row)))
-
-    @cached_property
-    def _first_words(self) -> dict[str, set[str]]:
-        """Of the names of the shards, by folder."""
-        found = defaultdict(set)
-        for folder, name in map(split, self.catalog.rows.passing("kind", "other".__ne__)):
-            found[folder].add(first_word(name))
-        return found
+        return roles.is_other_data(path)
 
     def _serves(self, row: Row, listed: bool) -> bool:
         if row.is_shard:
@@ -149,19 +125,14 @@ class Contents:
 
     def _withheld(self, listed: bool) -> Texts:
         if listed not in self._withheld_paths:
-            hidden = (row.path for row in self.catalog.non_shards if not self._serves(row, listed))
+            rows = map(self.catalog.rows.__getitem__, self.catalog.without_records())
+            hidden = (row.path for row in rows if not self._serves(row, listed))
             shown = self._options.other_files == "show" or not listed
-            folders = () if shown else self.catalog.temporary_folders
+            folders = () if shown else self.roles.temporary_folders
             self._withheld_paths[listed] = Texts(
                 merge(hidden, sorted({*folders, *self.catalog.failures}))
             )
         return self._withheld_paths[listed]
-
-
-def _is_of_another_dataset(row: Row) -> bool:
-    """A shard of ArrayRecord, Parquet or Riegeli. Its own reader has to find it."""
-    is_one = diagnosis_of(row.content).dataset or names_other_format(row.path)
-    return is_one and ends_with_series(row.path)
 
 
 def _not_found(path: str) -> OSError:

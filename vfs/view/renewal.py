@@ -23,7 +23,7 @@ from weakref import WeakValueDictionary
 from tfrecordfs.index.base.errors import LossError, cause_of
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.catalog import Failure
-from tfrecordfs.index.judge.names import is_saved_shard
+from tfrecordfs.index.judge.names import is_log
 from tfrecordfs.index.records.window import ByteSource, Memory
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.sources.file import SECTOR, SourceFile
@@ -150,7 +150,7 @@ class Renewal:
             with suppress(OSError, Spoilt):
                 return self._same_version(request.version, item, scan)
         gave_offsets = self._served.gave_offsets(old)
-        may_refill = options.allows_stand_ins(old.path) and not is_saved_shard(old.path)
+        may_refill = options.allows_stand_ins(old.path) and not (old.saved or is_log(old.path))
         if may_refill and not replaceable and (gave_offsets or self._served.gave_count(old)):
             with suppress(OSError, Spoilt, BadDonor):
                 return self._refilled(old, scan, places)

@@ -1,17 +1,17 @@
 """Files that describe shards, made to describe the view instead."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
-from tfrecordfs.index.base.paths import join, split, within
+from tfrecordfs.index.base.paths import split, within
 from tfrecordfs.index.catalog import Catalog
+from tfrecordfs.index.judge import names
+from tfrecordfs.index.judge.sidecars import pairing
+from tfrecordfs.index.judge.sidecars.corrections import Corrections
 from tfrecordfs.index.records.framing import OVERHEAD
 from tfrecordfs.index.records.segments import u32s
-from tfrecordfs.index.sidecars import pairing, tfds
-from tfrecordfs.index.sidecars.corrections import Corrections
 from tfrecordfs.index.storage.map_blocks import BlockReader
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.segment_map import SegmentMap
@@ -50,9 +50,9 @@ class ServedSidecars:
         self._indexes: set[str] = set()
 
     def note(self, opened: Row) -> None:
-        if tfds.is_info(opened.path):
+        if split(opened.path)[1] == names.TFDS_INFO:
             self._tfds_folders.add(split(opened.path)[0])
-        elif pairing.is_index(opened):
+        elif names.is_offset_index(opened.path) and not opened.is_shard:
             self._indexes.add(opened.path)
 
     def gave_count(self, shard: Row) -> bool:
@@ -61,7 +61,7 @@ class ServedSidecars:
     def gave_offsets(self, shard: Row) -> bool:
         rows = self._catalog().rows
         indexes = [row for row in map(rows.get, [*self._indexes]) if row]
-        pairs = pairing.pair(indexes, rows.every()) if indexes else ()
+        pairs = pairing.pair(indexes, (e for e in rows.every() if e.is_shard)) if indexes else ()
         return any(paired.path == shard.path for _, paired in pairs)
 
 
@@ -89,14 +89,11 @@ def plan_sidecars(
             known = OffsetIndex(shard, end, list(accumulate(sizes, initial=0)))
         changes[index.path] = known
     # Hadoop would refuse a file that its checksums don't fit.
-    for row in catalog.non_shards_named(re.compile(r"\.crc\0")):
-        folder, name = split(row.path)
-        if name.startswith(".") and name.endswith(".crc"):
-            covered = join(folder, name[1:-4])
-            found, failure = catalog.rows.get(covered), catalog.failures.get(covered)
-            altered = not is_served_as_it_is(found, options) if found else failure and failure.size
-            if altered or covered in changes:
-                changes[row.path] = None
+    for path, covered in names.checksum_files(catalog.without_records()).items():
+        found, failure = catalog.rows.get(covered), catalog.failures.get(covered)
+        altered = not is_served_as_it_is(found, options) if found else failure and failure.size
+        if altered or covered in changes:
+            changes[path] = None
     return changes
 
 

@@ -21,7 +21,6 @@ from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.dataset import Dataset, Snapshot
 from tfrecordfs.index.report import Report
-from tfrecordfs.index.sidecars.corrections import Corrections
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.sources.file import SourceFile, retry
 from tfrecordfs.index.storage.rows import Row
@@ -66,7 +65,7 @@ class View:
         self.tree = dataset.tree
         self.options = options._replace(replicas=tuple(map(self._replica, options.replicas)))
         self.stats = Stats()
-        self.contents = self._contents_of(snapshot.catalog, snapshot.corrections, {})
+        self.contents = self._contents_of(snapshot, {})
         # Shards that are served with damage. A value is new with each mark; see `_take`.
         self.suspects: dict[str, object] = {}
         self.failures = Failures(self.stats, self._mark_suspect)
@@ -134,14 +133,14 @@ class View:
         """Take in added, changed and removed files, unless too much would then be lost."""
         with self._reloading:
             marks = self.suspects.copy()
-            catalog, corrections, report = self.dataset.reload()
+            catalog, _, report = found = self.dataset.reload()
             report.enforce()
             self.dataset.store.keep_open()
             with self._changing:
-                for path in catalog.rows.where("lost") | catalog.shrunk:
+                for path in (row.path for row in catalog.lossy()):
                     if old := self.contents.catalog.rows.get(path):
                         self.stats.dropped(path, newly_lost(old, catalog.rows[path]))
-                self._take(self._contents_of(catalog, corrections, self.contents.sidecars), marks)
+                self._take(self._contents_of(found, self.contents.sidecars), marks)
             return report
 
     # For open files
@@ -187,20 +186,18 @@ class View:
             if served and served.is_shard and served.same_content(row._replace(mtime=served.mtime)):
                 contents = contents.with_catalog(catalog)  # it was only touched
             else:
-                corrections = self.dataset.corrector.find(catalog)
+                snapshot = self.dataset.snapshot(catalog)
                 if enforce:
-                    self.dataset.report(catalog, corrections).enforce()
-                contents = self._contents_of(catalog, corrections, contents.sidecars)
+                    snapshot.report.enforce()
+                contents = self._contents_of(snapshot, contents.sidecars)
             self._take(contents, marks, row.path)
             return self.current(row.path)
 
-    def _contents_of(
-        self, catalog: Catalog, corrections: Corrections, earlier: dict[str, Sidecar]
-    ) -> Contents:
+    def _contents_of(self, found: Snapshot, earlier: dict[str, Sidecar]) -> Contents:
         sidecars = plan_sidecars(
-            catalog, corrections, self.options, self.dataset.map_block, earlier
+            found.catalog, found.corrections, self.options, self.dataset.map_block, earlier
         )
-        return Contents(catalog, sidecars, self.options)
+        return Contents(found.roles, sidecars, self.options)
 
     def _take(self, new: Contents, marks: dict[str, object], changed: str | None = None) -> None:
         """Serve new contents, in which all may differ, or only one `changed` file and sidecars.

@@ -10,11 +10,10 @@ import os
 import stat
 from collections import Counter
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
-from tfrecordfs.index.base.paths import join, split, within
-from tfrecordfs.index.catalog import with_folders_above
-from tfrecordfs.index.judge.names import is_shard_name
+from tfrecordfs.index.base.paths import join, split, with_folders_above, within
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.vfs.view.contents import Contents
 from tfrecordfs.vfs.view.view import View
@@ -44,7 +43,7 @@ class InSource(Overlay):
         self._outputs = Outputs(self._top)
         self._outputs.sweep(self._tree)
         # The job writes through these links without us, so whatever appears there may be its own.
-        for link in links.keys() - view.contents.catalog.folders_above_shards:
+        for link in links.keys() - view.contents.roles.folders_above_shards:
             self._outputs.add(f"{link}/")
         self._showing = Showing(view, self._outputs)
         self._loose = _Loose(None, frozenset())
@@ -113,13 +112,13 @@ class InSource(Overlay):
         if flags & os.O_TRUNC or (flags & os.O_WRONLY and not appends):
             return self.for_replacing(spot)
         place = self._unless_of_dataset(spot)
-        is_harmless = appends and not is_shard_name(path)
+        is_harmless = appends and not self._showing.is_unchecked_shard(path)
         if not is_harmless and place.exists() and self._showing.is_hidden(path):
             raise Protected(path, is_hidden=True)
         return place
 
     def for_attributes(self, spot: Spot) -> Place:
-        is_folder = self.in_view(spot.path) in self._view.contents.catalog.folders_above_shards
+        is_folder = self.in_view(spot.path) in self._view.contents.roles.folders_above_shards
         return self.place(spot) if is_folder else self._unless_a_served_link(spot)
 
     def for_removing(self, spot: Spot) -> Place:
@@ -197,22 +196,24 @@ class InSource(Overlay):
                     found = os.stat(self._tree.reach(real))
         indexed, now = catalog.listing.files[viewed], Stat.of(found)
         is_same = indexed.signature.matches(now.signature) and indexed.mode == now.mode
-        has_records = bool(catalog.rows[viewed].records)
-        return is_same and (has_records or viewed in self._view.contents.sidecars)
+        row, contents = catalog.rows[viewed], self._view.contents
+        # A log that is whole stays the real file, so that its readers see it grow.
+        is_altered = not row.intact if viewed in contents.roles.logs else bool(row.records)
+        return is_same and ((row.is_shard and is_altered) or viewed in contents.sidecars)
 
     def _loose_paths(self) -> frozenset[str]:
         """An output stays loose when it is removed, or the view would serve it again."""
         contents, (known, earlier) = self._view.contents, self._loose
         if contents is known:
             return earlier
-        catalog = contents.catalog
-        shards = (*catalog.rows.passing("kind", "other".__ne__), *catalog.failures)
+        roles = contents.roles
+        shards = [*chain(*(each.paths for each in roles.sets), contents.catalog.failures)]
         outputs = {path for path in (*earlier, *self._outputs) if self._is_of_dataset(path)}
         if self._outputs.whole_folders:
             outputs.update(filter(self._outputs.__contains__, (*shards, *contents.sidecars)))
-        outputs -= catalog.folders_above_shards
+        outputs -= roles.folders_above_shards
         if outputs:
             above = with_folders_above({split(path)[0] for path in shards if path not in outputs})
-            outputs |= catalog.folders_above_shards - above
+            outputs |= roles.folders_above_shards - above
         self._loose = _Loose(contents, paths := frozenset(outputs))
         return paths

@@ -11,8 +11,7 @@ the job even that: it mounts the alias over the link's target, and the text stay
 import os
 from contextlib import suppress
 
-from tfrecordfs.index.base.paths import join, split, within
-from tfrecordfs.index.judge.leftovers import is_inside
+from tfrecordfs.index.base.paths import is_inside, join, split, within
 from tfrecordfs.vfs.view.view import View
 
 _ALIAS = ".tfrecordfs-link."  # and then the link's name
@@ -56,9 +55,10 @@ class Links:
 
         An alias then keeps to its folder, whatever becomes of the link. `point` has the mount.
         """
-        catalog, covers = self._view.contents.catalog, {self._tree.root: ""}
-        for target, link in sorted((real, link) for link, real in catalog.listing.links.items()):
-            is_needed = link in catalog.folders_above_shards and not is_inside(target, covers)
+        roles, covers = self._view.contents.roles, {self._tree.root: ""}
+        links = roles.catalog.listing.links
+        for target, link in sorted((real, link) for link, real in links.items()):
+            is_needed = link in roles.folders_above_shards and not is_inside(target, covers)
             if is_needed and not within(point, target):
                 covers[target] = self.with_aliases(link)
                 folder, name = split(link)
@@ -68,8 +68,8 @@ class Links:
 
     def text_for(self, link: str, text: str) -> str:
         """What a link of the source says in the view, given what it really says."""
-        catalog, (folder, name) = self._view.contents.catalog, split(link)
-        served, target = catalog.folders_above_shards, catalog.listing.links.get(link)
+        roles, (folder, name) = self._view.contents.roles, split(link)
+        served, target = roles.folders_above_shards, roles.catalog.listing.links.get(link)
         if target is None or link not in served:
             return text
         with suppress(OSError):

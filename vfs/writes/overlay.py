@@ -147,10 +147,9 @@ class Overlay(ABC):
 
     def _is_of_dataset(self, viewed: str) -> bool:
         contents = self._view.contents
-        if viewed in contents.sidecars or viewed in contents.catalog.folders_above_shards:
+        if viewed in contents.sidecars or viewed in contents.roles.folders_above_shards:
             return True
-        known = contents.catalog.rows.get(viewed) or contents.catalog.failures.get(viewed)
-        return bool(known and known.is_shard)
+        return contents.roles.is_data(viewed)
 
     def _listed_by_view(self, path: str) -> list[str]:
         contents, folder = self._view.contents, self.in_view(path)

@@ -1,7 +1,7 @@
 """The folders of `Dataset.save` and `snapshot`, where a record's position carries meaning.
 
     snapshot.metadata
-    RUN/00000000.shard/00000000.snapshot
+    RUN/00000000.shard/00000000.snapshot, or from a distributed snapshot, chunks/chunk_0_0_100
 
 An *element* of the dataset is stored as one record for each of its tensors, and nothing marks where
 an element starts. So dropping a single record would pair every later tensor with the wrong others.
@@ -12,14 +12,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from tfrecordfs.index.base.paths import join
+from tfrecordfs.index.judge import names
 from tfrecordfs.index.records import protobuf
 from tfrecordfs.index.records.window import read
 from tfrecordfs.index.sources.file import SourceFile
 
-METADATA = "snapshot.metadata"
 LARGEST = 1 << 20
 
 _COMPARED = 16  # records, to tell that a file starts anew
+_SIGNS_OF_CHUNKS = (names.SAVED_METADATA, "dataset_spec.pb", "streams")
 _RUN, _TYPES, _ELEMENTS = 2, 5, 6  # field numbers in TensorFlow's SnapshotMetadataRecord
 
 
@@ -52,12 +54,20 @@ def parse(content: bytes) -> Metadata:
     return Metadata()
 
 
-def shape_of(location: str) -> Shape:
-    """For the shard at this path."""
-    run = os.path.join(os.path.dirname(location), "..")
-    with suppress(FileNotFoundError), SourceFile(os.path.join(run, "..", METADATA)) as file:
+def shape_of(path: str, location: str) -> Shape | None:
+    """None unless a shard lies in a saved dataset's folders. `location` opens its real file."""
+    folder = os.path.dirname(location)
+    if not names.may_be_saved(path):
+        return None
+    if not (names.is_in_saved_folder(path) or names.is_in_saved_folder(location)):
+        # A distributed snapshot has its chunks one folder down, or three while it is written.
+        tops = (os.path.join(folder, up) for up in ("..", "../../.."))
+        is_chunk = any(os.path.exists(join(top, e)) for top in tops for e in _SIGNS_OF_CHUNKS)
+        return Shape(0, None) if is_chunk and "chunks" in os.path.basename(folder) else None
+    run = os.path.join(folder, "..")
+    with suppress(FileNotFoundError), SourceFile(f"{run}/../{names.SAVED_METADATA}") as file:
         _, width, elements = parse(bytes(read(file, 0, min(file.size, LARGEST))))
-        is_alone = len(os.listdir(run)) == len(os.listdir(os.path.dirname(location))) == 1
+        is_alone = len(os.listdir(run)) == len(os.listdir(folder)) == 1
         return Shape(width, width * elements if is_alone and elements else None)
     return Shape(0, None)
 

@@ -1,12 +1,15 @@
 """Finds the sidecars that are wrong about the view. The report and the view share the result."""
 
-import re
 from bisect import bisect_right
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
+from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.catalog import Catalog
+from tfrecordfs.index.judge import names
+from tfrecordfs.index.judge.roles import Roles
 from tfrecordfs.index.records.scanner import END
 from tfrecordfs.index.records.window import read
 from tfrecordfs.index.sources.attributes import Signature
@@ -20,7 +23,6 @@ from tfrecordfs.index.storage.segment_map import SegmentMap
 from . import pairing, saved, tfds
 
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 50, 16 << 10
-_METADATA = re.compile("|".join(map(re.escape, (tfds.INFO, saved.METADATA))))
 
 
 class Corrections(NamedTuple):
@@ -32,8 +34,8 @@ class Corrections(NamedTuple):
     indexes: list[tuple[Row, Row, int]]
     unfit_indexes: list[str]  # those that are not right about their shards even in the source
     unusable_tfds: dict[str, str]  # each dataset_info.json that is spoilt, and how
-    # Each saved dataset of several shards that lacks records: how many it had, and its shards.
-    shortfalls: dict[str, tuple[int, list[Row]]]
+    # Where metadata counts several shards together: how many records, and the paths of the shards.
+    shortfalls: dict[str, tuple[int, set[str]]]
 
 
 class Corrector:
@@ -46,25 +48,35 @@ class Corrector:
         self._first_sizes: dict[str, list[int]] = {}  # by the names of a shard's map blocks
         self._record_starts: dict[tuple[str, int], bool] = {}  # by those, and an offset
 
-    def find(self, catalog: Catalog) -> Corrections:
-        found = Corrections([], {}, {}, {}, [], [], {}, {})
-        self._add_indexes(catalog, found)
-        paths = sorted(
-            [*(row.path for row in catalog.non_shards_named(_METADATA)), *catalog.failures]
-        )
-        for path in (path for path in paths if path not in catalog.leftovers):
-            if tfds.is_info(path):
-                content = self._head(catalog, path, tfds.LARGEST)
-                missing, corrected, stated, fault = tfds.audit(path, content, catalog.rows)
-                found.missing.extend(missing)
-                found.stated.update(stated)
-                if fault:
-                    found.unusable_tfds[path] = fault
-                if corrected and path in catalog.rows:  # else it is not served at all
-                    found.tfds[path] = corrected
-            elif split(path)[1] == saved.METADATA and path in catalog.rows:
+    def find(self, roles: Roles) -> Corrections:
+        catalog, found = roles.catalog, Corrections([], {}, {}, {}, [], [], {}, {})
+        self._add_indexes(roles, found)
+        others = [*chain(catalog.without_records(), catalog.failures)]
+        for path in sorted(names.named(names.TFDS_INFO, others) - roles.leftovers):
+            self._add_tfds(roles, path, found)
+        for path in sorted(names.named(names.SAVED_METADATA, others) - roles.leftovers):
+            if path in catalog.rows:
                 self._add_saved(catalog, path, found)
         return found
+
+    def _add_tfds(self, roles: Roles, path: str, found: Corrections) -> None:
+        catalog, folder = roles.catalog, split(path)[0]
+        content = self._head(catalog, path, tfds.LARGEST + 1)
+        try:
+            audit = tfds.audit(path, content, catalog.rows, catalog.listing.children)
+        except Error as error:
+            if folder not in roles.folders_above_shards:
+                return  # other programs use this name too
+            raise Error(join(self._tree.root, path), error.cause, error.advice) from None
+        found.missing.extend(audit.missing)
+        found.stated.update(audit.stated)
+        if audit.renumbered:
+            records, shards = zip(*audit.renumbered, strict=True)
+            found.shortfalls[path] = sum(records), set(chain(*shards))
+        if audit.fault and folder in roles.shard_folders:
+            found.unusable_tfds[path] = audit.fault
+        if audit.corrected and path in catalog.rows:  # else it is not served at all
+            found.tfds[path] = audit.corrected
 
     def _add_saved(self, catalog: Catalog, path: str, found: Corrections) -> None:
         metadata = saved.parse(content := self._head(catalog, path, saved.LARGEST))
@@ -76,15 +88,17 @@ class Corrector:
             elements = sum(row.records for row in shards) // metadata.width
             if elements < metadata.elements:
                 found.saved[path] = saved.with_count(content, elements)
+                written = metadata.elements * metadata.width
                 # The count is of all shards together, so it can't say which of several is short.
                 if shards[1:]:
-                    found.shortfalls[run] = metadata.elements * metadata.width, shards
+                    found.shortfalls[run] = written, {e.path for e in shards}
                 else:
-                    found.stated[shards[0].path] = metadata.elements * metadata.width
+                    found.stated[shards[0].path] = written
 
-    def _add_indexes(self, catalog: Catalog, found: Corrections) -> None:
-        indexes = pairing.indexes_in(catalog)
-        for index, shard in pairing.pair(indexes, catalog.rows.every()) if indexes else ():
+    def _add_indexes(self, roles: Roles, found: Corrections) -> None:
+        catalog = roles.catalog
+        for index, unchecked in pairing.pair(pairing.indexes_in(catalog), roles.shards()):
+            shard = catalog.rows[unchecked.path]
             listed = index.listed_records, index.listed_bytes
             if not shard.skips and listed == (shard.records, shard.kept):
                 continue
