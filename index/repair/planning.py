@@ -22,7 +22,6 @@ from .rebuilding import rebuild
 from .targets import Targets, own_name
 from .versions import Known, stated_digest
 
-_COST_OF_A_RECORD = 2000
 _AMBIGUOUS = (
     "its copies differ from each other, and nothing shows which is the original; give only one"
 )
@@ -65,14 +64,6 @@ class Planner:
                 row = self._catalog.rows.get(path)
                 plan = Plan(path, row.records if row else 0, None, [], {}, cause_of(error))
             yield plan._replace(scanned=self._catalog.listing.files.get(path))
-
-    def cost(self, path: str) -> int:
-        """Roughly what it takes to plan for a shard, as bytes to read."""
-        size = max(each.size_of(path) or 0 for each in self._replicas)
-        own = self._catalog.rows.get(path)
-        row = own if own and own.records else next(iter(self.targets.fellows(path)), None)
-        records = size * row.records // max(1, row.size - row.lost) if row else 0
-        return (size + records * _COST_OF_A_RECORD) * (1 + len(self._replicas))
 
     def model_for(self, path: str) -> Stat | None:
         """The attributes of a shard, or if it is missing, those of a fellow."""

@@ -63,7 +63,8 @@ def restore(proof: Proof, copies: Sequence[ByteSource]) -> list[Choice] | None:
     The copies start at the same place, and the result ends where one of them does.
     """
     trials, best = [_Trial(proof)], None
-    ends, agreed = {each.size for each in copies}, 0
+    ends = {each.size for each in copies}
+    agreed = WINDOW  # bytes since the last difference; at the start, any copy is as likely
     for span, parts in _side_by_side(copies):
         # Damage comes in runs, so a change of copy is likelier after a long agreement.
         forks = (

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import random
 from contextlib import closing
 
 import pytest
@@ -93,3 +94,27 @@ def test_rot_at_the_start_of_a_gzip_shard_is_heard_of(data, caplog):
         with raises_eio():
             read(view, "a")
         assert view.stats.failed_reads == 1 and "a" in view.suspects and "a: read" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_stand_in_is_exposed_by_just_those_bytes_that_went_out_before_it(seed):
+    rng, shared, had = random.Random(seed), delivery.Delivery(400), set()
+    for _ in range(12):
+        start = rng.randrange(380)
+        shared.to_kernel.add(span := range(start, start + rng.randrange(20)))
+        had.update(span)
+    shared = delivery.Delivery(400, shared.kept())  # as after the last reader has left
+    records = [range(at, at + 7) for at in range(0, 400, 8)]
+    shared.replace(records, lambda: None)
+    expected = [not had.isdisjoint(record) for record in records]
+    assert [shared.to_kernel.exposes(run) for run in shared.runs] == expected
+    shared.to_kernel.add(range(400))
+    assert [shared.to_kernel.exposes(run) for run in shared.runs] == expected
+
+
+def test_only_a_range_that_gets_a_stand_in_goes_out_of_date():
+    shared, seen = delivery.Delivery(300), []
+    for record in (range(110, 120), range(90, 110), range(200, 300)):
+        shared.replace([record], lambda: None)
+        seen.append([shared.generation_in(range(at, at + 100)) for at in (0, 100, 200)])
+    assert seen == [[0, 1, 0], [2, 2, 0], [2, 2, 3]]

@@ -4,7 +4,6 @@ import os
 import resource
 import struct
 import threading
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from hmac import compare_digest
@@ -20,7 +19,7 @@ from .protocol import GET_TICKET, READ, Request
 from .server import Server
 
 # Nothing tells us when a file of an export is closed. It is opened again if it is wanted again.
-_ALWAYS_KEPT, _MOST_KEPT, _IDLE_SECONDS = 64, 1024, 30.0
+_MOST_KEPT = 1024
 _MOST_VERSIONS = 16_384
 
 
@@ -28,7 +27,7 @@ class MountLeases:
     """A lease lasts as long as the kernel's open file, which all its descriptors share."""
 
     def __init__(self, view: View) -> None:
-        self.server = Server(view, self)
+        self.server = Server(view, self.take)
         self._lock = threading.Lock()
         self._secrets: dict[File, bytes] = {}
         self._leases: dict[bytes, Lease] = {}
@@ -62,13 +61,13 @@ class ExportLeases:
         self._secret = os.urandom(16)
         self._most_kept = min(_MOST_KEPT, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         self._lock = threading.Lock()
-        self._leases: dict[object, tuple[Lease, float]] = {}  # and when last used; the oldest first
+        self._leases: dict[object, Lease] = {}  # the one that was used longest ago comes first
         self._versions: dict[object, int] = {}  # a reader with no slot can't remember its own
         rows = view.contents.catalog.rows
         shards = (path for path in is_copy if (row := rows.get(path)) and row.kind == "shard")
         self._paths = {found: path for path in shards if (found := self._identity(path))}
         with open(ticket, "wb", opener=open_private) as file:
-            file.write(struct.pack("Q", GET_TICKET) + Server(view, self).ticket(self._secret))
+            file.write(struct.pack("Q", GET_TICKET) + Server(view, self.take).ticket(self._secret))
             file.writelines(struct.pack("QQ", *identity) for identity in sorted(self._paths))
 
     def take(self, request: Request) -> Lease | None:
@@ -78,7 +77,7 @@ class ExportLeases:
         key = identity, request.process, request.descriptor
         with self._lock:
             if kept := self._leases.pop(key, None):
-                return self._keep(key, kept[0], request)
+                return self._keep(key, kept, request)
             version = request.version or self._versions.get(key)
         path = self._paths.get(identity)
         if path is None or not (version or self._is_ours_to_serve(path, identity)):
@@ -91,7 +90,7 @@ class ExportLeases:
         self._view.stats.opened()
         with self._lock:
             if other := self._leases.pop(key, None):  # another thread has opened it too
-                other[0].close()
+                other.close()
             return self._keep(key, lease, request)
 
     def _keep(self, key: object, lease: Lease, request: Request) -> Lease:
@@ -101,14 +100,10 @@ class ExportLeases:
             del self._versions[next(iter(self._versions))]
         if request.question == READ and request.offset + request.most >= lease.size:
             return lease  # its reader has come to the end
-        self._leases[key] = lease, (now := time.monotonic())
-        while True:
-            oldest, (idle, used) = next(iter(self._leases.items()))
-            limit = self._most_kept if now - used < _IDLE_SECONDS else _ALWAYS_KEPT
-            if len(self._leases) <= min(limit, self._most_kept):
-                return lease.share()
-            del self._leases[oldest]
-            idle.close()
+        if len(self._leases) >= self._most_kept:
+            self._leases.pop(next(iter(self._leases))).close()
+        self._leases[key] = lease
+        return lease.share()
 
     def _is_ours_to_serve(self, path: str, identity: tuple[int, int]) -> bool:
         """A deleted file's number may be another's now. A copy is better than a changed source."""

@@ -11,10 +11,10 @@ import struct
 import threading
 import time
 from array import array
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from hashlib import blake2b
-from typing import Protocol
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from tfrecordfs.index.records.framing import Bytes
@@ -24,39 +24,29 @@ from tfrecordfs.vfs.view.version import Version
 from tfrecordfs.vfs.view.view import View
 from tfrecordfs.vfs.writes.storage import Descriptor
 
+from . import protocol
 from .lease import Lease
-from .protocol import (
-    BYTES_READ,
-    FAILED,
-    GENERATION,
-    READ,
-    REAL_FILE,
-    REPLY,
-    REQUEST,
-    SERVED,
-    TICKET,
-    UNANSWERED,
-    Reply,
-    Request,
-)
+from .protocol import FAILED, READ, REAL_FILE, SERVED, UNANSWERED, Reply, Request
 
 log = logging.getLogger(__name__)
 
-_MOST_IDLE, _MOST_THREADS = 8, 256
+_MOST_THREADS = 256
 _PATIENCE = 10  # seconds, for a request to arrive
 _MFD_FLAGS = 3  # MFD_CLOEXEC and MFD_ALLOW_SEALING
 _F_ADD_SEALS, _SEALED_SIZE = 1033, 7
 
 
-class Leases(Protocol):
-    def take(self, request: Request) -> Lease | None:
-        """A share of the lease that a request is for, to be closed after it. May raise OSError."""
+class _Answer(NamedTuple):
+    reply: Reply
+    body: Bytes = b""
+    fds: Sequence[int] = ()
 
 
 class Server:
-    def __init__(self, view: View, leases: Leases) -> None:
+    def __init__(self, view: View, take: Callable[[Request], Lease | None]) -> None:
+        """`take` gives a share of the lease that a request is for. It may raise OSError."""
         self._view = view
-        self._leases = leases
+        self._take = take
         self._key = os.urandom(16)
         self._address = f"tfrecordfs-reader/{os.urandom(15).hex()}".encode()
         self._socket: socket.socket
@@ -76,7 +66,7 @@ class Server:
                 self._socket.listen(socket.SOMAXCONN)
                 self._view.add_listener(self)
                 self._add_thread()
-        return TICKET.pack(self._address, secret, self._proof(secret))
+        return protocol.TICKET.pack(self._address, secret, self._proof(secret))
 
     def offer(self, handle: int, real: Descriptor) -> bytes:
         """The ticket for the real file behind an open file of the job's."""
@@ -95,7 +85,7 @@ class Server:
         with self._lock:
             self._generation += 1
             for _, words in self._boards.values():
-                words[GENERATION] = self._generation
+                words[protocol.GENERATION] = self._generation
 
     def versions_replaced(self, paths: list[str]) -> None:
         """An open file keeps its version."""
@@ -123,16 +113,13 @@ class Server:
                     self._add_thread()
             try:
                 with connection, suppress(OSError, errands.Abandoned):  # the reader has gone
-                    self._answer(connection)
+                    self._converse(connection)
             except Exception:
                 log.exception("Could not answer a preloaded reader.")
             with self._lock:
-                if self._idle >= _MOST_IDLE:
-                    self._threads -= 1
-                    return
                 self._idle += 1
 
-    def _answer(self, connection: socket.socket) -> None:
+    def _converse(self, connection: socket.socket) -> None:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         process, user, _ = struct.unpack("iII", credentials)
         if user not in (0, os.geteuid()) and not self._view.options.allow_other:
@@ -140,44 +127,33 @@ class Server:
         connection.setsockopt(
             socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _PATIENCE, 0)
         )
-        if len(received := connection.recv(REQUEST.size, socket.MSG_WAITALL)) != REQUEST.size:
+        received = connection.recv(protocol.REQUEST.size, socket.MSG_WAITALL)
+        if len(received) != protocol.REQUEST.size:
             return
-        request = Request(*REQUEST.unpack(received))
-        if request.question == REAL_FILE:
-            real = self._offers.get(request.secret)
-            reply, fds = Reply(SERVED if real else UNANSWERED), [real.fd] if real else []
-            self._send(connection, request, reply, fds=fds)
-            return
+        request = Request(*protocol.REQUEST.unpack(received))
         errands.answer_while(lambda: _is_there(connection))
-        try:
-            lease = self._leases.take(request)
-        except OSError:
-            self._send(connection, request, Reply(FAILED))
-            return
-        if lease is None:
-            self._send(connection, request, Reply(UNANSWERED))
-            return
-        with closing(lease):
-            if request.question == READ:
-                self._send_bytes(connection, request, lease, process)
-            else:
-                self._send_plan(connection, request, lease, process, user)
+        with ExitStack() as until_sent:
+            try:
+                reply, body, fds = self._answer(request, process, user, until_sent)
+            except OSError:
+                reply, body, fds = _Answer(Reply(FAILED))
+            head = protocol.REPLY.pack(self._proof(request.secret), *reply)
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
+            if rest := memoryview(body)[connection.sendmsg([head, body], rights) - len(head) :]:
+                connection.sendall(rest)
 
-    def _send_bytes(
-        self, connection: socket.socket, request: Request, lease: Lease, process: int
-    ) -> None:
-        buffer = memoryview(bytearray(min(request.most, SEGMENT)))
-        try:
+    def _answer(self, request: Request, process: int, user: int, held: ExitStack) -> _Answer:
+        """`held` gets what must stay open until the answer has gone, for its descriptors."""
+        if request.question == REAL_FILE and (real := self._offers.get(request.secret)):
+            held.callback(lambda: real)  # it is closed as soon as nothing refers to it
+            return _Answer(Reply(SERVED), fds=[real.fd])
+        if not (lease := self._take(request)):
+            return _Answer(Reply(UNANSWERED))
+        held.enter_context(closing(lease))
+        if request.question == READ:
+            buffer = memoryview(bytearray(min(request.most, SEGMENT)))
             done, is_exposed = lease.read_into(buffer, request, process)
-        except OSError:
-            self._send(connection, request, Reply(FAILED))
-        else:
-            reply = Reply(SERVED, is_exposed=is_exposed, following=done)
-            self._send(connection, request, reply, buffer[:done])
-
-    def _send_plan(
-        self, connection: socket.socket, request: Request, lease: Lease, process: int, user: int
-    ) -> None:
+            return _Answer(Reply(SERVED, is_exposed=is_exposed, following=done), buffer[:done])
         generation = self._generation  # before the plan, or a stand-in could come between them
         count, plan = lease.plan(request, process)
         fds = [self._board_of(user)] if count else []
@@ -186,20 +162,7 @@ class Server:
         if may_read and (source := lease.source()) is not None:
             fds.append(source)
         reply = Reply(SERVED, lease.version, lease.size, generation, following=count)
-        self._send(connection, request, reply, plan, fds)
-
-    def _send(
-        self,
-        connection: socket.socket,
-        request: Request,
-        reply: Reply,
-        body: Bytes = b"",
-        fds: Sequence[int] = (),
-    ) -> None:
-        head = REPLY.pack(self._proof(request.secret), *reply)
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
-        if rest := memoryview(body)[connection.sendmsg([head, body], rights) - len(head) :]:
-            connection.sendall(rest)
+        return _Answer(reply, plan, fds)
 
     def _board_of(self, user: int) -> int:
         with self._lock:
@@ -209,8 +172,8 @@ class Server:
                 os.ftruncate(fd, mmap.PAGESIZE)
                 fcntl.fcntl(fd, _F_ADD_SEALS, _SEALED_SIZE)  # or a reader could have us crash
                 words = memoryview(mmap.mmap(fd, mmap.PAGESIZE)).cast("Q")
-                words[GENERATION] = self._generation
-                self._view.stats.tallies.append(words[BYTES_READ : BYTES_READ + 1])
+                words[protocol.GENERATION] = self._generation
+                self._view.stats.tallies.append(words[protocol.BYTES_READ :][:1])
                 self._boards[user] = fd, words
             return self._boards[user][0]
 
