@@ -10,7 +10,7 @@ import pytest
 from driver import COMMAND, cli, started, status
 from kit import compress, examples, parse, raises_eio, rot, shard, spoil, start_of, write
 
-from tfrecordfs.index.judge.limits import how_many
+from tfrecordfs.index.judge.losses import how_many
 
 TRAIN, VALIDATION = examples(200, 50), examples(200, 50, first=1000)
 READ_LATER = ["sh", "-c", 'echo; read line; cat "$@" > seen', "sh"]
@@ -164,3 +164,12 @@ def test_the_loss_of_a_cut_shard_is_told_as_a_lower_bound(source, mount):
     point = mount(source)
     for said in (last, cli("status", point).stdout, cli("reload", point).stdout):
         assert how_many(1, False, at_least=True) in said
+    cut = (source / "train-0").read_bytes()
+    for name in ("-", source / "train-0"):
+        said = cli("cat", name, input=cut, text=False).stderr.decode()
+        assert how_many(1, False, at_least=True) in said
+
+
+def test_a_stream_gets_one_receipt(source):
+    found = json.loads(cli("run", source, "--receipt", "/dev/stdout", "--", "true").stdout)
+    assert (found["exit_code"], found["dropped_records"], found["log"]) == (0, 1, None)

@@ -4,9 +4,10 @@ import os
 import random
 
 import pytest
-from inprocess import read, view_of
+from inprocess import dataset_of, read, view_of
 from kit import MIB, examples, offset_lines, replace, shard, spoil, without, write
 
+from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.steps.exporter import Export
 from tfrecordfs.vfs.view import contents
 
@@ -66,7 +67,7 @@ def test_one_follows_its_shard(source):
 def test_an_export_works_out_the_fingerprint_once(source, tmp_path, monkeypatch):
     digests, real = [], contents.blake2b
     monkeypatch.setattr(contents, "blake2b", lambda *a, **k: digests.append(a) or real(*a, **k))
-    with view_of(source) as view:
-        job = Export(view, str(tmp_path / "out"), str(tmp_path / "ledger"), copy=False)
-        job.close()
+    with dataset_of(source) as dataset:
+        job = Export(dataset, dataset.update(), Settings(), str(tmp_path / "out"))
+        job.view.close()
     assert sum(bool(each.item.sidecar) for each in job.outputs) == 3 and len(digests) == 1

@@ -24,7 +24,7 @@ from tfrecordfs.index.judge.losses import Loss, total
 from tfrecordfs.index.judge.sets import set_of
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.records.inflate import Encoding
-from tfrecordfs.index.records.segments import Skip
+from tfrecordfs.index.records.segments import CUT_REASONS, Skip
 from tfrecordfs.index.sources.file import held_open
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.stores import MemoryStore
@@ -47,7 +47,7 @@ class _File:
     def __init__(self, name: str, settings: Settings, storage: Storage) -> None:
         self.name = name
         self.storage = storage
-        self.is_indexed = False
+        self._is_indexed = False
         self._settings = settings.but(jobs=1) if storage.is_streaming else settings
         self._options = settings.view._replace(on_damage="fail", wait=0)
         self._held = ExitStack()
@@ -56,16 +56,13 @@ class _File:
         self._held.close()
 
     def index(self, is_read_next: bool = True) -> "_File":
-        if not self.is_indexed:
-            tree = Tree(self.name)
-            if is_read_next:
-                with suppress(OSError):  # the scan will say why
-                    self._held.enter_context(held_open(tree.locate(tree.only or "")))
-            self._index(tree, self._settings)
-            self.is_indexed = True
-        return self
-
-    def _index(self, tree: Tree, settings: Settings) -> None:
+        """`is_read_next` keeps the file open, so that a bucket's mount keeps it in its cache."""
+        if self._is_indexed:
+            return self
+        self._is_indexed, tree, settings = True, Tree(self.name), self._settings
+        if is_read_next:
+            with suppress(OSError):  # the scan will say why
+                self._held.enter_context(held_open(tree.locate(tree.only or "")))
         name = self.name
         self._dataset = LiveDataset(tree, MemoryStore(), settings.index_options())
         self._found = update(self._dataset, settings.but(exact=()))
@@ -81,6 +78,7 @@ class _File:
             log.warning("%s is left out: %s.", quote(name), self.diagnosis)
         for skip in skips if row.kind == "shard" else ():
             log.warning("%s: skipped %s.", quote(name), describe(skip))
+        return self
 
     def chunks(self, as_mounted: bool = False) -> Iterator[Bytes]:
         if self.expected:
@@ -104,9 +102,11 @@ class _Stream:
         self.encoding = self._pipe.encoding
         self.diagnosis = "; ".join(DIAGNOSES[self._pipe.content or "damaged"][:2])
         self.records = self.size = 0
+        self._is_cut = False
         self.findings: list[Finding] = []
 
     def _skipped(self, skip: Skip) -> None:
+        self._is_cut |= skip.reason in CUT_REASONS
         log.warning("%s: skipped %s.", quote(self.name), describe(skip))
 
     def chunks(self) -> Iterator[Bytes]:
@@ -115,7 +115,8 @@ class _Stream:
         self.records, self.size, tally = pipe.records, pipe.seen, pipe.tally
         lost = tally.estimate(pipe.kept, pipe.records)
         sizes = pipe.seen - pipe.kept, tally.absent, tally.repeated
-        self.findings = [Finding(Code.DAMAGED, self.name, "", "", Loss(lost, tally.exact, *sizes))]
+        loss = Loss(lost, tally.exact, *sizes, cut=int(self._is_cut and not tally.exact))
+        self.findings = [Finding(Code.DAMAGED, self.name, "", "", loss)]
 
 
 def cat(args: Namespace, settings: Settings) -> None:

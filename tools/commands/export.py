@@ -8,7 +8,7 @@ from tfrecordfs.index.base.text import count, quote
 from tfrecordfs.index.storage.location import refuse_inside
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.terminal import Terminal
-from tfrecordfs.tools.steps.exporter import Export, exported
+from tfrecordfs.tools.steps.exporter import Export
 from tfrecordfs.tools.steps.indexing import open_dataset, summarise, update
 from tfrecordfs.tools.steps.ledger import ledger_path
 
@@ -19,8 +19,8 @@ def export(args: Namespace, settings: Settings) -> None:
         refuse_inside(dataset.tree.source, dest, "the export")
         found = update(dataset, settings)
         summarise(dataset, found, settings, sys.stdout)
-        ledger = ledger_path(dataset.tree.source, dest)
-        job = exported(dataset, found, settings, dest, ledger, args.copy)
+        job = Export(dataset, found, settings, dest, args.copy)
+        job.write(ledger_path(dataset.tree.source, dest))
     if not settings.quiet:
         _explain(job, dest)
 

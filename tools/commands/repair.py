@@ -59,9 +59,7 @@ class _Outcome(NamedTuple):
 
 def repair(args: Namespace, settings: Settings) -> None:
     if not (folders := settings.given.get("from_")):
-        raise UsageError(
-            None, "repair needs another copy of the source", "Name it with --from DIR."
-        )
+        raise UsageError(None, "repair needs another copy", "Name it with --from DIR.")
     replicas = [Replica(folder, "--from", settings.given.get("jobs")) for folder in folders]
     settings, out = settings.without_stores().but(rescan=not args.quick), Terminal(sys.stdout)
     is_text = not (args.json or settings.quiet)
@@ -153,16 +151,12 @@ def _carry_out(
     if not plan.result:
         return _predicted(plan)
     size, kept = plan.result.data.size, None
-    with closing(Meter(sys.stderr)) as meter:
-
-        def progress(done: int) -> None:
-            if not quiet:
-                meter("repairing", done, size)
-
+    with closing(Meter(quiet)) as meter:
         try:
             require_replaceable(tree, plan)
             if replacer:
-                kept = replacer.replace(plan, planner.model_for(plan.path), progress)
+                model = planner.model_for(plan.path)
+                kept = replacer.replace(plan, model, lambda done: meter("repairing", done, size))
         except OSError as error:
             unchanged = _predicted(plan._replace(result=None))
             return unchanged._replace(state="failed", problem=cause_of(error))

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from tfrecordfs.index.base.errors import Error, FuseUnavailable, LossError, UsageError
 from tfrecordfs.tools.job import private_folder
-from tfrecordfs.tools.job.account import Account, Receipt
+from tfrecordfs.tools.job.account import Account
 from tfrecordfs.tools.job.command import supervise
 from tfrecordfs.tools.job.stages import Export, Mount, Stage
 from tfrecordfs.tools.options.settings import Settings
@@ -22,8 +22,7 @@ def run(args: Namespace, settings: Settings) -> int:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     if settings.in_place and settings.at:
         raise UsageError(None, "--in-place and --at are different places", "Choose one.")
-    account = Account(args.source, args.child)
-    receipt = Receipt(settings.receipt, account) if settings.receipt else None
+    account = Account(args.source, args.child, settings.receipt)
     code, failure = 1, None
     try:
         code = _run(args.source, settings, account)
@@ -32,8 +31,7 @@ def run(args: Namespace, settings: Settings) -> int:
         code = error.exit_code if isinstance(error, Error) else 130 if is_interrupt else 1
         raise
     finally:
-        if receipt:
-            receipt.finish(code, failure)
+        account.finish(code, failure)
     return code
 
 
@@ -63,13 +61,12 @@ def _run(source: str, settings: Settings, account: Account) -> int:
 
 
 def _set_up(source: str, settings: Settings, account: Account, resources: ExitStack) -> Stage:
-    stage: Stage = Mount(source, settings, account, resources)
     try:
-        stage.set_up()
+        (mount := Mount(source, settings, account, resources)).set_up()
+        return mount
     except FuseUnavailable as lack:
         if settings.binding or settings.view.allow_other:  # these ask for a mount in so many words
             raise
         resources.close()
-        stage = Export(source, settings, account, resources, lack)
-        stage.set_up()
-    return stage
+        (stage := Export(source, settings, account, resources)).set_up(lack)
+        return stage

@@ -4,13 +4,15 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any
 
 from tfrecordfs import __version__
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.text import quote, some_names
-from tfrecordfs.index.report import Report, file_json
+from tfrecordfs.index.dataset import Snapshot
+from tfrecordfs.index.report import file_json
 from tfrecordfs.tools.output.events import events
 from tfrecordfs.tools.output.notes import about_evaluation
 from tfrecordfs.vfs.daemon.control import Reply
@@ -35,13 +37,12 @@ _EVENTS: Reply = {
 
 
 class Account:
-    """It is filled in as the run goes on, and holds nothing large."""
+    """It is filled in as the run goes on, and holds nothing large unless there is a receipt."""
 
-    def __init__(self, source: str, command: list[str]) -> None:
+    def __init__(self, source: str, command: list[str], receipt: str | None) -> None:
+        """The receipt is written at once, so that a wrong path shows and no older one is left."""
         self.state: Reply | None = None  # the daemon's last status
         self.stand_ins: list[Substitutions] = []
-        self.kept_log: str | None = None
-        self.on_serving: Callable[[], None] = lambda: None
         self.fields: dict[str, Any] = {
             "format": 1,
             "version": __version__,
@@ -52,21 +53,31 @@ class Account:
             **dict.fromkeys(("ended", "exit_code", "command_exit_code", "error", "served_by")),
             "preloaded": False,
             "complete": False,
-            **dict.fromkeys(("fingerprint", "layout", "totals")),
+            **dict.fromkeys(("fingerprint", "layout", "totals", "log")),
             "losses": [],
             "missing": [],
         }
+        self._receipt = receipt and os.path.abspath(receipt)
+        self._stream = _open_if_a_stream(self._receipt) if self._receipt else None
+        self._write()
 
-    def note_report(self, report: Report) -> None:
-        self.fields |= {"totals": report.totals._asdict(), "missing": report.missing}
+    def indexed(self, found: Snapshot) -> None:
+        self.fields |= {"totals": found.report.totals._asdict(), "missing": found.report.missing}
+        if self._receipt:
+            self.fields["losses"] = list(map(file_json, found.report.problems))
 
-    def note_losses(self, report: Report) -> None:
-        """Only a receipt needs these, and there may be very many."""
-        self.fields["losses"] = list(map(file_json, report.problems))
+    def serving(self, view: View, served_by: str, is_preloaded: bool) -> None:
+        self.fields |= {"served_by": served_by, "preloaded": is_preloaded}
+        if self._receipt:
+            contents = view.contents
+            self.fields |= {"fingerprint": contents.fingerprint, "layout": contents.layout.hex()}
+        self._write()
 
-    def note_view(self, view: View) -> None:
-        digests = {"fingerprint": view.contents.fingerprint, "layout": view.contents.layout.hex()}
-        self.fields |= digests
+    def finish(self, code: int, error: BaseException | None) -> None:
+        cause = "interrupted" if isinstance(error, KeyboardInterrupt) else error and cause_of(error)
+        self.fields |= {"ended": int(time.time()), "exit_code": code, "error": cause}
+        self.fields["complete"] |= self.fields["command_exit_code"] is None  # nothing was served
+        self._write()
 
     def _status(self) -> Reply:
         """If no daemon has given one, all that is known is what was lost at the start."""
@@ -85,21 +96,27 @@ class Account:
             yield f"A write to {quote(refused['path'])} was refused. {_advice_on(refused)}"
         elif 0 < code < _DID_NOT_FAIL and state.get("opens") == 0 and state["binding"]:
             yield f"The command failed, and opened nothing in the view. {how_to_read}"
-        if not quiet or self.kept_log:
-            log = f" Log: {quote(self.kept_log)}" if self.kept_log else ""
+        if (log := self.fields["log"]) or not quiet:
             nothing = (
                 "No record was lost" if self.fields["complete"] else "What it served is not known"
             )
-            yield f"{', '.join(events(state)) or nothing}.{log}"
+            yield f"{', '.join(events(state)) or nothing}." + (f" Log: {quote(log)}" if log else "")
 
-    def write_json(self, file: IO[str]) -> None:
-        """The stand-ins come one at a time, because there may be millions."""
-        counts = {name: self._status()[name] for name in _EVENTS}
-        head = json.dumps({**self.fields, **counts, "log": self.kept_log}, indent=1)
-        file.write(f'{head[:-2]},\n "substitutions": [')
-        for number, each in enumerate(e for group in self.stand_ins for e in group.each()):
-            file.write(f"{',' * bool(number)}\n  {json.dumps(each._asdict())}")
-        file.write("\n ]\n}\n")
+    def _write(self) -> None:
+        """A stream gets only the last version. A file is opened anew for each, because a command
+        may clear the folder that it is in. The stand-ins, which may be millions, go one by one.
+        """
+        if not self._receipt or (self._stream and not self.fields["ended"]):
+            return
+        state = self._status()
+        head = json.dumps(self.fields | {name: state[name] for name in _EVENTS}, indent=1)
+        with _writing(self._receipt):
+            os.makedirs(os.path.dirname(self._receipt), exist_ok=True)
+            with self._stream or open(self._receipt, "w") as file:
+                file.write(f'{head[:-2]},\n "substitutions": [')
+                for number, each in enumerate(e for group in self.stand_ins for e in group.each()):
+                    file.write(f"{',' * bool(number)}\n  {json.dumps(each._asdict())}")
+                file.write("\n ]\n}\n")
 
 
 def _advice_on(refused: Reply) -> str:
@@ -116,44 +133,22 @@ def _advice_on(refused: Reply) -> str:
     return "To keep the command's files in a folder of yours, pass --writes DIR."
 
 
-class Receipt:
-    """A file is written at once, so that a wrong path shows early and no older receipt is left.
+def _open_if_a_stream(path: str) -> IO[str] | None:
+    """A file is only checked, so that no data of the user's is overwritten."""
+    with _writing(path):
+        if _STREAM.match(path) or (os.path.exists(path) and not os.path.isfile(path)):
+            return open(path, "a")
+        with open(path, "ab+") as old:
+            if not _JSON_OR_EMPTY.match(os.pread(old.fileno(), 64, 0)):
+                cause = "this file is no receipt, and would be overwritten"
+                raise UsageError(path, cause, "Give --receipt another name.")
+    return None
 
-    It is opened anew each time, because a command may clear the folder that it is in.
-    """
 
-    def __init__(self, path: str, account: Account) -> None:
-        self._path = os.path.abspath(path)
-        self._account = account
-        self._stream: IO[str] | None = None
-        try:
-            if _STREAM.match(self._path) or (os.path.exists(path) and not os.path.isfile(path)):
-                self._stream = open(path, "a")  # noqa: SIM115
-                return
-            with open(path, "ab+") as old:
-                if not _JSON_OR_EMPTY.match(os.pread(old.fileno(), 64, 0)):
-                    cause = "this file is no receipt, and would be overwritten"
-                    raise UsageError(path, cause, "Give --receipt another name.")
-        except OSError as error:
-            raise self._error(error) from None
-        self._write()
-        account.on_serving = self._write
-
-    def finish(self, code: int, error: BaseException | None = None) -> None:
-        fields = self._account.fields
-        cause = "interrupted" if isinstance(error, KeyboardInterrupt) else error and cause_of(error)
-        fields |= {"ended": int(time.time()), "exit_code": code, "error": cause}
-        fields["complete"] |= fields["command_exit_code"] is None  # nothing was served
-        self._write()
-
-    def _write(self) -> None:
-        try:
-            os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            with self._stream or open(self._path, "w") as file:
-                self._account.write_json(file)
-        except OSError as error:
-            raise self._error(error) from None
-
-    def _error(self, error: OSError) -> Error:
-        cause = f"can't write the receipt: {cause_of(error)}"
-        return Error(self._path, cause, "Give --receipt a file in a folder that you can write to.")
+@contextmanager
+def _writing(receipt: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "Give --receipt a file in a folder that you can write to."
+        raise Error(receipt, f"can't write the receipt: {cause_of(error)}", advice) from None

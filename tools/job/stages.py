@@ -13,7 +13,6 @@ from contextlib import ExitStack, closing, suppress
 from tfrecordfs.index.base.errors import Error, FuseUnavailable
 from tfrecordfs.index.base.mounts import Mounted
 from tfrecordfs.index.base.text import count, quote, some_names
-from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.index.storage.location import refuse_inside
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.events import is_eventful
@@ -66,9 +65,6 @@ class Stage:
         self._account = account
         self._resources = resources
 
-    def set_up(self) -> None:
-        raise NotImplementedError
-
     def on_ready(self) -> None:
         """The command's namespace has been made."""
 
@@ -83,26 +79,18 @@ class Stage:
             groups = control.ask(self._daemon, "stand_ins", timeout=None)["groups"]
         except Error:
             tell("The daemon ended before the command.")
-            account.kept_log = self._log
+            account.fields["log"] = self._log
             return
         account.fields["complete"] = True
         account.state, account.stand_ins = state, [Substitutions(*each) for each in groups]
         if is_eventful(state):
-            account.kept_log = self._log
+            account.fields["log"] = self._log
         elif self._folder and not self._settings.log:
             with suppress(FileNotFoundError):
                 os.unlink(self._log)
 
-    def _indexed(self, found: Snapshot) -> None:
-        self._account.note_report(found.report)
-        if self._settings.receipt:
-            self._account.note_losses(found.report)
-
     def _serve(self, view: View, served_by: str) -> None:
         settings, fields = self._settings, self._account.fields
-        fields |= {"served_by": served_by, "preloaded": "LD_PRELOAD" in self.environment}
-        if settings.receipt:
-            self._account.note_view(view)
         if settings.in_place and view.options.other_files != "show" and not view.tree.only:
             fields["command"], strays = without_strays(fields["command"], view)
             fields["removed_arguments"] = strays
@@ -110,7 +98,7 @@ class Stage:
                 names = ", ".join(map(quote, strays)) if settings.verbose else some_names(strays)
                 taken = f"Took {count(len(strays), 'stray')} out of the arguments"
                 tell(f"{taken}: {names}")
-        self._account.on_serving()
+        self._account.serving(view, served_by, "LD_PRELOAD" in self.environment)
 
 
 class Mount(Stage):
@@ -124,7 +112,10 @@ class Mount(Stage):
             self._folder = self._resources.enter_context(closing(PrivateFolder()))
             place = self._folder.view
         is_private = settings.in_place and not forbidden
-        with prepared(source, place, settings, sys.stderr, self._indexed) as (view, options):
+        with prepared(source, place, settings, sys.stderr, self._account.indexed) as (
+            view,
+            options,
+        ):
             tree = view.tree
             self.point = tree.source if is_private else options.point
             if is_private:
@@ -179,22 +170,12 @@ class Mount(Stage):
 
 
 class Export(Stage):
-    def __init__(
-        self,
-        source: str,
-        settings: Settings,
-        account: Account,
-        resources: ExitStack,
-        lack: FuseUnavailable,
-    ) -> None:
-        super().__init__(source, settings, account, resources)
-        self._lack = lack
-
-    def set_up(self) -> None:
+    def set_up(self, lack: FuseUnavailable) -> None:
+        """`lack` says why there is no mount."""
         settings, source = self._settings, self._source
         is_source = os.path.realpath(settings.view.writes or source) == os.path.realpath(source)
         if settings.view.writes and not (settings.in_place and is_source):
-            raise self._refusal("an export can't keep the command's files", "leave out --writes")
+            raise _refusal(lack, "an export can't keep the command's files", "leave out --writes")
         at = settings.at and mountpoint.prepare(settings.at, source)
         if at:
             refuse_inside(os.path.realpath(source), at, "the export")
@@ -205,22 +186,23 @@ class Export(Stage):
             is_summarised = (
                 self._account.fields["totals"] is not None
             )  # before the mount was refused
-            self._indexed(found := update(dataset, settings))
+            self._account.indexed(found := update(dataset, settings))
             if is_summarised:
                 found.report.enforce()
             else:
                 summarise(dataset, found, settings, sys.stderr)
-            export = exporter.exported(dataset, found, settings, folder.view, folder.ledger)
+            export = exporter.Export(dataset, found, settings, folder.view)
+            export.write(folder.ledger)
             note_layout(export.view, folder.view)
             self._serve(export.view, "export")
             self.point = dataset.tree.source if settings.in_place else folder.view
-            beyond = self._put_in_place(export, folder.view) if settings.in_place else _LINKS
+            beyond = self._put_in_place(export, folder.view, lack) if settings.in_place else _LINKS
             if self.environment:
                 options = mount_options(dataset, found, settings, folder.view, None)
                 self._check_reads(View(dataset, found, settings.view), options, export, folder)
-        lack = ": ".join(filter(None, (self._lack.path, self._lack.cause)))
+        why = ": ".join(filter(None, (lack.path, lack.cause)))
         checked = _CHECKED if self._daemon else _UNCHECKED
-        tell(f"There is no FUSE here ({lack}), so the command reads an export. {checked} {beyond}")
+        tell(f"There is no FUSE here ({why}), so the command reads an export. {checked} {beyond}")
         if export.left_out and not settings.in_place:
             names = some_names(export.left_out)
             log.warning("Left out of the export, as a glob for the shards would match: %s", names)
@@ -237,7 +219,7 @@ class Export(Stage):
         self._daemon = control.without_table_entry(exported.name)
         self.environment[EXPORT_VARIABLE] = folder.ticket
 
-    def _put_in_place(self, export: exporter.Export, folder: str) -> str:
+    def _put_in_place(self, export: exporter.Export, folder: str, lack: FuseUnavailable) -> str:
         """Returns a sentence about what can still reach the command."""
         fields, root = self._account.fields, export.view.tree.root
         forbidden = namespace.why_forbidden() if export.written else ""
@@ -246,14 +228,14 @@ class Export(Stage):
             return "A glob in the script still finds strays."
         if not (command := redirected(fields["command"], export.view, folder)):
             why = f"namespaces are forbidden too ({forbidden}), and no argument names a shard"
-            raise self._refusal(why, _USE_BRACES)
+            raise _refusal(lack, why, _USE_BRACES)
         fields["command"] = command
         return "Namespaces are forbidden too, so only the shards in its arguments are clean."
-
-    def _refusal(self, why: str, advice: str) -> FuseUnavailable:
-        lack = self._lack
-        return FuseUnavailable(lack.path, f"{lack.cause}, and {why}", f"{lack.advice} Or {advice}.")
 
     def _name_what_is_left(self) -> None:
         if (folder := self._folder) and os.path.isdir(folder.view) and os.listdir(folder.view):
             tell(f"The command wrote files into the export. They are kept in {quote(folder.view)}.")
+
+
+def _refusal(lack: FuseUnavailable, why: str, advice: str) -> FuseUnavailable:
+    return FuseUnavailable(lack.path, f"{lack.cause}, and {why}", f"{lack.advice} Or {advice}.")

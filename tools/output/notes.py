@@ -11,70 +11,51 @@ from tfrecordfs.index.judge.findings import Code
 from tfrecordfs.index.judge.sets import glob_for_set, is_for_evaluation
 from tfrecordfs.index.report import Report
 
-# Lines that are alike, and the noun by which to count those that are not shown.
-Note = tuple[list[str], str]
-
 _SERVING = "`tfrecordfs mount`, `run` or `export`"
 
 
-def notes(report: Report, encoding: str, new_counts: bool) -> list[Note]:
-    """`encoding` is the one that was asked for."""
-    return [note for note in _notes(report, encoding, new_counts) if note[0]]
-
-
-def _notes(report: Report, encoding: str, new_counts: bool) -> Iterator[Note]:
+def notes(report: Report, encoding: str, new_counts: bool) -> Iterator[list[str]]:
+    """Groups of lines that are alike. Some are empty. `encoding` is the one that was asked for."""
     corrections, totals = report.verdicts.corrections, report.totals
-    yield [f"{quote(e.path)}: {e.problem} {e.fix}" for e in report.verdicts.shortfalls], "dataset"
+    yield [f"{quote(each.path)}: {each.problem} {each.fix}" for each in report.verdicts.shortfalls]
     if totals.logs:
         logs = f"{count(totals.log_records, 'event')} in {count(totals.logs, 'log')}"
-        yield [f"Not counted as training data, nor toward any limit: {logs}."], "line"
+        yield [f"Not counted as training data, nor toward any limit: {logs}."]
     if report.gone:
         gone = f"{count(len(report.gone), 'file')} gone since the last run, which is no loss"
-        yield [f"{gone}: {some_names(report.gone)}"], "line"
+        yield [f"{gone}: {some_names(report.gone)}"]
     if report.leftovers:
         names = some_names(report.leftovers)
-        yield [f"Left behind by a download or a writer, and not counted as data: {names}"], "line"
-    changed = [each for each in report.sets if each.changed and new_counts]
-    yield (
-        [
-            f"The set {quote(each.name)} has {count(each.records, 'valid record')}."
-            for each in changed
-        ],
-        "set",
-    )
-    yield about_losses_in_evaluation(report), "set"
-    moves = (
-        "is served with corrected counts. The boundaries of slices such as train[:80%] move, so "
-        "examples move between slices, such as from validation to train."
-    )
-    yield [f"{quote(path)} {moves}" for path in corrections.tfds], "TFDS dataset"
-    unusable = [
-        f"TFDS can't use {quote(path)} as it is: {why}."
-        for path, why in corrections.unusable_tfds.items()
+        yield [f"Left behind by a download or a writer, and not counted as data: {names}"]
+    changed = (each for each in report.sets if each.changed and new_counts)
+    yield [f"The set {quote(e.name)} has {count(e.records, 'valid record')}." for e in changed]
+    yield about_losses_in_evaluation(report)
+    yield [
+        f"{quote(path)} is served with corrected counts. The boundaries of slices such as "
+        "train[:80%] move, so examples move between slices, such as from validation to train."
+        for path in corrections.tfds
     ]
-    yield unusable, "TFDS dataset"
-    yield list(_about_indexes(report)), "offset index"
+    unusable = corrections.unusable_tfds.items()
+    yield [f"TFDS can't use {quote(path)} as it is: {why}." for path, why in unusable]
+    yield list(_about_indexes(report))
     if report.checks.images and not report.checks.schema:
-        line = (
+        yield [
             "--check-image accepts any format that tf.io.decode_image does, which may be more than "
             "your trainer can decode. To hold each set to one format, add --check-schema."
-        )
-        yield [line], "line"
+        ]
     if encoding != "keep":
         return
-    mixed = [
+    yield [
         f"{quote(each.name)} mixes encodings ({', '.join(each.encodings)}), and a reader takes "
         f"only one. Choose it with --encoding none|gzip|zlib on {_SERVING}."
         for each in report.sets
         if each.encodings[1:]
     ]
-    yield mixed, "set"
     if compressed := sorted({name for each in report.sets for name in each.encodings} - {"none"}):
-        line = (
+        yield [
             f"There are {' and '.join(compressed)} shards. If your script reads them with no "
             f"compression_type, add --encoding none to {_SERVING}."
-        )
-        yield [line], "line"
+        ]
 
 
 def about_losses_in_evaluation(report: Report) -> list[str]:

@@ -1,7 +1,7 @@
 """Shows how far a scan has got: a live bar on a terminal, and plain lines elsewhere."""
 
+import sys
 import time
-from typing import IO
 
 from tfrecordfs.index.base.text import amount
 
@@ -12,8 +12,8 @@ _LINE_SECONDS = 10.0
 
 
 class Meter:
-    def __init__(self, stream: IO[str]) -> None:
-        self._stream = stream
+    def __init__(self, quiet: bool) -> None:
+        self._stream, self._quiet = sys.stderr, quiet
         self._label, self._done = "", 0
         self._started = self._due = 0.0
         self._first = 0.0, 0  # when the work first moved, and how far
@@ -28,7 +28,7 @@ class Meter:
         self._done = done
         if not self._first[1]:
             self._first = now, done
-        if now < self._due:
+        if self._quiet or now < self._due:
             return
         figures = f"{amount(done)} of {amount(total)}, starting"
         if moved := done - self._first[1]:

@@ -13,7 +13,7 @@ from tfrecordfs.index.records.segments import Reason, Skip
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.storage.rows import Row
 
-from .notes import Note, notes
+from .notes import notes
 from .terminal import Terminal
 
 REASONS = {
@@ -53,7 +53,9 @@ def summary(report: Report, out: Terminal, encoding: str, everything: bool) -> N
         out.say(f"Other files beside the shards: {some_names(paths)}")
     for file in out.some([] if report.totals.records else [*report.others()], most, 2, "file"):
         out.say(_state(file), 2)
-    _say_notes(notes(report, encoding, new_counts=True), out, most)
+    for lines in notes(report, encoding, new_counts=True):
+        for line in out.some(lines, most, 0, "such line"):
+            out.say(line)
 
 
 def full(report: Report, out: Terminal, everything: bool) -> None:
@@ -88,9 +90,11 @@ def full(report: Report, out: Terminal, everything: bool) -> None:
         if schema.records * (100 - AGREEMENT) < 100:
             lines.append("That is too few records for any to stand out, so none is dropped.")
         _section(out, title, lines or [_NO_SCHEMA], None if everything else 40)
-    if found := notes(report, "keep", new_counts=False):
+    if groups := [lines for lines in notes(report, "keep", new_counts=False) if lines]:
         out.write()
-    _say_notes(found, out, most)
+    for lines in groups:
+        for line in out.some(lines, most, 0, "such line"):
+            out.say(line)
 
 
 def describe(skip: Skip) -> str:
@@ -201,9 +205,3 @@ def _map(file: Row, skips: Sequence[Skip], out: Terminal) -> str:
     bad, good = "█·" if out.unicode else "#."
     marks = (out.paint(bad, "red") if cell in lost else good for cell in range(cells))
     return f"[{''.join(marks)}]"
-
-
-def _say_notes(found: list[Note], out: Terminal, most: int | None) -> None:
-    for lines, noun in found:
-        for line in out.some(lines, most, 0, noun):
-            out.say(line)

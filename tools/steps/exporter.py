@@ -3,9 +3,9 @@
 import os
 import shutil
 import stat
-import sys
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from itertools import accumulate
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import Error, cause_of
@@ -30,73 +30,56 @@ class _Output(NamedTuple):
     content: str  # differs whenever the bytes do
 
 
-def exported(
-    dataset: Dataset,
-    found: Snapshot,
-    settings: Settings,
-    dest: str,
-    ledger: str,
-    copy: bool = False,
-) -> "Export":
-    """`dest` is a real path, and `ledger` the file that records what is ours in it."""
-    options = settings.view._replace(on_damage="fail", wait=0)
-    view = View(dataset, found, options)
-    try:
-        with closing(view), closing(Export(view, dest, ledger, copy)) as export:
-            export.run(settings.quiet)
-            return export
-    except ReadFailed as error:
-        advice = "Run it again, which scans that file afresh; finished files are kept."
-        if dataset.options.frozen:
-            advice = "Run `tfrecordfs publish --rescan`, and then export again."
-        raise error.as_error(dataset.tree.root, advice) from None
-    except OSError as error:
-        path = os.fsdecode(error.filename or dest)
-        advice = "Put that right and run it again; finished files are kept."
-        raise Error(path, f"the export stopped: {cause_of(error)}", advice) from None
-
-
 class Export:
-    def __init__(self, view: View, dest: str, ledger: str, copy: bool) -> None:
-        self.view = view
-        self._dest = dest
-        self._copy = copy
+    def __init__(
+        self, dataset: Dataset, found: Snapshot, settings: Settings, dest: str, copy: bool = False
+    ) -> None:
+        """Nothing is written yet. `dest` is a real path."""
+        self.view = View(dataset, found, settings.view._replace(on_damage="fail", wait=0))
+        self._dest, self._copy, self._quiet = dest, copy, settings.quiet
         self._folders: list[Item] = []
         self.left_out: list[str] = []
         self.removed: list[str] = []
         self.outputs = [self._output(item) for item in self._walk("")]
         self.written = [output.item.path for output in self.outputs if output.link is None]
-        self._ledger = Ledger(ledger, dest)
-        os.makedirs(dest, exist_ok=True)
-        self._lock = os.open(dest, os.O_RDONLY | os.O_DIRECTORY)
 
-    def close(self) -> None:
-        self._ledger.close()
-        os.close(self._lock)
+    def write(self, ledger: str) -> None:
+        """`ledger` is the file that records what is ours in the folder."""
+        try:
+            with ExitStack() as held:
+                held.callback(self.view.close)
+                self._ledger = held.enter_context(closing(Ledger(ledger, self._dest)))
+                os.makedirs(self._dest, exist_ok=True)
+                held.callback(os.close, lock := os.open(self._dest, os.O_RDONLY | os.O_DIRECTORY))
+                if not claim_folder(lock):
+                    raise Error(self._dest, "another export is writing here", "Wait for it.")
+                self._write_all()
+        except ReadFailed as error:
+            advice = "Run it again, which scans that file afresh; finished files are kept."
+            if self.view.dataset.options.frozen:
+                advice = "Run `tfrecordfs publish --rescan`, and then export again."
+            raise error.as_error(self.view.tree.root, advice) from None
+        except OSError as error:
+            path = os.fsdecode(error.filename or self._dest)
+            advice = "Put that right and run it again; finished files are kept."
+            raise Error(path, f"the export stopped: {cause_of(error)}", advice) from None
 
-    def run(self, quiet: bool) -> None:
-        if not claim_folder(self._lock):
-            raise Error(self._dest, "another export is writing here", "Wait for it.")
+    def _write_all(self) -> None:
         for folder in self._folders:
             self._check_folder(self._target(folder.path))
         work = [output for output in self.outputs if self._is_needed(output)]
         total = sum(output.item.size for output in work if output.link is None)
         if total > (free := shutil.disk_usage(self._dest).free):
             cause = f"the export needs {amount(total)}, and {amount(free)} is free"
-            raise Error(
-                self._dest, cause, "Make room, or choose another folder (for `run`, with TMPDIR)."
-            )
+            advice = "Make room, or choose another folder (for `run`, with TMPDIR)."
+            raise Error(self._dest, cause, advice)
         self._remove_leftovers()
         for folder in self._folders[1:]:
             with suppress(FileExistsError):
                 os.mkdir(self._target(folder.path), stat.S_IMODE(folder.stat.mode) | 0o700)
-        with closing(Meter(sys.stderr)) as meter:
-            done = 0
-            for output in work:
-                for size in self._write(output):
-                    done += size
-                    if not quiet:
-                        meter("exporting", done, total)
+        with closing(Meter(self._quiet)) as meter:
+            for done in accumulate(size for output in work for size in self._write(output)):
+                meter("exporting", done, total)
 
     def _remove_leftovers(self) -> None:
         """What we made of files that have left the view, unless they are only unreadable now."""

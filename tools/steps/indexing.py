@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from collections.abc import Collection
 from contextlib import closing
 from itertools import chain
@@ -48,7 +47,7 @@ def open_dataset(
 def update(opened: Dataset, settings: Settings, only: Collection[str] | None = None) -> Snapshot:
     if opened.store.folder:
         log.debug("The index is in %s.", quote(opened.store.folder))
-    with closing(Meter(sys.stderr)) as meter:
+    with closing(Meter(settings.quiet)) as meter:
         found = opened.update(None if settings.quiet else meter, only)
     paths = found.catalog.rows, found.catalog.failures
     for glob in settings.view.exact if only is None and not opened.tree.only else ():
