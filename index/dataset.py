@@ -16,7 +16,6 @@ from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
-from .base.allocator import collector_paused
 from .base.errors import Error, IndexDamaged, LossError, UsageError
 from .base.text import quote
 from .build.checking import Checking
@@ -140,7 +139,6 @@ class Dataset:
             roles.catalog, corrections, Report(verdicts, options.limits, options.checks)
         )
 
-    @collector_paused()
     def _skips_of(self, row: Row) -> list[Skip]:
         if known := self._skips.get(row.map_blocks):
             return known

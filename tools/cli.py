@@ -13,7 +13,6 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from tfrecordfs import __version__
-from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.tools.options.declared import OPTIONS
@@ -110,7 +109,6 @@ def _standard_streams() -> None:
 
 
 def main(argv: list[str] | None = None) -> NoReturn:
-    allocator.is_our_process = True
     _standard_streams()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it came ignored, we could not wait
     try:

@@ -41,14 +41,11 @@ class Texts(Sequence[str]):  # noqa: PLW1641
         return self._length
 
     def __iter__(self) -> Iterator[str]:
-        return _split(self._chunks)
+        return chain.from_iterable(chunk.split("\0") for chunk in self._chunks)
 
     def __getitem__(self, at: Any) -> Any:
-        if isinstance(places := range(self._length)[at], int):
-            return self._chunks[places // _CHUNK].split("\0")[places % _CHUNK]
-        first, skipped = divmod(places.start, _CHUNK)
-        texts = _split(self._chunks[first : places.stop // _CHUNK + 1])
-        return list(islice(texts, skipped, max(0, places.stop - first * _CHUNK), places.step))
+        number, within = divmod(range(self._length)[at], _CHUNK)
+        return self._chunks[number].split("\0")[within]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Texts) and self._chunks == other._chunks
@@ -57,21 +54,14 @@ class Texts(Sequence[str]):  # noqa: PLW1641
         return self.place(text) is not None
 
     def place(self, text: str) -> int | None:
-        if (number := self._chunks_up_to(text) - 1) < 0 or "\0" in text:
+        # The last chunk that starts with this text or an earlier one. A NUL sorts before all else.
+        number = bisect_left(self._chunks, text + "\1") - 1
+        if number < 0 or "\0" in text:
             return None
         chunk = self._chunks[number]
         if (at := f"\0{chunk}\0".find(f"\0{text}\0")) < 0:
             return None
         return number * _CHUNK + chunk.count("\0", 0, at)
-
-    def around(self, low: str, high: str) -> slice:
-        """Places that include all the texts from `low` to `high`, and a few more."""
-        start = max(0, self._chunks_up_to(low) - 1) * _CHUNK
-        return slice(start, min(self._length, self._chunks_up_to(high) * _CHUNK))
-
-    def _chunks_up_to(self, text: str) -> int:
-        """How many chunks start with this text or an earlier one. A NUL sorts before all else."""
-        return bisect_left(self._chunks, text + "\1")
 
 
 class Repeated(Sequence[Any]):
@@ -88,8 +78,7 @@ class Repeated(Sequence[Any]):
         return repeat(self.value, self._length)
 
     def __getitem__(self, at: Any) -> Any:
-        places = range(self._length)[at]
-        return self.value if isinstance(places, int) else Repeated(self.value, len(places))
+        return self.value
 
 
 def compact(values: Sequence[Any]) -> Sequence[Any]:
@@ -98,13 +87,11 @@ def compact(values: Sequence[Any]) -> Sequence[Any]:
         return values
     if values[0] == values[-1] and countOf(values, values[0]) == len(values):
         return Repeated(values[0], len(values))
+    if type(values[0]) is str:
+        # Equal texts become one object. Scattered copies would keep the memory of all their rows.
+        firsts: dict[str, str] = {}
+        return [firsts.setdefault(text, text) for text in values]
     for code in "BIq" if type(values[0]) is int else "":
-        if code == "q" and isinstance(values, array):
-            break
         with suppress(OverflowError):  # even the last is too small for a time in the 23rd century
             return array(code, values)
     return values
-
-
-def _split(chunks: list[str]) -> Iterator[str]:
-    return chain.from_iterable(map(str.split, chunks, repeat("\0")))

@@ -89,10 +89,13 @@ class Helper:
         self._process.kill()
 
 
+def is_a_helper() -> bool:
+    return _MAIN in sys.orig_argv
+
+
 def serve() -> NoReturn:
     """The helper's main loop."""
     os.chdir("/")
-    allocator.is_our_process = True
     signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not get into the replies

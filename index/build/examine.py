@@ -4,15 +4,15 @@ It drops valid records that must not be served, and counts what is lost. An inta
 of this, unless it belongs to a saved dataset.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property, partial
-from itertools import chain
+from functools import partial
+from itertools import chain, pairwise
 
-from tfrecordfs.index.base.allocator import collector_paused
 from tfrecordfs.index.classify.near_misses import was_copied_as_text
 from tfrecordfs.index.judge.names import may_be_saved
 from tfrecordfs.index.judge.sidecars import saved
+from tfrecordfs.index.records.framing import FOOTER, OVERHEAD
 from tfrecordfs.index.records.inflate import Inflated
 from tfrecordfs.index.records.segments import (
     Reason,
@@ -24,7 +24,8 @@ from tfrecordfs.index.records.segments import (
     u32s,
     whole_records,
 )
-from tfrecordfs.index.records.sifter import Sifter, Tally, all_differ
+from tfrecordfs.index.records.sifter import Sifter
+from tfrecordfs.index.records.tally import Stretch, Tally, measure, tally_of
 from tfrecordfs.index.records.window import WINDOW, Blocks, ByteSource, read
 from tfrecordfs.index.sources.file import RetryingReader, SourceFile
 from tfrecordfs.index.storage import map_blocks
@@ -33,8 +34,6 @@ from tfrecordfs.index.storage.rows import Row, block_names
 
 from .identify import scan_as_gzip
 from .no_records import STARTS_AS_A_SHARD, looked_into
-
-_DENSE = 32  # damage is dense if there are fewer records than this for each gap
 
 
 def needs_examining(row: Row) -> bool:
@@ -45,7 +44,6 @@ def needs_examining(row: Row) -> bool:
     return row.is_shard or row.content in (*STARTS_AS_A_SHARD, "compressed")
 
 
-@collector_paused()
 def examine(emit: Emit, location: str, row: Row, blocks: list[bytes]) -> tuple[Row, bool]:
     """Returns the row, and whether the file read badly once and then read well."""
     with SourceFile(location) as file:
@@ -92,127 +90,150 @@ def _as_gzip(emit: Emit, file: SourceFile, plain: "_Shard") -> "_Shard":
 
 
 class _Shard:
+    """Damage can be very dense, so segments and gaps are unpacked one map block at a time."""
+
     def __init__(self, raw: ByteSource, row: Row, blocks: list[bytes]) -> None:
         self.raw = raw
         self.row = row
+        self._blocks = blocks
         self._compressed = row.encoding != "none"
-        skips = list(chain.from_iterable(map(map_blocks.skips, blocks)))
-        # Faults are in the compression, and gaps are between records.
-        self.faults = [skip for skip in skips if skip.decompressed != self._compressed]
-        self._gaps = [skip for skip in skips if skip.decompressed == self._compressed]
-        self._segments = list(chain.from_iterable(map(map_blocks.segments, blocks)))
-        self._length = row.kept + sum(gap.length for gap in self._gaps)  # after inflating
         self._stream = Inflated(raw, row.encoding, True, reach=32) if self._compressed else raw
+        # Faults are in the compression, and gaps are between records.
+        self.faults: list[Skip] = []
+        self._length, self._gap_count = row.kept, 0  # the length is that after inflating
+        self._is_headless, self._gaps_end = False, 0
+        for skip in chain.from_iterable(map(map_blocks.skips, blocks)):
+            if skip.decompressed != self._compressed:
+                self.faults.append(skip)
+                continue
+            self._length += skip.length
+            self._gap_count += 1
+            self._is_headless |= not skip.offset
+            self._gaps_end = skip.offset + skip.length
 
     def has_lost_both_ends(self) -> bool:
-        gaps = [] if self._compressed else self._gaps
-        return len(gaps) > 1 and not gaps[0].offset and sum(gaps[-1][:2]) == self.row.size
+        return not self._compressed and self._is_headless and self._gaps_end == self.row.size
 
     def examine(self, emit: Emit, shape: saved.Shape | None) -> Row:
         """`shape` is None unless the shard belongs to a saved dataset."""
-        sifter = self._sifter(is_saved=shape is not None)
-        items = None  # unless something may have been dropped
-        if self._may_have_copies(sifter, is_saved=shape is not None):
-            items = list(sifter.sift(self._found))
-        elif not sifter.skips:
-            sifter.count(self._gaps)
-        tally = self._with_even_gaps(sifter)
+        scanned = self.row
+        tally = self._with_even_gaps(self._drop_copies(emit, is_saved=shape is not None))
         if shape:
-            items, dropped = self._whole_elements(items or self._found, sifter, shape)
+            before = self.row.records
+            self._keep_only(self._whole_elements(shape), emit)
+            dropped = before - self.row.records
             tally = tally._replace(records=tally.records + dropped)
-            if self.row.records - dropped == shape.records:  # all is there in a second download
-                skipped = sum(item.length for item in items if isinstance(item, Skip))
-                tally = Tally(repeated=skipped)
+            if scanned.records - dropped == shape.records:  # all is there in a second download
+                tally = Tally(repeated=self._length - self.row.kept)
         row = self.row
-        if items and items != self._found:  # else the map blocks stay, and so does the fingerprint
-            marked = (self._marked(item) for item in items)
-            totals = map_blocks.pack_all(chain(marked, self.faults), emit)
-            row = row._replace(**totals._asdict(), lost=row.lost_if_keeping(totals.kept))
-        if not self._compressed and self._gaps:
-            content = "text_mode" if was_copied_as_text(self.raw) else ""
-            row = row._replace(content=content, headless=not self._gaps[0].offset)
         if self._compressed:
             tally = self._with_faults(tally, row)
+        elif self._gap_count:
+            content = "text_mode" if was_copied_as_text(self.raw) else ""
+            row = row._replace(content=content, headless=self._is_headless)
         return row._replace(
             examined=True,
-            lost_records=tally.estimate(self.row.kept, self.row.records),
+            lost_records=tally.estimate(scanned.kept, scanned.records),
             exact=tally.exact,
             absent=tally.absent,
             repeated=tally.repeated,
         )
 
-    @cached_property
-    def _found(self) -> list[Segment | Skip]:
-        """What the scan found, in order."""
-        return sorted([*self._segments, *self._gaps], key=lambda item: item.offset)
+    def _gaps(self, block: bytes) -> list[Skip]:
+        return [skip for skip in map_blocks.skips(block) if skip.decompressed == self._compressed]
 
-    def _may_have_copies(self, sifter: Sifter, is_saved: bool) -> bool:
-        if not sifter.may_find_replays:
-            # A saved dataset's count of records shows a second download.
-            if is_saved or (not self._may_hide_a_seam() and sifter.count(self._gaps).exact):
-                return False
-        # Sifting is slow at each gap, so among many gaps it pays to look for equal records first.
-        is_dense = self.row.records < _DENSE * len(self._gaps)
-        return not (is_dense and all_differ(self._stream, self._segments))
+    def _found(self) -> Iterator[Segment | Skip]:
+        """The segments and the gaps, in order."""
+        for block in self._blocks:
+            items: list[Segment | Skip] = [*map_blocks.segments(block), *self._gaps(block)]
+            yield from sorted(items, key=lambda item: item.offset)
 
-    def _sifter(self, is_saved: bool) -> Sifter:
-        stream = self._stream
-        if not (self.faults and isinstance(stream, Inflated)):
-            return Sifter(stream)
-        stream.outcome()
-        garbage = [gap for gap in self._gaps if sum(gap[:2]) < self._length]
-        if not (stream.is_ruined or garbage):  # it was only cut, or was never closed
-            return Sifter(stream)
-        # A saved dataset ends at its first copy, and labels repeat all the time. So there, only
-        # the duplicates that lead up to the garbage count as copies.
-        from_the_start = not (is_saved and self._gaps)
-        sifter: Sifter = Sifter(
-            stream, lambda: from_the_start or bool(sifter.skips), lambda: stream.breaks
+    def _keep_only(self, items: Iterable[Segment | Skip], emit: Emit) -> None:
+        """Unless records were dropped, the map blocks stay, and so does the fingerprint."""
+        marked = (
+            item._replace(decompressed=self._compressed) if isinstance(item, Skip) else item
+            for item in items
         )
-        return sifter
+        blocks: list[MapBlock] = []
+        totals = map_blocks.pack_all(chain(marked, self.faults), blocks.append)
+        if totals.records != self.row.records:
+            for block in blocks:
+                emit(block)
+            self._blocks = [block.data for block in blocks]
+            lost = self.row.lost_if_keeping(totals.kept)
+            self.row = self.row._replace(**totals._asdict(), lost=lost)
 
-    def _may_hide_a_seam(self) -> bool:
-        """Among records of one size, the seam between two downloads looks like one bad record."""
-        gaps = iter(self._gaps)
-        gap = next(gaps, None)
-        for offset, size, _, _, tags in self._segments:
-            while gap and gap.offset < offset + size:
-                gap = next(gaps, None)
-            if gap and gap.offset == offset + size and size == gap.length * len(tags):
-                return True
-        return False
+    def _drop_copies(self, emit: Emit, is_saved: bool) -> Tally:
+        """That reads every record, so it is done only where there may be copies."""
+        if isinstance(stream := self._stream, Inflated) and self._is_ruined(stream):
+            # A saved dataset ends at its first copy, and labels repeat all the time. So there, only
+            # the duplicates that lead up to the garbage count as copies.
+            from_the_start = not (is_saved and self._gap_count)
+            sifter: Sifter = Sifter(
+                stream, lambda: from_the_start or sifter.has_met_a_gap, lambda: stream.breaks
+            )
+        else:
+            whole = Stretch(self.row.kept)
+            for gap in chain.from_iterable(map(self._gaps, self._blocks)):
+                whole = whole.plus(measure(stream, gap))
+            # A saved dataset needs no search, since its count of records shows a second download.
+            if is_saved or not self._may_have_restarted(whole):
+                return tally_of(whole, whole, self.row.kept, self.row.records)
+            sifter = Sifter(stream)
+        self._keep_only(sifter.sift(self._found()), emit)
+        return sifter.total()
 
-    def _with_even_gaps(self, sifter: Sifter) -> Tally:
+    def _is_ruined(self, stream: Inflated) -> bool:
+        """Whether its faults are worse than a cut, or a stream that was never closed."""
+        if not self.faults:
+            return False
+        stream.outcome()
+        ends_in_a_gap = self._gaps_end == self._length
+        return stream.is_ruined or self._gap_count > int(ends_in_a_gap)
+
+    def _may_have_restarted(self, whole: Stretch) -> bool:
+        """A seam is a break, except that among records of one size it looks like one bad record.
+
+        A checksum can't be compressed. So if the file has no room for one at each gap, it repeats
+        itself anyway. No run would prove anything, and the search would be slow for its size.
+        """
+        if self._gap_count * FOOTER > self.row.size:
+            return False
+        return bool(whole.breaks) or any(
+            before.size == gap.length * len(before.tags)
+            for before, gap in pairwise(self._found())
+            if isinstance(before, Segment) and isinstance(gap, Skip)
+        )
+
+    def _with_even_gaps(self, tally: Tally) -> Tally:
         """Where all records have one size, a gap that is a multiple of it can be counted."""
-        tally, sizes = sifter.total(), set[int]()
-        for segment in () if tally.exact or tally.repeated or self.faults else self._segments:
-            sizes.update(u32s(segment.lengths))
-            if len(sizes) > 1:
-                return tally
-        if len(sizes) != 1 or self.row.records < 8:
+        row = self.row
+        is_cut = self._gaps_end == self._length
+        if tally.exact or tally.repeated or self.faults or is_cut or row.records < 8:
             return tally
-        size = self.row.kept // self.row.records
-        if any(gap.length % size or sum(gap[:2]) == self._length for gap in self._gaps):
-            return tally
-        return Tally(records=sum(gap.length for gap in self._gaps) // size)
-
-    def _whole_elements(
-        self, items: list[Segment | Skip], sifter: Sifter, shape: saved.Shape
-    ) -> tuple[list[Segment | Skip], int]:
-        """The items without the records of broken elements, and how many records those are."""
-        is_one_record = {skip: tally.exact for skip, tally in sifter.skips}
-        gaps, records = [], 0
-        for item in items:
+        size = row.kept // row.records
+        for item in self._found():
             if isinstance(item, Segment):
-                records += len(item.tags)
+                is_even = set(u32s(item.lengths)) <= {size - OVERHEAD}
+            else:
+                is_even = not item.length % size
+            if not is_even:
+                return tally
+        return Tally(records=(self._length - row.kept) // size)
+
+    def _whole_elements(self, shape: saved.Shape) -> Iterator[Segment | Skip]:
+        """The items, with skips in place of the records of broken elements."""
+        gaps, tags = [], bytearray()
+        for item in self._found():
+            if isinstance(item, Segment):
+                tags += item.tags
             else:  # a ruined stream may have replayed any record after its first gap
-                gaps.append((records, is_one_record[item] and not self.faults))
-        tags = b"".join(item.tags for item in items if isinstance(item, Segment))
-        keep = saved.records_to_keep(tags, gaps, shape)
+                gaps.append((len(tags), not (self.faults or measure(self._stream, item).breaks)))
+        keep = saved.records_to_keep(bytes(tags), gaps, shape)
 
         def kept() -> Iterator[Segment | Skip]:
             at, fetch = 0, partial(load, self._stream)
-            for whole in whole_records(items):
+            for whole in whole_records(self._found()):
                 if isinstance(whole, Skip):
                     yield whole
                     continue
@@ -220,7 +241,7 @@ class _Shard:
                 at += len(dropped)
                 yield from drop_records(whole, dropped, Reason.BROKEN_ELEMENT, fetch)
 
-        return list(join_skips(kept(), Reason.BROKEN_ELEMENT)), keep.count(0)
+        return join_skips(kept(), Reason.BROKEN_ELEMENT)
 
     def _with_faults(self, tally: Tally, row: Row) -> Tally:
         """Add what could not be inflated. `absent` and `repeated` become bytes of the file."""
@@ -239,6 +260,3 @@ class _Shard:
                 tally, uncounted = tally._replace(records=0), stated - row.kept
         absent, repeated = (round(each / (growth or 1)) for each in (tally.absent, tally.repeated))
         return Tally(tally.records, uncounted, absent, repeated, tally.exact and not costly)
-
-    def _marked(self, item: Segment | Skip) -> Segment | Skip:
-        return item._replace(decompressed=self._compressed) if isinstance(item, Skip) else item

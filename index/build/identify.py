@@ -75,7 +75,7 @@ class _Scan:
         self.healed = False
         self._emit = emit
         self._file = file
-        self._start = Checkpoint(path, file.size, file.stat.mtime)
+        self._start = Checkpoint(path=path, size=file.size, mtime=file.stat.mtime)
         self._hint = hint_for(path)
         self._needs_confirming = False  # whether a bad reading may have cost records
         # What was kept, for `still_holds`: of a plain shard, and of a compressed one.
@@ -236,8 +236,10 @@ class _Scan:
         inflated_from = source.size - sum(fault.length for fault in faults)
         kept = inflated_from * totals.kept // scanner.position if scanner.position else source.size
         return Row(
-            *self._start[:3],
-            "shard",
+            path=self._start.path,
+            size=self._start.size,
+            mtime=self._start.mtime,
+            kind="shard",
             **totals._asdict(),
             encoding=encoding,
             lost=source.size - kept,

@@ -11,7 +11,8 @@ from tfrecordfs.index.records.inflate import LOOK_BACK, Encoding, Inflated, enco
 from tfrecordfs.index.records.loops import find_header
 from tfrecordfs.index.records.scanner import LOOK_AHEAD, Scanner
 from tfrecordfs.index.records.segments import Segment, Skip, load
-from tfrecordfs.index.records.sifter import Sifter, Tally
+from tfrecordfs.index.records.sifter import Sifter
+from tfrecordfs.index.records.tally import Tally
 from tfrecordfs.index.records.window import WINDOW, Memory, gather, read
 
 _IN_MEMORY = LOOK_AHEAD // WINDOW + 8

@@ -7,14 +7,11 @@ one scan from the start.
 """
 
 from collections.abc import Iterator
-from itertools import chain, islice
 from typing import NamedTuple
 
-from tfrecordfs.index.base.allocator import collector_paused
 from tfrecordfs.index.records.framing import HEADER, claimed_length
-from tfrecordfs.index.records.loops import with_records
 from tfrecordfs.index.records.scanner import Scanner
-from tfrecordfs.index.records.segments import Reason, Segment, Skip, neighbours
+from tfrecordfs.index.records.segments import Reason, Segment, Skip
 from tfrecordfs.index.records.window import WINDOW, ByteSource, read
 from tfrecordfs.index.sources.attributes import Signature
 from tfrecordfs.index.sources.file import SECTOR, RetryingReader, SourceFile
@@ -24,7 +21,6 @@ from tfrecordfs.index.storage.rows import Checkpoint, Row
 from .no_records import without_records
 
 SPAN = 64 << 20  # map blocks always break here, so they are the same however work was shared
-_ITEMS_AT_ONCE = 10_000
 
 
 class Changed(Exception):
@@ -93,9 +89,16 @@ def extended(checkpoint: Checkpoint, span: Span) -> Checkpoint | Row:
         # It may have been taken for a ruined compressed stream with plain records inside. But the
         # header and the trailer of such a stream make two skips, so with fewer it is just plain.
         expected = checkpoint.expected if totals.skips > 1 else "none"
-        lost = checkpoint.size - totals.kept
-        row = Row(*checkpoint[:3], "shard", expected=expected, lost=lost, **totals._asdict())
-        row = row._replace(opaque=checkpoint.opaque)
+        row = Row(
+            path=checkpoint.path,
+            size=checkpoint.size,
+            mtime=checkpoint.mtime,
+            kind="shard",
+            expected=expected,
+            lost=checkpoint.size - totals.kept,
+            opaque=checkpoint.opaque,
+            **totals._asdict(),
+        )
     else:
         row = without_records(checkpoint, checkpoint.content)
     row = row._replace(known_size=checkpoint.known_size, known_records=checkpoint.known_records)
@@ -116,7 +119,6 @@ def scan_span(emit: Emit, location: str, begun: Checkpoint, start: int, guess: b
     raise Changed
 
 
-@collector_paused()
 def scan_open_span(emit: Emit, file: SourceFile, start: int, guess: bool, junk: int) -> Span:
     """As `scan_span`. No record is dropped on the strength of one reading.
 
@@ -125,47 +127,21 @@ def scan_open_span(emit: Emit, file: SourceFile, start: int, guess: bool, junk: 
     """
     stop = min(start - start % SPAN + SPAN, file.size)
     source = RetryingReader(file, progress=emit)
+    scanner = Scanner(source, junk)
     if guess:
-        found = Scanner(source, junk=junk).next_record(start, min(stop, start + _reach(source)))
+        found = scanner.next_record(start, min(stop, start + _reach(source)))
         if found is None:
             return Span.nothing()
         start = found
-    scanner = Scanner(source, start, junk)
-    doubt = False
-
-    def checked(some: list[Segment | Skip]) -> list[Segment | Skip]:
-        nonlocal doubt
-        doubt = doubt or _is_in_doubt(file, [item for item in some if type(item) is Skip])
-        return [_blame_holes(item, source.holes) for item in some] if source.holes else some
-
-    def watched(items: Iterator[Segment | Skip]) -> Iterator[Segment | Skip]:
-        batches = iter(lambda: list(islice(items, _ITEMS_AT_ONCE)), [])
-        return chain.from_iterable(map(checked, batches))
-
-    totals = pack_all(watched(scanner.scan(stop)), emit)
+    second_reading = _SecondReading(file)
+    totals = pack_all(_blaming_holes(second_reading.of(scanner.scan(start, stop)), source), emit)
     healed = source.healed
-    if doubt:
+    if second_reading.casts_doubt:
         first, source = totals, RetryingReader(file, read_twice=True)
-        scanner = Scanner(source, start)
-        totals = pack_all(watched(scanner.scan(stop)), emit)
+        scanner = Scanner(source)
+        totals = pack_all(_blaming_holes(scanner.scan(start, stop), source), emit)
         healed |= totals.kept > first.kept
     return Span(start, scanner.position, totals, healed and not source.holes, bool(source.holes))
-
-
-def _is_in_doubt(file: SourceFile, skips: list[Skip]) -> bool:
-    """Whether a second reading fails, or finds a record in one of the skips."""
-    if not skips:
-        return False
-    scanner = Scanner(source := _Uncached(file))
-    for start, size, near in neighbours(skips):
-        unsettled = near
-        if len(near) > 1:  # one read settles most of them
-            data = read(source, start, min(size + HEADER, file.size - start))
-            unsettled = with_records(data, start, near)
-        found = (scanner.next_record(skip.offset, sum(skip[:2])) for skip in unsettled)
-        if any(offset is not None for offset in found) or source.failed:
-            return True
-    return False
 
 
 def _reach(source: ByteSource) -> int:
@@ -176,24 +152,37 @@ def _reach(source: ByteSource) -> int:
     return WINDOW + 4 * (claimed_length(read(source, 0, HEADER)) or WINDOW)
 
 
-def _blame_holes(item: Segment | Skip, holes: set[int]) -> Segment | Skip:
-    if isinstance(item, Skip) and any(-SECTOR < hole - item.offset < item.length for hole in holes):
-        return item._replace(reason=Reason.UNREADABLE)
-    return item
+def _blaming_holes(
+    items: Iterator[Segment | Skip], source: RetryingReader
+) -> Iterator[Segment | Skip]:
+    for item in items:
+        holes = source.holes if isinstance(item, Skip) else ()
+        has_hole = any(-SECTOR < hole - item.offset < item[1] for hole in holes)
+        yield Skip(item.offset, item[1], Reason.UNREADABLE) if has_hole else item
 
 
-class _Uncached:
-    """One reading of a file past the page cache. After an error it has `failed`, and is empty."""
+class _SecondReading:
+    """A `ByteSource` that reads past the page cache, and takes any error as a cause for doubt."""
 
     def __init__(self, file: SourceFile) -> None:
         self.size = file.size
-        self.failed = False
+        self.casts_doubt = False
         self._file = file
+
+    def of(self, items: Iterator[Segment | Skip]) -> Iterator[Segment | Skip]:
+        """Passes the items on, and searches each skip for a record."""
+        scanner = None  # a healthy shard needs none, nor its buffer
+        for item in items:
+            if isinstance(item, Skip) and not self.casts_doubt:
+                scanner = scanner or Scanner(self)
+                if scanner.next_record(item.offset, item.offset + item.length) is not None:
+                    self.casts_doubt = True
+            yield item
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         wanted = max(0, min(len(buffer), self.size - offset))
         try:
-            self.failed |= self._file.read_fresh_into(buffer[:wanted], offset) < wanted
+            self.casts_doubt |= self._file.read_fresh_into(buffer[:wanted], offset) < wanted
         except OSError:
-            self.failed = True
+            self.casts_doubt = True
         return wanted

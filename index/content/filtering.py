@@ -81,7 +81,7 @@ class _Filter:
         row = self._row
         totals = map_blocks.pack_all(self._items(blocks), self._emit)
         lost = row.lost_if_keeping(totals.kept)
-        result = CheckResult(row.path, row.identity, **totals._asdict(), lost=lost)
+        result = CheckResult(path=row.path, basis=row.identity, **totals._asdict(), lost=lost)
         if self._tensorflow and not totals.records:
             result = result._replace(keys_seen=self._tensorflow.keys_seen())
         return self._schema.noted_in(result) if self._schema else result

@@ -11,9 +11,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error
-from tfrecordfs.index.base.helper import Helper, HelperDied
+from tfrecordfs.index.base.helper import Helper, HelperDied, is_a_helper
 from tfrecordfs.index.base.text import duration, quote
 from tfrecordfs.index.records.segments import Reason
 
@@ -39,7 +38,7 @@ class FunctionChecker:
             _kept.function, _kept.helper = function, Helper()
             with self._watched(lambda: "as its file was loaded", SLOWER_TO_LOAD):
                 # A scanning helper works for its parent, which a Dask worker does not.
-                callers = [os.getpid(), os.getppid()][: 1 + allocator.is_our_process]
+                callers = [os.getpid(), os.getppid()] if is_a_helper() else [os.getpid()]
                 _kept.helper.send(load, function, callers)
                 _kept.helper.receive()
 

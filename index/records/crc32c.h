@@ -18,7 +18,6 @@ enum { LANE = 256 };
 
 static uint32_t slices[8][256];     /* the effect of a byte that has 0 to 7 more after it */
 static uint32_t lane_shift[4][256]; /* the effect of LANE zero bytes on each register byte */
-static uint8_t byte_before[256];    /* by the top byte of an entry of slices[0], its index */
 
 static uint32_t update_portable(uint32_t crc, const uint8_t *p, size_t n) {
     for (; n >= 8; p += 8, n -= 8) {
@@ -38,7 +37,6 @@ static void fill_tables(void) {
             for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0x82F63B78 : 0);
             slices[slice][byte] = crc;
         }
-        byte_before[slices[0][byte] >> 24] = (uint8_t)byte;
     }
     for (int i = 0; i < 4; i++)
         for (uint32_t byte = 1; byte < 256; byte++) {

@@ -17,11 +17,5 @@ except ImportError:
 
 CRC_ENGINE = _loops.CRC_ENGINE
 crc32c = _loops.crc32c
-cut_segments = _loops.cut_segments
 find_header = _loops.find_header
-length_with_crc = _loops.length_with_crc
-not_one_record = _loops.not_one_record
-plain_skips = _loops.plain_skips
-walk_damage = _loops.walk_damage
 walk_records = _loops.walk_records
-with_records = _loops.with_records

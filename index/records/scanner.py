@@ -6,49 +6,43 @@ and on where it starts. docs/architecture.md explains the rules of resynchronisi
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 
-from .framing import (
-    FOOTER,
-    HEADER,
-    MAX_LENGTH,
-    OVERHEAD,
-    claimed_length,
-    masked,
-    surviving_lengths,
-)
-from .loops import crc32c, find_header, walk_damage, walk_records
+from . import framing
+from .framing import FOOTER, HEADER, MAX_LENGTH, OVERHEAD, masked, surviving_lengths
+from .loops import crc32c, find_header, walk_records
 from .segments import SEGMENT, Reason, Segment, Skip
 from .window import WINDOW, ByteSource, RangeCrc, Window
 
 END = 1 << 62
 LOOK_AHEAD = 16 << 20  # how far to look for the footer of a record whose header is destroyed
 _STEP_COST = 1 << 14  # one step of that search, in bytes of credit
-_KINDS = (Segment, Skip, Reason.BAD_PAYLOAD, Reason.BAD_HEADER, Reason.ZEROED_HEADER)
+
+# Each header at the edge of some damage is asked about several times.
+claimed_length = lru_cache(maxsize=16)(framing.claimed_length)
 
 
 class Scanner:
-    def __init__(self, source: ByteSource, start: int = 0, junk: int = 0) -> None:
+    def __init__(self, source: ByteSource, junk: int = 0) -> None:
         """No valid header is looked for before `junk`, because the caller has already looked."""
-        self.position = start
+        self.position = 0
         self._junk = junk
         self._source = source
         self._window = Window(source)
         self._crc = RangeCrc(self._window)
         self._wary_until = 0  # the end of the last large record that failed its CRC
         # Looking ahead spends credit, and scanning earns it, which keeps the whole scan linear.
-        self._spent = start - 4 * LOOK_AHEAD
+        self._spent = 0
 
-    def scan(self, stop: int = END) -> Iterator[Segment | Skip]:
-        """Yield what starts from `position` up to `stop`. The last item may reach beyond it."""
+    def scan(self, start: int = 0, stop: int = END) -> Iterator[Segment | Skip]:
+        """Yield what starts in a range. The last item may reach beyond it, as far as `position`."""
+        self.position, self._spent = start, start - 4 * LOOK_AHEAD
         while self.position < stop and (data := self._window.view(self.position)):
             start = self.position
             size, lengths, tags = walk_records(data, stop - start)
             if size:
                 self.position += size
                 yield Segment(start, size, crc32c(data[:size]), lengths, tags)
-            elif items := self._simple_damage(data, stop):
-                self.position = sum(items[-1][:2])
-                yield from items
             elif segments := self._large_record(start):
                 self.position = segments[-1].offset + segments[-1].size
                 yield from segments
@@ -120,15 +114,6 @@ class Scanner:
 
     # Resynchronising
 
-    def _simple_damage(self, data: memoryview, stop: int) -> list[Segment | Skip]:
-        """The bad records whose ends show in `data`, and the runs between them.
-
-        The methods below would find the same, but damage can be far too dense for their speed.
-        """
-        at = self.position
-        room = self._source.size - at if self._source.size else LOOK_AHEAD + OVERHEAD + WINDOW
-        return walk_damage(data, at, (stop - at, self._spent - at, room), _KINDS)
-
     def _past_damage(self, start: int) -> tuple[int, Reason]:
         """Where to go on after the bad record at `start`, and what was wrong with it."""
         head = self._window.peek(start, HEADER)
@@ -171,10 +156,8 @@ class Scanner:
             if plausible and self._footer_matches(start, end):
                 return end
         first = at = self._next_frame(start + 1)
-        if not self._has(first):
-            return first
         horizon = min(start + LOOK_AHEAD, at + start - self._spent)
-        while at < horizon:
+        while at < horizon and self._has(first):
             if self._footer_matches(start, at):
                 return at
             if not self._has(at):
@@ -199,16 +182,14 @@ class Scanner:
     def _next_header(self, at: int, stop: int) -> int:
         """The next valid header; failing that, `stop` or the end, whichever comes first."""
         at = max(at, self._junk)
-        step = 1 << 12  # damage is mostly short
         while at < stop:
-            wanted = min(step, stop - at + HEADER - 1)
+            wanted = min(WINDOW, stop - at + HEADER - 1)
             data = self._window.view(at, wanted)
             if (found := find_header(data)) >= 0:
                 return at + found
             if len(data) < wanted:
                 return min(at + len(data), stop)
             at += wanted - HEADER + 1
-            step = min(4 * step, WINDOW)
         return stop
 
     def _run_end(self, at: int, stop: int) -> int:

@@ -3,11 +3,10 @@
 import errno
 import sys
 from array import array
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from .framing import OVERHEAD, Bytes
 from .loops import crc32c
@@ -101,22 +100,6 @@ class Segment(NamedTuple):
         for length, tag in zip(u32s(self.lengths), self.tags, strict=True):
             yield offset, length + OVERHEAD, tag
             offset += length + OVERHEAD
-
-
-Range = TypeVar("Range", Segment, Skip)
-
-
-def neighbours(ranges: list[Range]) -> Iterator[tuple[int, int, list[Range]]]:
-    """Groups ranges that are in order, so that one read can serve many: offset, size and members.
-
-    A group is no longer than WINDOW, unless it is a single range.
-    """
-    done = 0
-    while done < len(ranges):
-        start = ranges[done].offset
-        upto = bisect_right(ranges, start + WINDOW, done + 1, key=lambda each: each[0] + each[1])
-        yield start, sum(ranges[upto - 1][:2]) - start, ranges[done:upto]
-        done = upto
 
 
 def whole_records(items: Iterable[Segment | Skip]) -> Iterator[list[Segment] | Skip]:

@@ -8,97 +8,17 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, pairwise
 from struct import Struct
-from typing import NamedTuple
 
 from .copies import KEY, Gap, Replays, Restarts
-from .framing import HEADER, MAX_LENGTH, OVERHEAD, claimed_length, surviving_lengths
+from .framing import HEADER, OVERHEAD
 from .inflate import LOOK_BACK
-from .loops import crc32c, not_one_record
-from .scanner import LOOK_AHEAD
-from .segments import (
-    Reason,
-    Segment,
-    Skip,
-    drop_records,
-    join_skips,
-    load,
-    neighbours,
-    u32s,
-    whole_records,
-)
-from .window import ByteSource, read
+from .segments import Reason, Segment, Skip, drop_records, join_skips, load, u32s, whole_records
+from .tally import Tally, measure, tally_of
+from .window import ByteSource
 
 _AS_KEY = Struct("q").pack
-
-
-class Tally(NamedTuple):
-    """What one skip, or all of a stream's, has cost."""
-
-    records: int = 0  # those that could be counted
-    uncounted: int = 0  # bytes that held an unknown number of other records
-    absent: int = 0  # bytes that a cut record claims, and that are not there
-    repeated: int = 0  # skipped bytes that are no loss, because a download fetched them twice
-    exact: bool = True  # whether `records` is all
-
-    def estimate(self, kept: int, records: int) -> int:
-        """All the lost records, if the uncounted ones were like the `records` in `kept` bytes."""
-        guess = self.records + round(self.uncounted * records / (kept or 1))
-        return max(guess, int(self.uncounted > 0))
-
-
-_ONE_RECORD = Tally(records=1)
-
-
-def measure(source: ByteSource, skip: Skip) -> Tally:
-    """A skip is exactly one record if its header, half of that, or its footer says so."""
-    head = bytes(read(source, skip.offset, HEADER))
-    claimed, room, end = claimed_length(head), skip.length - OVERHEAD, skip.offset + skip.length
-    if claimed == room or (claimed is None and _is_one_record(source, skip, head)):
-        return _ONE_RECORD
-    if claimed is None:
-        return Tally(uncounted=skip.length, exact=False)
-    if claimed < room:
-        return Tally(records=1, uncounted=room - claimed, exact=False)
-    # In the middle of a file, a header that claims more than the file holds is junk.
-    is_cut = claimed <= MAX_LENGTH and (skip.reason != Reason.TRUNCATED or not read(source, end, 1))
-    return Tally(records=1, absent=(claimed - room) * is_cut, exact=False)
-
-
-def _is_one_record(source: ByteSource, skip: Skip, bad_header: bytes) -> bool:
-    room = skip.length - OVERHEAD
-    if any(bad_header) and room in surviving_lengths(bad_header):
-        return True
-    return room <= LOOK_AHEAD and not not_one_record(read(source, *skip[:2]), skip.offset, [skip])
-
-
-def all_differ(source: ByteSource, segments: Sequence[Segment]) -> bool:
-    """Whether no two records are equal, so that none can be a copy. It holds a hash of each.
-
-    Of a large record only the first segment is compared.
-    """
-    hashes, count = set[int](), 0
-    for start, size, near in neighbours([segment for segment in segments if segment.tags]):
-        data = bytes(read(source, start, size))
-        records = []
-        for offset, length, crc, lengths, tags in near:
-            piece = data[offset - start : offset - start + length]
-            if crc32c(piece) != crc:
-                return False  # `Sifter.sift` will meet this too, and knows what to do
-            if len(tags) == 1:
-                records.append(piece)
-            else:
-                records += (piece[a:b] for a, b in pairwise([0, *_ends(lengths)]))
-        hashes.update(map(hash, records))
-        if len(hashes) < (count := count + len(records)):
-            return False
-    return True
-
-
-def _ends(lengths: bytes) -> Iterator[int]:
-    """Where each record of a segment ends."""
-    return accumulate(map(OVERHEAD.__add__, u32s(lengths)))
 
 
 class Sifter:
@@ -109,112 +29,83 @@ class Sifter:
         breaks: Callable[[], Sequence[int]] = tuple,
     ) -> None:
         """The last two are for an inflated source, and answer as those of `Inflated` do."""
+        self.kept = self.records = 0  # of what has been let through
+        self.has_met_a_gap = False
         self._breaks = breaks
-        self.skips: list[tuple[Skip, Tally]] = []  # those so far, copies included
         self._source = source
         self._is_ruined = is_ruined or bool
         self._restarts = Restarts()
         self._replays = Replays(is_ruined) if is_ruined else None
-        self.may_find_replays = is_ruined is not None
-        self._finders: list[Restarts | Replays] = [self._restarts]
-        self._finders += [self._replays] if self._replays else []
         self._waiting: deque[list[Segment]] = deque()  # for their verdicts
-        self._latest: deque[bytes] = deque(maxlen=16)  # the lengths in the latest segments
+        self._sizes: set[int] = set()  # of the payloads in the latest segment
+        self._largest: deque[int] = deque([0], maxlen=16)  # payload in each of the latest segments
 
     def sift(self, items: Iterable[Segment | Skip]) -> Iterator[Segment | Skip]:
         """The same items in the same order, but with skips in place of copies."""
-        self.skips = []
         for item in join_skips(self._judged(items), Reason.COPY):
-            if isinstance(item, Skip) and item.reason == Reason.COPY:
-                self.skips.append((item, Tally(uncounted=item.length, exact=False)))
+            if isinstance(item, Segment):
+                self.kept += item.size
+                self.records += len(item.tags)
             yield item
 
-    def count(self, skips: list[Skip]) -> Tally:
-        """Without `sift`, which reads every record. Copies come only with a break or a replay."""
-        self.skips = []
-        for start, size, near in neighbours(skips):
-            data = read(self._source, start, size) if len(near) > 1 else b""
-            odd = {skip: measure(self._source, skip) for skip in not_one_record(data, start, near)}
-            tallies = map(odd.get, near, repeat(_ONE_RECORD)) if odd else repeat(_ONE_RECORD)
-            self.skips += zip(near, tallies, strict=False)
-        return self.total()
-
     def total(self) -> Tally:
-        # A ruined stream's replays look like short repeats, but they stand where records were.
-        ruined = self._is_ruined()
-        repeats = [each for each in self._restarts.repeats if each.from_the_beginning or not ruined]
-        tallies, ahead, covered = [], deque(sorted(repeats)), 0
-        for skip, tally in sorted(self.skips) if repeats else self.skips:
-            while ahead and ahead[0].start <= skip.offset:
-                covered = max(covered, ahead.popleft().stop)
-            if covered and skip.offset < covered:
-                tallies.append(Tally(repeated=skip.length))
-            elif tally is not _ONE_RECORD:  # those are the most by far, so they are only counted
-                tallies.append(tally)
-        recovered = sum(each.recovered for each in repeats)
-        tallies.append(Tally(records=len(self.skips) - len(tallies) - recovered))
-        records, uncounted, absent, repeated, exact = zip(*tallies, strict=True)
-        return Tally(sum(records), sum(uncounted), sum(absent), sum(repeated), all(exact))
+        # A ruined stream's replays look like resumed downloads, but they stand where records were.
+        once = self._restarts.one_download(may_have_resumed=not self._is_ruined())
+        return tally_of(self._restarts.seen, once, self.kept, self.records)
 
     def _judged(self, items: Iterable[Segment | Skip]) -> Iterator[Segment | Skip]:
-        end = 0
         for item in whole_records(items):
             if isinstance(item, Skip):
-                self.skips.append((item, tally := measure(self._source, item)))
-                self._restarts.add_gap(self._as_gap(item, tally))
+                self.has_met_a_gap = True
+                self._restarts.add_gap(self._as_gap(item))
                 yield from self._settled()
                 yield item
             else:
-                self._waiting.append(item)
-                starts, keys = self._keys(item)
-                self._add(keys, starts)
-                end = item[-1].offset + item[-1].size
-                self._latest.append(item[0].lengths)
+                self._add(item)
                 yield from self._decided()
-        self._restarts.finish(end)
+        self._restarts.finish()
         yield from self._settled()
 
-    def _as_gap(self, skip: Skip, tally: Tally) -> Gap:
+    def _as_gap(self, skip: Skip) -> Gap:
         """A seam is what is there of a cut record, and then at most one of the latest records."""
-        sizes = u32s(self._latest[-1][-4096:]) if self._latest else ()
-        if tally.exact:
-            is_one_size = set(sizes) == {skip.length - OVERHEAD}
-            return Gap(skip.offset, skip.length, is_one_size, is_one_size)
-        largest = max((max(u32s(each[-4096:])) for each in self._latest), default=0) + OVERHEAD
+        holds = measure(self._source, skip)
+        if not holds.breaks:
+            is_one_size = self._sizes == {skip.length - OVERHEAD}
+            return Gap(holds, is_break=is_one_size, is_seam=is_one_size)
         garbage = LOOK_BACK if self._is_ruined() else 0  # a cut member runs on into the next
-        is_seam = tally.uncounted <= largest + HEADER + garbage
-        return Gap(
-            skip.offset, skip.length, True, is_seam, tally.absent > 0 or skip.length < HEADER
-        )
+        is_seam = holds.uncounted <= max(self._largest) + OVERHEAD + HEADER + garbage
+        return Gap(holds, True, is_seam, is_cut=holds.absent > 0 or skip.length < HEADER)
 
-    def _add(self, keys: list[bytes], starts: list[int]) -> None:
-        """A member that failed can end just after a whole record, and leave no gap to show it."""
+    def _add(self, whole: list[Segment]) -> None:
+        self._waiting.append(whole)
+        lengths = u32s(whole[0].lengths)
+        self._sizes = set(lengths[-1024:])
+        self._largest.append(max(self._sizes))
+        bounds = list(accumulate(map(OVERHEAD.__add__, lengths), initial=whole[0].offset))
+        keys = self._keys(whole, bounds)
         if self._replays:
-            self._replays.add(keys, starts)
+            self._replays.add(keys, bounds[:-1])
+        # A member that failed can end just after a whole record, and leave no gap to show it.
         breaks, done = self._breaks(), 0
-        for offset in breaks[bisect_left(breaks, starts[0]) : bisect_right(breaks, starts[-1])]:
-            upto = bisect_left(starts, offset)
-            self._restarts.add(keys[done:upto], starts[done:upto])
-            self._restarts.add_gap(Gap(starts[upto], 0, is_break=True, is_seam=True))
+        for offset in breaks[bisect_left(breaks, bounds[0]) : bisect_right(breaks, bounds[-2])]:
+            upto = bisect_left(bounds, offset)
+            self._restarts.add(keys[done:upto], bounds[done : upto + 1])
+            self._restarts.add_gap(Gap(is_break=True, is_seam=True))
             done = upto
-        self._restarts.add(keys[done:], starts[done:])
+        self._restarts.add(keys[done:], bounds[done:])
 
-    def _keys(self, whole: list[Segment]) -> tuple[list[int], list[bytes]]:
-        """Where each record starts, and its key.
+    def _keys(self, whole: list[Segment], bounds: list[int]) -> list[bytes]:
+        """A key for each record. `bounds` has where the first starts, and then where each ends.
 
         A record's last bytes hold its CRC. That is enough for runs, which must line up with gaps as
         well. A replay is judged by its key alone, so there the CRC would be too short.
         """
-        first = whole[0]
         if whole[1:]:
-            return [first.offset], [_AS_KEY(hash(tuple(each[1:] for each in whole)))]
-        ends = list(_ends(first.lengths))
-        starts, data = [0, *ends[:-1]], bytes(load(self._source, whole))
+            return [_AS_KEY(hash(tuple(each[1:] for each in whole)))]
+        data, base = bytes(load(self._source, whole)), bounds[0]
         if self._replays:
-            keys = [_AS_KEY(hash(data[a:b])) for a, b in zip(starts, ends, strict=True)]
-        else:
-            keys = [data[end - KEY : end] for end in ends]
-        return list(map(first.offset.__add__, starts)), keys
+            return [_AS_KEY(hash(data[a - base : b - base])) for a, b in pairwise(bounds)]
+        return [data[end - base - KEY : end - base] for end in bounds[1:]]
 
     def _settled(self) -> Iterator[Segment | Skip]:
         if self._replays:
@@ -223,15 +114,17 @@ class Sifter:
 
     def _decided(self) -> Iterator[Segment | Skip]:
         """The waiting segments whose records all have their verdicts."""
+        restarts = self._restarts.verdicts
+        replays = self._replays.verdicts if self._replays else restarts
         while self._waiting:
             count = len(self._waiting[0][0].tags)
-            if any(len(finder.verdicts) < count for finder in self._finders):
+            if min(len(restarts), len(replays)) < count:
                 return
-            verdicts = [finder.verdicts[:count] for finder in self._finders]
-            for finder in self._finders:
-                del finder.verdicts[:count]
-            whole = self._waiting.popleft()
-            if any(1 in each for each in verdicts):
+            whole, verdicts = self._waiting.popleft(), (restarts[:count], replays[:count])
+            del restarts[:count]
+            if self._replays:
+                del replays[:count]
+            if 1 in verdicts[0] or 1 in verdicts[1]:
                 copies = list(map(any, zip(*verdicts, strict=True)))
                 yield from drop_records(whole, copies, Reason.COPY, partial(load, self._source))
             else:

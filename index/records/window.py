@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Protocol
 
-from .framing import POLYNOMIAL, Bytes
+from .framing import Bytes
 from .loops import crc32c
 
 WINDOW = 1 << 20
+_LEAST_READ = 1 << 16
+_PAGE, _MOST_PAGES = 1 << 12, 256
 
 
 class ByteSource(Protocol):
@@ -80,6 +82,7 @@ class Window:
         capacity = WINDOW + WINDOW // 4
         self._buffer = memoryview(bytearray(min(capacity, source.size or capacity)))
         self._start = self._end = 0
+        self._pages: dict[int, memoryview] = {}  # those that were peeked at, by number
 
     def view(self, offset: int, size: int = WINDOW) -> memoryview:
         """Up to WINDOW bytes, short only at the end, and valid until the next call."""
@@ -93,7 +96,9 @@ class Window:
             self._start = offset
         first, filled = offset - self._start, self._end - self._start
         if first + size > filled:
-            filled += self._source.read_into(self._buffer[filled : first + size], self._end)
+            # Among dense damage the window moves a few bytes at a time, which is not worth a read.
+            upto = max(first + size, filled + _LEAST_READ)
+            filled += self._source.read_into(self._buffer[filled:upto], self._end)
             self._end = self._start + filled
         return self._buffer[first : min(first + size, filled)]
 
@@ -106,24 +111,36 @@ class Window:
         """A few bytes from anywhere, without moving the window."""
         if self._start <= offset and offset + size <= self._end:
             return bytes(self._buffer[offset - self._start : offset + size - self._start])
-        return bytes(read(self._source, offset, size))
+        if size > 4 * _PAGE:
+            return bytes(read(self._source, offset, size))
+        # The headers in junk can all point to the same few places, and each read may be slow.
+        data = memoryview(bytearray(size))
+        return bytes(data[: gather(data, offset, _PAGE, self._page)])
+
+    def _page(self, number: int) -> memoryview:
+        if number not in self._pages:
+            if len(self._pages) == _MOST_PAGES:
+                self._pages.clear()
+            self._pages[number] = memoryview(read(self._source, number * _PAGE, _PAGE))
+        return self._pages[number]
 
 
-def _multiply(a: int, b: int) -> int:
-    """The product of two polynomials modulo the CRC's, in its reflected bit order."""
-    product = 0
-    while a:
-        if a & 0x80000000:
-            product ^= b
-        a = (a << 1) & 0xFFFFFFFF
-        b = (b >> 1) ^ POLYNOMIAL if b & 1 else b >> 1
-    return product
+def _shifted(crc: int, power: int) -> int:
+    """What the CRC of some bytes adds to the CRC of those bytes and the 2**power after them."""
+    return (
+        _shifted_byte(crc & 0xFF, power)
+        ^ _shifted_byte(crc & 0xFF00, power)
+        ^ _shifted_byte(crc & 0xFF0000, power)
+        ^ _shifted_byte(crc & 0xFF000000, power)
+    )
 
 
 @cache
-def _shift_by(power: int) -> int:
-    """The factor that moves a CRC past 2**power bytes."""
-    return _multiply(_shift_by(power - 1), _shift_by(power - 1)) if power else 1 << 23
+def _shifted_byte(part: int, power: int) -> int:
+    """A CRC is linear, so each of its bytes can be shifted alone, and those have few values."""
+    if power:
+        return _shifted(_shifted(part, power - 1), power - 1)
+    return crc32c(b"\0", part) ^ crc32c(b"\0")
 
 
 class RangeCrc:
@@ -133,7 +150,7 @@ class RangeCrc:
     directly would be quadratic, so running CRCs are kept at marks and ranges are cut from them.
     """
 
-    _STEP = 1 << 16
+    _STEP = _PAGE
 
     def __init__(self, window: Window) -> None:
         self._window = window
@@ -144,16 +161,19 @@ class RangeCrc:
         if stop - start <= 4 * self._STEP:
             return crc32c(self._window.peek(start, stop - start))
         if not self._origin <= start < self._origin + len(self._marks) * self._STEP:
-            self._origin, self._marks = start, array("I", [0])
+            self._origin, self._marks = start - start % self._STEP, array("I", [0])
         before = self._running(start)
         for power in range((stop - start).bit_length()):
             if (stop - start) >> power & 1:
-                before = _multiply(before, _shift_by(power))
+                before = _shifted(before, power)
         return self._running(stop) ^ before
 
     def _running(self, offset: int) -> int:
         mark, rest = divmod(offset - self._origin, self._STEP)
-        while len(self._marks) <= mark:
+        while (lacking := mark + 1 - len(self._marks)) > 0:
             at = self._origin + (len(self._marks) - 1) * self._STEP
-            self._marks.append(crc32c(self._window.peek(at, self._STEP), self._marks[-1]))
+            size = min(lacking * self._STEP, WINDOW)
+            data = self._window.peek(at, size)
+            for step in range(0, size, self._STEP):
+                self._marks.append(crc32c(data[step : step + self._STEP], self._marks[-1]))
         return crc32c(self._window.peek(offset - rest, rest), self._marks[mark])

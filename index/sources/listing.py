@@ -2,29 +2,19 @@
 
 import os
 import stat
-from array import array
-from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, suppress
-from itertools import compress
-from operator import not_
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from tfrecordfs.index.base.columns import Texts, compact
+from tfrecordfs.index.base.columns import Texts
 from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.mounts import OUR_TYPE, mounts
 from tfrecordfs.index.base.paths import ORIGINALS, join, within
 from tfrecordfs.index.base.table import Table
-from tfrecordfs.index.records.loops import NATIVE
 
 from .attributes import Stat
 from .tree import Tree, unusable_source
 
 MAX_DEPTH = 100
-
-_NAMES_PER_CALL = 1000
-_THREADS = 4  # on a network filesystem they mostly wait, so this is not the number of cores
-_FIELDS, _MODE = len(Stat._fields), Stat._fields.index("mode")
 
 
 class Listing(NamedTuple):
@@ -67,7 +57,9 @@ def _list_files(tree: Tree, paths: Collection[str]) -> Listing:
             if is_link or not isinstance(error, FileNotFoundError):
                 failures[path] = cause_of(error)
     top = Stat.of(os.stat(tree.reach(tree.root)))
-    return Listing(Table(Stat).changed(files), {"": top}, {"": Texts(sorted(files))}, failures, {})
+    return Listing(
+        Table.of(Stat, files.items()), {"": top}, {"": Texts(sorted(files))}, failures, {}
+    )
 
 
 class _Walk:
@@ -75,133 +67,63 @@ class _Walk:
         self._tree = tree
         views = {mount.point for mount in mounts() if mount.type == OUR_TYPE}
         self._hidden = (tree.hidden | views) - {tree.root, *tree.detours}
-        self._paths = Texts()
-        self._columns = [array("Q") for _ in Stat._fields]
-        self._one_by_one: dict[str, Stat] = {}  # the files that the fast path left
         self._listing = Listing(Table(Stat), {}, {}, {}, {})
 
     def run(self) -> Listing:
-        self._descend("", self._tree.root, ())
-        columns = [compact(self._columns.pop(0)) for _ in Stat._fields]
-        files = Table(Stat, self._paths, columns).changed(self._one_by_one)
-        return self._listing._replace(files=files)
+        return self._listing._replace(files=Table.of(Stat, self._descend("", self._tree.root, ())))
 
-    def _descend(self, folder: str, real: str, above: tuple[str, ...]) -> None:
+    def _descend(
+        self, folder: str, real: str, above: tuple[str, ...]
+    ) -> Iterator[tuple[str, Stat]]:
+        """Yields the files below a folder, and notes all else. `above` has real paths."""
         if len(above) > MAX_DEPTH:
             cause = f"folders are nested more than {MAX_DEPTH} deep"
             raise Error(
                 os.path.join(self._tree.root, folder), cause, "Leave it out with --exclude."
             )
         above = (*above, real)
+        names, inner = [], []
         fd = os.open(self._tree.reach(real), os.O_RDONLY | os.O_DIRECTORY)
         try:
             own = Stat.of(os.fstat(fd))
-            files, stats, others = _lstat_regular(fd, self._names(folder, real, fd))
-            odd, inner = self._follow_all(folder, real, fd, others)
+            for name in self._names(folder, real, fd):
+                try:
+                    found, link = self._follow(fd, real, name)
+                except OSError as error:
+                    self._listing.failures[join(folder, name)] = cause_of(error)
+                    continue
+                if stat.S_ISDIR(found.mode):
+                    inner.append((name, link))
+                else:
+                    names.append(name)
+                    yield join(folder, name), found
         finally:
             os.close(fd)
-        # Files and folders are taken in the order of their paths, which spares the table a sort.
-        taken = 0
-        for name, target in sorted(inner, key=lambda each: each[0] + "/"):
+        for name, link in inner:
+            path, target = join(folder, name), link or os.path.join(real, name)
             if target in self._hidden or any(within(visited, target) for visited in above):
                 continue  # a link to a folder above would repeat the tree without end
-            before = bisect_left(files, name + "/")
-            self._take(folder, files, stats, slice(taken, before))
-            taken = before
             try:
-                self._descend(join(folder, name), target, above)
-                odd.append(name)
-                if target != os.path.join(real, name):
-                    self._listing.links[join(folder, name)] = target
+                yield from self._descend(path, target, above)
             except OSError as error:
-                self._listing.failures[join(folder, name)] = cause_of(error)
-        self._take(folder, files, stats, slice(taken, None))
+                self._listing.failures[path] = cause_of(error)
+                continue
+            names.append(name)
+            if link:
+                self._listing.links[path] = link
         self._listing.folders[folder] = own
-        self._listing.children[folder] = Texts(sorted(files + odd))
-
-    def _take(self, folder: str, names: list[str], stats: "list[array[int]]", part: slice) -> None:
-        if some := names[part]:
-            self._paths.extend(map(join(folder, "").__add__, some))
-            for whole, column in zip(self._columns, stats, strict=True):
-                whole.extend(column[part])
+        self._listing.children[folder] = Texts(sorted(names))
 
     def _names(self, folder: str, real: str, fd: int) -> list[str]:
-        prefix = join(folder, "")
         skipped = {os.path.basename(path) for path in self._hidden if os.path.dirname(path) == real}
-        names = sorted(os.listdir(fd))
-        if ORIGINALS in names:
-            skipped.add(ORIGINALS)
-        if skipped or self._tree.has_excludes:
-            names = [n for n in names if n not in skipped and not self._tree.excludes(prefix + n)]
-        return names
-
-    def _follow_all(
-        self, folder: str, real: str, fd: int, others: list[str]
-    ) -> tuple[list[str], list[tuple[str, str]]]:
-        """Take in what the fast path left. Returns the files, and the folders with their places."""
-        prefix, files, inner = join(folder, ""), [], []
-        for name in others:
-            try:
-                found, target = self._follow(fd, real, name)
-            except OSError as error:
-                self._listing.failures[prefix + name] = cause_of(error)
-                continue
-            if stat.S_ISDIR(found.mode):
-                inner.append((name, target))
-            else:
-                self._one_by_one[prefix + name] = found
-                files.append(name)
-        return files, inner
+        skipped.add(ORIGINALS)
+        names = sorted(name for name in os.listdir(fd) if name not in skipped)
+        return [name for name in names if not self._tree.excludes(join(folder, name))]
 
     def _follow(self, fd: int, real: str, name: str) -> tuple[Stat, str]:
-        found, target = os.lstat(name, dir_fd=fd), os.path.join(real, name)
-        if stat.S_ISLNK(found.st_mode):
-            target = self._tree.resolve(target)
-            found = os.stat(self._tree.reach(target))
-        return Stat.of(found), target
-
-
-def _lstat_regular(fd: int, names: list[str]) -> "tuple[list[str], list[array[int]], list[str]]":
-    """The fast path, which makes no object for each file.
-
-    Returns the names of the regular files, their fields as columns, and the names that it left.
-    """
-    taken: list[str] = []
-    left: list[str] = []
-    found = [array("Q") for _ in Stat._fields]
-    if not NATIVE:
-        return taken, found, names
-    for some, stats in _lstat_many(fd, names):
-        columns: list[Iterable[int]] = [stats[at::_FIELDS] for at in range(_FIELDS)]
-        if all(regular := list(map(stat.S_ISREG, columns[_MODE]))):
-            taken += some
-        else:
-            taken += compress(some, regular)
-            left += compress(some, map(not_, regular))
-            columns = [compress(column, regular) for column in columns]
-        for whole, part in zip(found, columns, strict=True):
-            whole.extend(part)
-    return taken, found, left
-
-
-def _lstat_many(fd: int, names: list[str]) -> Iterator[tuple[list[str], "array[int]"]]:
-    """Yields some names at a time, with the fields of each one's `Stat` in one flat array.
-
-    All the fields are zero where `lstat` fails, or where a time does not fit in 64 bits.
-    """
-    from ._lstat import lstat_all
-
-    def look(some: list[str]) -> tuple[list[str], "array[int]"]:
-        return some, array("Q", lstat_all(fd, os.fsencode("\0".join(some))))
-
-    calls = [names[at : at + _NAMES_PER_CALL] for at in range(0, len(names), _NAMES_PER_CALL)]
-    results: Iterator[tuple[list[str], array[int]]] = map(look, calls)
-    with ExitStack() as threads:
-        if len(calls) > 1:
-            with suppress(RuntimeError):  # there is no pool once the main thread has ended
-                from concurrent.futures import ThreadPoolExecutor
-
-                pool = ThreadPoolExecutor(_THREADS, "lstat")
-                threads.callback(pool.shutdown, cancel_futures=True)
-                results = pool.map(look, calls)
-        yield from results
+        """The attributes of what a name leads to, and if it is a link, the real path of that."""
+        found = os.lstat(name, dir_fd=fd)
+        if not stat.S_ISLNK(found.st_mode):
+            return Stat.of(found), ""
+        target = self._tree.resolve(os.path.join(real, name))
+        return Stat.of(os.stat(self._tree.reach(target))), target

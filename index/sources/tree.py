@@ -27,7 +27,6 @@ class Cover(NamedTuple):
 class Tree:
     def __init__(self, source: str, exclude: Iterable[str] = (), cover: Cover | None = None):
         self._excluded = Globs(exclude)
-        self.has_excludes = bool(self._excluded)
         self.cover = cover.point if cover else None
         self._beneath = os.open(cover.beneath, os.O_PATH | os.O_DIRECTORY) if cover else -1
         self.detours = cover.others if cover else {}

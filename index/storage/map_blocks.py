@@ -8,26 +8,26 @@ gives the same blocks back. docs/index-format.md has the layout. Each decoder he
 import json
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
 from hashlib import blake2b
-from itertools import accumulate, chain, islice
-from operator import add, attrgetter, itemgetter, sub
-from typing import NamedTuple
+from itertools import accumulate, islice
+from operator import add
+from typing import Any, NamedTuple
 
 from isal import isal_zlib
 
 from tfrecordfs.index.base.errors import Malformed
-from tfrecordfs.index.records.loops import cut_segments, plain_skips
-from tfrecordfs.index.records.segments import SEGMENT, Extent, Reason, Segment, Skip
+from tfrecordfs.index.base.text import shorten
+from tfrecordfs.index.records.framing import OVERHEAD
+from tfrecordfs.index.records.segments import SEGMENT, Extent, Reason, Segment, Skip, u32s
 
 from .rows import NAME_DIGITS, Row
 
 _MOST_ITEMS = 10_000
 _MOST_RECORDS = 1 << 20
 _LARGEST_SECTION = 64 << 20
+_LONGEST_TEXT = 500  # an index may come from anywhere, and its texts go to terminals
 _SECTIONS = struct.Struct("<III")
 _EXTENT = struct.Struct("<QIII")
-_REASONS = {reason.value.encode(): reason for reason in Reason}
 
 
 class MapBlock(NamedTuple):
@@ -81,42 +81,32 @@ def pack_all(found: Iterable[Segment | Skip], emit: Callable[[MapBlock], None]) 
             return totals
         block = encode(segments, skips)
         emit(block)
-        kept = sum(map(itemgetter(1), segments))
+        kept = sum(segment.size for segment in segments)
         totals = totals.plus(MapTotals(block.name, records, kept, len(skips)))
 
 
 def encode(segments: list[Segment], skips: list[Skip]) -> MapBlock:
-    offsets, sizes, crcs, lengths, each_tags = (
-        list(map(itemgetter(n), segments)) for n in range(5)
-    )
-    gaps = map(sub, offsets, [0, *map(add, offsets, sizes)])
+    table, end = bytearray(), 0
+    for segment in segments:
+        table += _EXTENT.pack(segment.offset - end, segment.size, segment.crc, len(segment.tags))
+        end = segment.offset + segment.size
     sections = [
-        _to_planes(b"".join(map(_EXTENT.pack, gaps, sizes, crcs, map(len, each_tags))), 20),
-        _to_planes(b"".join(lengths), 4, trim=True),
-        _as_json(skips) if skips else b"",
+        _to_planes(bytes(table), _EXTENT.size),
+        _to_planes(b"".join(segment.lengths for segment in segments), 4, trim=True),
+        json.dumps(skips, separators=(",", ":")).encode() if skips else b"",
     ]
-    tags = b"".join(each_tags)
+    tags = b"".join(segment.tags for segment in segments)
     packed = [isal_zlib.compress(part, 1, -15) if part else b"" for part in sections]
     data = b"".join([_SECTIONS.pack(*map(len, packed)), *packed, tags])
     # Compressors differ between machines, so the name comes from what was compressed.
     return MapBlock.of(data, [*sections, tags])
 
 
-def _as_json(skips: list[Skip]) -> bytes:
-    """What `json.dumps` would give. Most skips differ only in the two numbers filled in."""
-    forms = map(_form, map(itemgetter(slice(2, None)), skips))
-    return b"[%b]" % b",".join(forms) % tuple(chain.from_iterable(map(itemgetter(0, 1), skips)))
-
-
-@lru_cache(maxsize=32)
-def _form(rest: tuple[object, ...]) -> bytes:
-    return b"[%d,%d," + json.dumps(rest, separators=(",", ":")).encode()[1:].replace(b"%", b"%%")
-
-
 def extents(data: bytes) -> list[tuple[Extent, int]]:
     """Each segment's extent, and how many records start in it."""
     found, end = [], 0
-    for gap, size, crc, records in _EXTENT.iter_unpack(_table(data)):
+    table = _from_planes(_section(data, 0), _EXTENT.size)
+    for gap, size, crc, records in _EXTENT.iter_unpack(table):
         if not 0 < size <= SEGMENT or end + gap >> 62:
             raise Malformed("impossible segment")
         found.append((Extent(end + gap, size, crc), records))
@@ -132,10 +122,14 @@ def extents_only(data: bytes) -> bytes:
 def segments(data: bytes) -> list[Segment]:
     tags = data[_bounds(data)[-1] :]
     lengths = _from_planes(_section(data, 1).ljust(4 * len(tags), b"\0"), 4)
-    found = cut_segments(table := _table(data), lengths, tags, Segment)
-    if len(found) * _EXTENT.size != len(table):
-        raise Malformed("impossible segment")
-    if not len(lengths) == 4 * len(tags) == 4 * sum(map(len, map(attrgetter("tags"), found))):
+    found, first = [], 0
+    for extent, count in extents(data):
+        own = lengths[4 * first : 4 * (first + count)]
+        if count > 1 and sum(u32s(own)) + OVERHEAD * count != extent.size:
+            raise Malformed("impossible segment")
+        found.append(Segment(*extent, own, tags[first : first + count]))
+        first += count
+    if not len(lengths) == 4 * len(tags) == 4 * first:
         raise Malformed("record counts disagree")
     return found
 
@@ -147,14 +141,17 @@ def first_records(blocks: Iterable[bytes], most: int) -> list[tuple[int, int]]:
 
 
 def skips(data: bytes) -> list[Skip]:
-    text = _section(data, 2) or b"[]"
     try:
-        return plain_skips(text, Skip, _REASONS) or [
-            Skip(int(offset), int(length), Reason(reason), *others)
-            for offset, length, reason, *others in json.loads(text)
-        ]
+        return list(map(_skip, json.loads(_section(data, 2) or b"[]")))
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise Malformed("malformed skips") from error
+
+
+def _skip(fields: list[Any]) -> Skip:
+    offset, length, reason, decompressed, record, detail, filename = fields
+    if detail or filename:
+        detail, filename = shorten(detail, _LONGEST_TEXT), shorten(filename, _LONGEST_TEXT)
+    return Skip(int(offset), int(length), Reason(reason), decompressed, record, detail, filename)
 
 
 def items(blocks: Iterable[bytes]) -> Iterator[Segment | Skip]:
@@ -162,10 +159,6 @@ def items(blocks: Iterable[bytes]) -> Iterator[Segment | Skip]:
     for data in blocks:
         yield from skips(data)
         yield from segments(data)
-
-
-def _table(data: bytes) -> bytes:
-    return _from_planes(_section(data, 0), _EXTENT.size)
 
 
 def _bounds(data: bytes) -> list[int]:

@@ -5,14 +5,16 @@ import random
 import tracemalloc
 
 import pytest
+from crc32c import crc32c
 from inprocess import indexed
 from kit import MIB, compress, examples, flip, frame, header, overwrite, shard, write
 
-from tfrecordfs.index.build import examine, spans
+from tfrecordfs.index.build import spans
 from tfrecordfs.index.dataset import LiveDataset
 from tfrecordfs.index.options import IndexOptions
-from tfrecordfs.index.records import scanner
+from tfrecordfs.index.records import window
 from tfrecordfs.index.sources.tree import Tree
+from tfrecordfs.index.storage import map_blocks
 from tfrecordfs.index.storage.stores import MemoryStore
 
 SIZE = 6 * MIB + 100
@@ -165,16 +167,48 @@ def test_dense_damage_is_read_in_bulk(data, reads, fault, sizes):
 @pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(100, 100), (30, 120)])
 @pytest.mark.parametrize("again", [0, 5000], ids=["once", "downloaded twice"])
-def test_the_shortcuts_for_dense_damage_change_nothing(data, monkeypatch, sizes, again):
+def test_dense_damage_of_every_kind_costs_only_the_bad_records(data, sizes, again):
     content = densely_damaged(300, sizes, list(DAMAGE))
     write(data, {"a": content[:again] + content, "b": compress(content, "gzip")})
-    quick = scanned(data)
-    monkeypatch.setattr(scanner, "walk_damage", lambda *_: [])
-    monkeypatch.setattr(spans, "with_records", lambda data, base, ranges: ranges)
-    monkeypatch.setattr(examine, "all_differ", lambda *_: False)
-    slow = scanned(data)
-    assert quick.report.files == slow.report.files
-    assert list(quick.catalog.identities()) == list(slow.catalog.identities())
+    assert [file.records for file in scanned(data).report.files] == [150, 150]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("claim", ["the rest", "half", "any"])
+def test_nothing_but_valid_headers_is_read_and_summed_in_linear_time(
+    data, reads, monkeypatch, claim
+):
+    count, rng, summed = 6000, random.Random(0), []
+    claims = {"the rest": lambda left: left, "half": lambda _: count // 2, "any": rng.randrange}
+    lengths = (max(0, 12 * claims[claim](count - number) - 16) for number in range(count))
+    write(data, {"a.tfrecord": b"".join(map(header, lengths))})
+
+    def crc(piece, value=0):
+        summed.append(len(piece))
+        return crc32c(piece, value)
+
+    monkeypatch.setattr(window, "crc32c", crc)
+    assert scanned(data).report.totals.records < 10
+    assert len(reads) < 100 and 0 < sum(summed) < 20_000 * count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bad", [b"x", flip(frame(b"b"), 12)], ids=["junk", "payload"])
+def test_a_small_gzip_of_dense_damage_is_not_held_in_memory(data, monkeypatch, bad):
+    monkeypatch.setattr(map_blocks, "_MOST_ITEMS", 500)
+
+    def peak(count):
+        write(data, {"a.tfrecord": compress((frame(b"a") + bad) * count, "gzip")})
+        tracemalloc.start()
+        try:
+            dataset = LiveDataset(Tree(str(data)), MemoryStore(), IndexOptions(jobs=1))
+            assert dataset.update().catalog.rows["a.tfrecord"].records == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    few, many = peak(2000), peak(12_000)
+    assert many - few < 100 * 10_000
 
 
 @pytest.mark.slow

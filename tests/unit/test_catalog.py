@@ -29,17 +29,16 @@ def small_pieces():
     """With these, a few paths are enough to fill several."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packing, "_CHUNK", 3)
-        patch.setattr(tables, "_AT_ONCE", 4)
+        patch.setattr(tables, "_AT_ONCE", 2)
         yield
 
 
-@given(st.lists(paths, unique=True).map(sorted), st.integers(0, 9), st.integers(0, 9), paths)
+@given(st.lists(paths, unique=True).map(sorted), st.integers(0, 9), paths)
 @settings(max_examples=40)
-def test_texts_are_a_sorted_list(model, start, stop, other):
+def test_texts_are_a_sorted_list(model, start, other):
     texts = Texts(model[:start])
     texts.extend(model[start:])
     assert texts == Texts(model) and list(texts) == model and len(texts) == len(model)
-    assert texts[start:stop] == model[start:stop]
     assert [(texts[at], texts.place(path)) for at, path in enumerate(model)] == [
         (path, at) for at, path in enumerate(model)
     ]
@@ -99,9 +98,7 @@ def test_sets_are_those_of_each_path(found):
     assert sorted(grouped) == sorted((path, set_of(path)) for path in found)
 
 
-@pytest.mark.parametrize("native", [True, False])
-def test_the_listing_gives_what_stat_does(crowd, monkeypatch, native):
-    monkeypatch.setattr(listings, "NATIVE", native)
+def test_the_listing_gives_what_stat_does(crowd):
     with closing(Tree(str(crowd))) as tree:
         listing = listings.list_source(tree)
     names = sorted({*os.listdir(crowd)} - {"1500.nowhere"})

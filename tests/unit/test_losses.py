@@ -160,9 +160,19 @@ def test_names_from_tfds_are_not_trusted(data, template):
 
 
 @pytest.mark.parametrize("span", [spans.SPAN, 2000])
-@pytest.mark.parametrize("size", [start_of(PAYLOADS, 70), start_of(PAYLOADS, 70) + 30, 50, 0])
+@pytest.mark.parametrize(
+    ("size", "shown"),
+    [
+        (start_of(PAYLOADS, 70), (0, True)),
+        (start_of(PAYLOADS, 70) + 30, (1, False)),
+        (50, (1, False)),
+        (0, (0, True)),
+    ],
+)
 @pytest.mark.parametrize("name", ["a.tfrecord", "unnamed"])
-def test_a_cut_is_remembered_until_it_is_accepted(data, monkeypatch, span, size, name):
+def test_a_cut_is_remembered_until_it_is_accepted(
+    data, tmp_path, monkeypatch, span, size, shown, name
+):
     monkeypatch.setattr(spans, "SPAN", span)
     indexed(write(data, {name: CLEAN, "other": CLEAN}))
     os.truncate(data / name, size)
@@ -170,8 +180,11 @@ def test_a_cut_is_remembered_until_it_is_accepted(data, monkeypatch, span, size,
         assert lost(data) == (30 if size > 50 else 100, True)
         assert "--accept-changes" in refusal(data, max_loss=10, **options)
     indexed(data, accept_changes=True)
-    assert "--accept-changes" not in str(indexed(data).report.files)
-    assert size != start_of(PAYLOADS, 70) or lost(data) == (0, True)
+    accepted = indexed(data)
+    assert not accepted.catalog.rows[name].known_size
+    # All that counts now is what the file itself shows, as it would in a new index.
+    assert lost(data) == lost(data, folder=tmp_path / "new index")
+    assert lost(data) == shown
 
 
 def test_the_memory_of_a_cut_outlasts_a_kill_and_is_published(data, tmp_path, monkeypatch):

@@ -1,12 +1,9 @@
 """The scanner alone, on bytes in memory."""
 
-import json
 import os
 import random
-import struct
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 from crc32c import crc32c
@@ -14,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kit import MIB, examples, flip, frame, header, masked, shard, spoil, start_of, without
 
-from tfrecordfs.index.records import _native, framing, loops_py, scanner
+from tfrecordfs.index.records import _native, framing, loops_py
 from tfrecordfs.index.records.scanner import Scanner
 from tfrecordfs.index.records.segments import SEGMENT, Segment, Skip
 from tfrecordfs.index.records.window import Memory, RangeCrc, Window
@@ -167,7 +164,6 @@ def test_crcs_of_ranges():
 @given(st.integers(0, 2**32 - 1))
 def test_a_length_is_recovered_from_its_crc(length):
     assert framing.surviving_lengths(b"garbage!" + header(length)[8:])[1] == length
-    assert loops_py.length_with_crc(int.from_bytes(header(length)[8:], "little")) == length
 
 
 fragments = st.one_of(
@@ -189,52 +185,6 @@ def test_c_and_python_loops_agree(data, limit):
     for view in (data, memoryview(data)[limit % 70 :]):
         assert _native.walk_records(view, limit) == loops_py.walk_records(view, limit)
         assert _native.find_header(view) == loops_py.find_header(view)
-        for spent, room in ((-1, len(view)), (limit // 2, len(view)), (limit, 1 << 33)):
-            arguments = view, 7, (limit, spent, room), scanner._KINDS
-            assert _native.walk_damage(*arguments) == loops_py.walk_damage(*arguments)
-    ranges = list(Scanner(Memory(data)).scan())
-    assert _native.with_records(data, 0, ranges) == loops_py.with_records(data, 0, ranges)
-    assert _native.not_one_record(data, 0, ranges) == loops_py.not_one_record(data, 0, ranges)
-
-
-@settings(max_examples=150)
-@given(st.lists(fragments).map(b"".join), st.sampled_from([-(1 << 26), 1000, 1 << 26]))
-@pytest.mark.slow
-def test_stepping_over_simple_damage_finds_what_the_search_does(data, spent):
-    def found():
-        (each := Scanner(Memory(data)))._spent = spent
-        return list(each.scan())
-
-    with mock.patch.object(scanner, "walk_damage", return_value=[]):
-        searched = found()
-    assert found() == searched
-
-
-skip_texts = st.lists(
-    st.sampled_from([b'[1,23,"copy",false,null,"",""]', b'[0,9,"copy",true,null,"",""]']),
-    min_size=1,
-).map(lambda skips: b"[%b]" % b",".join(skips))
-
-
-@given(skip_texts, st.integers(0, 70), st.integers(0, 1), st.sampled_from(b'\0"1,[]x'))
-def test_c_and_python_parse_skips_alike(text, at, replaced, byte):
-    reasons = {b"copy": "copy"}
-    assert _native.plain_skips(text, Skip, reasons) == [Skip(*each) for each in json.loads(text)]
-    for odd in (text, text[:at], text[:at] + bytes([byte]) + text[at + replaced :]):
-        assert _native.plain_skips(odd, Skip, reasons) == loops_py.plain_skips(odd, Skip, reasons)
-
-
-small = st.integers(0, 3)
-extents = st.tuples(
-    st.sampled_from([0, 5, 1 << 62, 2**64 - 1]), small.map((16).__mul__), small, small
-)
-
-
-@given(st.lists(extents, max_size=4), st.lists(st.sampled_from([0, 0, 16])), st.binary(max_size=9))
-def test_c_and_python_cut_segments_alike(table, lengths, tags):
-    packed = b"".join(struct.pack("<QIII", *each) for each in table)
-    arguments = packed, struct.pack(f"<{len(lengths)}I", *lengths), tags, Segment
-    assert _native.cut_segments(*arguments) == loops_py.cut_segments(*arguments)
 
 
 def test_the_portable_crc_is_right():

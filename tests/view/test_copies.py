@@ -123,6 +123,34 @@ def test_a_second_download_that_is_damaged_or_cut_adds_what_it_can(data):
     assert payloads == without(PAYLOADS[:100], 20) and not report.totals.lost_records_exact
 
 
+def downloaded_again(rng, written):
+    """Two to four attempts, the last of them whole, each with a few records of its own spoilt.
+
+    Returns the file, and the records that some attempt has brought intact.
+    """
+    content, brought = b"", set()
+    cuts = [rng.randrange(3, len(written)) for _ in range(rng.randint(1, 3))]
+    common = rng.sample(range(1, len(written)), rng.randint(0, 2))
+    for cut in [*cuts, len(written)]:
+        bad = {*common, *rng.sample(range(2, len(written)), rng.randint(0, 3))}
+        part = rng.randrange(13, 50)
+        content += spoil(written, *bad)[: start_of(written, cut) + part]
+        brought |= set(range(cut)) - bad
+    return content, [written[number] for number in brought]
+
+
+@pytest.mark.parametrize("count", [20, 200])
+def test_downloads_that_began_again_give_each_record_once_and_count_the_rest(data, count):
+    rng, written = random.Random(count), examples(count, (40, 900))
+    cases = {f"{n:03}.tfrecord": downloaded_again(rng, written) for n in range(150)}
+    write(data, {name: content for name, (content, _) in cases.items()})
+    with view_of(data) as view:
+        for file in view.reload().files:
+            brought = cases[file.path][1]
+            assert sorted(parse(read(view, file.path))) == sorted(brought), file.path
+            assert file.lost_records == count - len(brought), file.path
+
+
 @pytest.mark.parametrize("encoding", ["none", "gzip"])
 def test_true_duplicates_stay_in_an_intact_shard(data, encoding):
     assert served(data, compress(shard(PAYLOADS * 2), encoding))[0] == PAYLOADS * 2
