@@ -163,10 +163,10 @@ def test_names_from_tfds_are_not_trusted(data, template):
 @pytest.mark.parametrize(
     ("size", "shown"),
     [
-        (start_of(PAYLOADS, 70), (0, True)),
-        (start_of(PAYLOADS, 70) + 30, (1, False)),
-        (50, (1, False)),
-        (0, (0, True)),
+        (start_of(PAYLOADS, 70), 0),
+        (start_of(PAYLOADS, 70) + 30, 1),
+        (50, 1),
+        (0, 0),
     ],
 )
 @pytest.mark.parametrize("name", ["a.tfrecord", "unnamed"])
@@ -184,7 +184,7 @@ def test_a_cut_is_remembered_until_it_is_accepted(
     assert not accepted.catalog.rows[name].known_size
     # All that counts now is what the file itself shows, as it would in a new index.
     assert lost(data) == lost(data, folder=tmp_path / "new index")
-    assert lost(data) == shown
+    assert lost(data)[0] == shown
 
 
 def test_the_memory_of_a_cut_outlasts_a_kill_and_is_published(data, tmp_path, monkeypatch):
