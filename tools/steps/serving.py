@@ -24,7 +24,7 @@ from .layout import note_layout
 
 _MANY_FILES = 50_000
 # The options that affect what is served, besides those of the view itself.
-_IN_THE_STATUS = {"exclude", "frozen", *options_of(Limits, ContentChecks)}
+_IN_THE_STATUS = {"exclude", "frozen", *options_of(Limits, ContentChecks)} - {"check_timeout"}
 
 
 @contextmanager
