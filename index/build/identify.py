@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from tfrecordfs.index.base.mounts import storage_of
-from tfrecordfs.index.classify import offset_index
+from tfrecordfs.index.classify import offset_index, snappy
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES, HEAD, diagnose, shows_another_format
 from tfrecordfs.index.judge.names import hint_for
 from tfrecordfs.index.records.framing import HEADER, OVERHEAD, claimed_length
@@ -18,8 +18,8 @@ from tfrecordfs.index.records.inflate import (
     Encoding,
     Inflated,
     StreamDamaged,
-    encoding_despite_damage,
     encoding_of,
+    encoding_with_records,
 )
 from tfrecordfs.index.records.loops import walk_records
 from tfrecordfs.index.records.protobuf import is_message
@@ -144,6 +144,10 @@ class _Scan:
 
         # An archive may hold shards, but their records are not its own. An image is not searched.
         content = diagnose(head)
+        if content == "unknown":
+            content = snappy.format_of(source) or content
+        if content == "snappy":
+            return self._snappy(source)
         if self._hint.is_unfinished and content in ("empty", "zeros", "text", "unknown"):
             content = "partial_download"
         known = DIAGNOSES[content]
@@ -189,10 +193,17 @@ class _Scan:
             return row._replace(listed_records=listed[0], listed_bytes=listed[1])
         return without_records(self._start, content)
 
+    def _snappy(self, source: Readings) -> Row:
+        """Its reader gets it as it is, so a file with any damage is lost as a whole."""
+        if records := snappy.intact_records(source, source.size):
+            return without_records(self._start, "snappy")._replace(listed_records=records)
+        self._needs_confirming = True
+        return without_records(self._start, "damaged_snappy")._replace(lost=source.size)
+
     def _likely_encoding(self, head: bytes, content: str) -> Encoding:
         if (encoding := encoding_of(head)) != "none" or content != "unknown":
             return encoding
-        if (encoding := encoding_despite_damage(head)) != "none":
+        if (encoding := encoding_with_records(head)) != "none":
             return encoding
         return "gzip" if self._hint.is_gzip else "none"
 

@@ -5,9 +5,16 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from tfrecordfs.index.base.errors import Error, cause_of
+from tfrecordfs.index.classify import snappy
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES, HEAD, diagnose
 from tfrecordfs.index.records.framing import claimed_length
-from tfrecordfs.index.records.inflate import LOOK_BACK, Encoding, Inflated, encoding_of
+from tfrecordfs.index.records.inflate import (
+    LOOK_BACK,
+    Encoding,
+    Inflated,
+    encoding_of,
+    encoding_with_records,
+)
 from tfrecordfs.index.records.loops import find_header
 from tfrecordfs.index.records.scanner import LOOK_AHEAD, Scanner
 from tfrecordfs.index.records.segments import Segment, Skip, load
@@ -76,17 +83,20 @@ class _Backlog:
         return offset
 
 
-def _encoding(head: bytes) -> Encoding:
-    """There is no going back in a pipe, so its first MiB decides."""
-    if DIAGNOSES[diagnose(head[:HEAD])].container:
-        return "none"
-    for encoding in ("gzip", "zlib"):
-        inflated = read(Inflated(Memory(head), encoding, True), 0, WINDOW)
-        if find_header(inflated) >= 0 and (encoding_of(head) == encoding or find_header(head) < 0):
-            return encoding
-    magic = encoding_of(head)
-    inflates = magic != "none" and len(read(Inflated(Memory(head), magic, True), 0, HEAD)) == HEAD
-    return magic if inflates else "none"
+def _identify(head: bytes) -> tuple[Encoding, str]:
+    """A stream's encoding and `content`. There is no going back, so its first MiB decides."""
+    if claimed_length(head) is not None:
+        return "none", ""
+    content = snappy.format_of(Memory(head)) or diagnose(head[:HEAD])
+    if DIAGNOSES[content].container:
+        return "none", content
+    encoding = encoding_with_records(head)
+    if encoding == "none" and find_header(head) < 0 and content == "unknown":
+        encoding = encoding_of(head)  # its records may begin later
+    if encoding == "none":
+        return encoding, content
+    inflated = bytes(read(Inflated(Memory(head), encoding, careful=True), 0, HEAD))
+    return encoding, diagnose(inflated) if claimed_length(inflated) is None else ""
 
 
 class Pipe:
@@ -95,15 +105,9 @@ class Pipe:
     def __init__(self, stream: IO[bytes]) -> None:
         self.records = self.kept = self.seen = 0
         self.tally = Tally()
-        self.content = ""  # a key of DIAGNOSES, if the stream does not start with a record
-        self.encoding: Encoding = "none"
         self._raw = _Backlog(lambda _: stream.read(WINDOW))
-        head = bytes(read(self._raw, 0, WINDOW))
-        if claimed_length(head) is None:
-            self.encoding = _encoding(head)
-            if self.encoding != "none":
-                head = bytes(read(Inflated(Memory(head), self.encoding, True), 0, HEAD))
-            self.content = diagnose(head[:HEAD]) if claimed_length(head) is None else ""
+        # `content` is a key of DIAGNOSES, if the stream does not start with a record.
+        self.encoding, self.content = _identify(bytes(read(self._raw, 0, WINDOW)))
 
     def chunks(self, on_skip: Callable[[Skip], None]) -> Iterator[memoryview]:
         if self.content and DIAGNOSES[self.content].container:
@@ -136,11 +140,9 @@ class Pipe:
                 if isinstance(item, Skip):
                     on_skip(item._replace(decompressed=stream is not None))
                 else:
-                    self.records += len(item.tags)
-                    self.kept += item.size
                     yield load(plain, [item])
                 plain.release(item.offset)
-            self.tally = sifter.total()
+            self.records, self.kept, self.tally = sifter.records, sifter.kept, sifter.total()
             for fault in stream.outcome()[1] if stream else ():
                 self.seen += fault.length
                 if not fault.is_only_wrapping:

@@ -4,8 +4,6 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-from tfrecordfs.index.records.framing import HEADER, claimed_length
-
 HEAD = 4096
 
 
@@ -39,6 +37,7 @@ def _failed(name: str, advice: str, magic: bytes = b"") -> Diagnosis:
 _STRAY = "it is not training data; keep it out of the reader's glob"
 _AGAIN = "the download failed; check the address and your credentials, and fetch it again"
 _COPY = "copy or write it again"
+_BLANK = rb"[\s\xef\xbb\xbf]*"  # white space, or the mark that Windows puts before UTF-8
 
 # The keys are public: they are the `content` field of the JSON report. `diagnose` tries the magic
 # patterns in this order.
@@ -51,10 +50,10 @@ DIAGNOSES = {
     "html": _failed(
         "an HTML page, probably an error or login page",
         _AGAIN,
-        rb"(?i:\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*){0,3}<(!doctype\s+html|html|head|body))",
+        _BLANK + rb"(?i:(<\?xml[^>]*>\s*|<!--.*?-->\s*){0,3}<(!doctype\s+html|html|head|body))",
     ),
-    "xml_error": _failed("an XML error page", _AGAIN, rb"\s*(<\?xml[^>]*>\s*)?<Error[\s>]"),
-    "xml": Diagnosis("an XML document", _STRAY, rb"\s*<\?xml"),
+    "xml_error": _failed("an XML error page", _AGAIN, _BLANK + rb"(<\?xml[^>]*>\s*)?<Error[\s>]"),
+    "xml": Diagnosis("an XML document", _STRAY, _BLANK + rb"<\?xml"),
     "zip": _packed("a zip archive", "`unzip`", rb"PK(\x03\x04|\x05\x06)"),
     "tar": _packed("a tar archive", "`tar -xf`", rb"[^\0].{256}ustar(\x0000|  \x00)"),
     "zstd": _packed("zstd-compressed data", "`zstd -d`", rb"\x28\xb5\x2f\xfd"),
@@ -69,16 +68,26 @@ DIAGNOSES = {
         'read the source with compression_type="SNAPPY" in TensorFlow 2, or rewrite it as GZIP',
         container=True,
     ),
+    "damaged_snappy": Diagnosis(
+        "TensorFlow's Snappy data, which is damaged and can't be served in part",
+        "copy it again; or if it is a snapshot, delete that so that the next run writes it anew",
+        container=True,
+    ),
     "compressed_twice": _packed("data that was compressed twice", "`gzip -d`, once"),
     "npy": _foreign("a NumPy .npy array", rb"\x93NUMPY", "load it with numpy.load, or convert it"),
     "ds_store": _foreign("macOS folder metadata", rb"\0\0\0\x01Bud1", "you can delete it"),
     "apple_double": _foreign("macOS file metadata", rb"\0\x05\x16\x07\0\x02", "you can delete it"),
     "hadoop_crc": _foreign("a Hadoop checksum file", rb"crc\0"),
+    "checkpoint_index": _foreign(
+        "the index of a TensorFlow checkpoint",
+        rb"\0\0.\x08.{1,3}\x1a\x02\x08\x01",  # a table's first entry: the bundle's header
+        "it is passed through for its own reader",
+    ),
     "parquet": _dataset("a Parquet file", rb"PAR1"),
     "riegeli": _dataset("an ArrayRecord or Riegeli file", rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"),
     "hdf5": _foreign("an HDF5 file", rb"\x89HDF\r\n"),
     "image": _foreign("an image", rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a"),
-    "json": Diagnosis("JSON", _STRAY, rb'\s*(\{\s*["}]|\[\s*[]["{0-9-])'),
+    "json": Diagnosis("JSON", _STRAY, _BLANK + rb'(\{\s*["}]|\[\s*[]["{0-9-])'),
     "offset_index": Diagnosis("an index of record offsets", _STRAY),
     "text": Diagnosis("text", _STRAY),
     "empty": _failed("an empty file", f"if it should have records, {_COPY}"),
@@ -87,7 +96,7 @@ DIAGNOSES = {
     "cut_short": _failed("cut short inside its first record", f"it is a partial copy; {_COPY}"),
     "damaged": _failed("a shard whose every record is damaged", _COPY),
     "leftover": Diagnosis("unfinished output", "delete it once its writer has stopped"),
-    # The near misses. `near_misses`, `parts` and the report find these.
+    # The near misses. `near_misses` and the judge find these.
     "wrong_crcs": Diagnosis(
         "records whose CRCs are wrong or absent, by a fault of their writer",
         "write them again with tf.io.TFRecordWriter, or correct the writer's masked CRC-32C",
@@ -113,7 +122,6 @@ DIAGNOSES = {
     "unknown": Diagnosis("data in an unknown format", "look at it with `file`"),
 }
 
-_BYTE_ORDER_MARKS = {b"\xef\xbb\xbf": "utf-8-sig", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
 
@@ -124,14 +132,8 @@ def diagnosis_of(key: str) -> Diagnosis:
 
 def diagnose(head: bytes) -> str:
     """The key in DIAGNOSES for a file that starts with `head`, which is not a valid header."""
-    for mark, codec in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            head = head.decode(codec, "replace").encode()
     if (match := _any_magic().match(head)) and match.lastgroup:
         return match.lastgroup[1:]
-    for key, prefix in (("snappy", 4), ("snappy_hadoop", 8)):
-        if claimed_length(_unsnap(head[prefix - 4 :])) is not None:
-            return key
     if not head:
         return "empty"
     if not any(head):
@@ -149,33 +151,3 @@ def _any_magic() -> re.Pattern[bytes]:
 def shows_another_format(key: str, head: bytes) -> bool:
     """Whether a diagnosis rests on a magic pattern. Junk can match JSON's, which is very short."""
     return bool(DIAGNOSES[key].magic) and not (key == "json" and _BINARY.search(head))
-
-
-def _unsnap(block: bytes) -> bytes:
-    """A header's worth of a Snappy block behind its u32 BE size. It has no magic to go by."""
-    stream = iter(block[4:])
-    output = bytearray()
-
-    def number(width: int) -> int:
-        return int.from_bytes(bytes([next(stream) for _ in range(width)]), "little")
-
-    try:
-        inflated = 0
-        for shift in range(0, 35, 7):
-            inflated |= ((byte := next(stream)) & 0x7F) << shift
-            if byte < 0x80:
-                break
-        if not inflated // 22 < int.from_bytes(block[:4], "big") <= inflated * 7 // 6 + 32:
-            return b""  # past the format's best and worst ratios: this is junk before a record
-        while len(output) < HEADER:
-            length, form = divmod(next(stream), 4)
-            if form == 0:
-                length = length if length < 60 else number(length - 59)
-                output += bytes([next(stream) for _ in range(min(length + 1, HEADER))])
-                continue
-            distance = (length >> 3 << 8) + number(1) if form == 1 else number(2 * form - 2)
-            for _ in range((length & 7) + 4 if form == 1 else length + 1):
-                output.append(output[-distance])
-    except (StopIteration, IndexError):
-        return b""
-    return bytes(output)

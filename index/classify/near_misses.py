@@ -1,6 +1,6 @@
 """Recognises files that were meant to be shards, and what went wrong in the making of them."""
 
-import codecs
+import re
 from contextlib import suppress
 
 from tfrecordfs.index.records import protobuf
@@ -12,6 +12,9 @@ _SAMPLE = 64 << 10
 # Ways to frame a record: the width of its length, and all the bytes around its payload.
 _FRAMES = ((8, OVERHEAD), (8, HEADER), (8, 8), (4, 4))
 _ENOUGH_RECORDS = 4
+# What a program that took the file for text leaves in place of the first CRCs: UTF-8's replacement
+# character, or UTF-8's pairs for the upper half of Latin-1. PowerShell's > leaves UTF-16's mark.
+_RECODED = re.compile(rb"(?s).{0,64}\xef\xbf\xbd|([\0-\x7f]*[\xc2\xc3][\x80-\xbf]){8}|\xff\xfe")
 
 
 def near_miss(source: ByteSource) -> str:
@@ -24,7 +27,7 @@ def near_miss(source: ByteSource) -> str:
     if _is_one_example(source):
         return "bare_example"
     starts_right = b"\0\0\0\0" in head[:32] or head.startswith(b"\x1f")
-    return "text_mode" if starts_right and (_has_only_crlf(head) or _is_decoded(head)) else ""
+    return "text_mode" if starts_right and (_has_only_crlf(head) or _RECODED.match(head)) else ""
 
 
 def was_copied_as_text(source: ByteSource) -> bool:
@@ -67,13 +70,3 @@ def _is_one_example(source: ByteSource) -> bool:
 
 def _has_only_crlf(head: bytes) -> bool:
     return head.count(b"\r\n") == head.count(b"\n") > 1
-
-
-def _is_decoded(head: bytes) -> bool:
-    """CRCs are random bytes, so they are valid UTF-8 only if something has made them so."""
-    if head.startswith(codecs.BOM_UTF16_LE):  # as PowerShell's > writes
-        return True
-    with suppress(UnicodeDecodeError):
-        text = codecs.utf_8_decode(head)[0]
-        return len(head) - len(text) > 8
-    return False

@@ -10,7 +10,7 @@ def measure(source: ByteSource) -> tuple[int, int] | None:
     size = source.size
     if not size:
         return None
-    head = read(source, 0, _SAMPLE).removeprefix(b"\xef\xbb\xbf").splitlines()
+    head = read(source, 0, _SAMPLE).decode("utf-8-sig", "replace").splitlines()
     tail = read(source, max(0, size - _SAMPLE), _SAMPLE).split()
     end = 0
     try:

@@ -4,9 +4,8 @@
 the command or the daemon.
 """
 
-import time
 from collections.abc import Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.records.inflate import Inflated
@@ -27,9 +26,7 @@ from tfrecordfs.index.storage.rows import CheckResult, Row
 from .checks import Checks, Fault
 from .schema import Fact, SchemaChecker
 
-T = TypeVar("T")
-
-_LARGEST_BATCH, _BATCH_SECONDS = 1024, 0.1
+_BATCH = 64  # records; progress is told after each batch
 
 
 class Checker(Protocol):
@@ -62,7 +59,6 @@ class _Filter:
         self._source = source if row.encoding == "none" else Inflated(source, row.encoding, True)
         self._row = row
         self._number = 0  # of the next record
-        self._batch = 4  # records
         self._checked = 0  # bytes of records
         self._schema = SchemaChecker(rules) if checks.schema else None
         self._checkers: list[Checker] = [self._schema] if self._schema else []
@@ -98,7 +94,7 @@ class _Filter:
         self._number += len(records)
         decompressed = self._row.encoding != "none"
         dropped: list[bool] = []
-        for batch in self._batches(records):
+        for batch in (records[at : at + _BATCH] for at in range(0, len(records), _BATCH)):
             payloads = {
                 number: bytes(data[at - start + HEADER : at - start + size - FOOTER])
                 for number, (at, size, _) in batch
@@ -114,16 +110,6 @@ class _Filter:
                 yield Skip(offset, size, reason, decompressed, number, detail, filename)
         rest = drop_records(whole, dropped, Reason.BAD_EXAMPLE, lambda _: data)
         yield from (item for item in rest if isinstance(item, Segment))
-
-    def _batches(self, records: list[T]) -> Iterator[list[T]]:
-        """Progress is told after each. They grow for as long as the checks are quick."""
-        done = 0
-        while batch := records[done : done + self._batch]:
-            started = time.monotonic()
-            yield batch
-            is_quick = time.monotonic() - started < _BATCH_SECONDS
-            self._batch = min(2 * self._batch, _LARGEST_BATCH) if is_quick else len(batch) // 2 + 1
-            done += len(batch)
 
     def _advance(self, size: int) -> None:
         """Progress is counted in bytes of the file, which may be compressed."""

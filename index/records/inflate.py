@@ -10,7 +10,8 @@ import re
 from copy import copy
 from typing import Any, Literal
 
-from .framing import HEADER, claimed_length
+from .framing import claimed_length
+from .loops import find_header
 from .segments import Reason, Skip
 from .window import WINDOW, ByteSource, Memory, gather, read
 
@@ -44,10 +45,15 @@ def encoding_of(head: bytes | bytearray) -> Encoding:
     return "none"
 
 
-def encoding_despite_damage(head: bytes) -> Encoding:
-    """The encoding under which `head` starts with a record, even if its magic number is gone."""
+def encoding_with_records(head: bytes) -> Encoding:
+    """The encoding under which `head` shows a record, even if its magic number is gone.
+
+    Deflate stores what it can't shrink, so a header in the bytes as they are settles nothing. But
+    it does outweigh a member further on, which may be a payload.
+    """
     for encoding in ("gzip", "zlib"):
-        if claimed_length(read(Inflated(Memory(head), encoding, True), 0, HEADER)) is not None:
+        found = find_header(read(Inflated(Memory(head), encoding, careful=True), 0, WINDOW))
+        if not found or (found > 0 and (encoding_of(head) == encoding or find_header(head) < 0)):
             return encoding
     return "none"
 

@@ -8,7 +8,8 @@ import tarfile
 
 import pytest
 from driver import cli, report
-from kit import compress, examples, shard, spoil, write, zipped
+from inprocess import indexed, scanned_alone
+from kit import compress, examples, flip, shard, spoil, write, zipped
 
 PAYLOADS = examples(20, 500)
 CLEAN = shard(PAYLOADS)
@@ -38,7 +39,6 @@ def zstd():
 CASES = [
     ("lfs_pointer", b"version https://git-lfs.github.com/spec/v1\r\noid sha256:00\r\n"),
     ("html", b"\xef\xbb\xbf<!-- proxy -->\n<HTML><body>Sign in"),
-    ("html", "<!DOCTYPE html>".encode("utf-16")),
     ("xml_error", b"<?xml version='1.0'?><Error><Code>AccessDenied</Code></Error>"),
     ("json", b' {\n  "error": 404}'),
     ("text", b"x^2 is a zlib header, by chance\n"),
@@ -91,6 +91,40 @@ def test_other_formats_are_never_called_corrupt(tf2, data):
     }
     text = cli("report", data, code=3).stdout.replace(str(data), "")
     assert "SNAPPY" in text and "corrupt" not in text and "damaged" not in text
+
+
+@pytest.mark.parametrize("floats", [100, 100_000], ids=["small records", "large records"])
+def test_a_snapshot_in_snappy_passes_only_if_it_is_intact(tf2, data, floats):
+    elements = 300_000 // floats
+    tf2.ask("write_snapshot", path=data / "cache", elements=elements, floats=floats)
+    (path,) = write(data, {"good.tfrecord": CLEAN}).glob("cache/*/*/*/*.snapshot")
+    name, whole = str(path.relative_to(data)), path.read_bytes()
+    row = scanned_alone(path, name)
+    assert (row.content, row.listed_records, row.lost) == ("snappy", 2 * elements, 0)
+    cli("check", data)
+    second_block = 4 + int.from_bytes(whole[:4], "big")
+    places = [0, 3, 4, 9, 20, second_block + 1, second_block + 9, len(whole) // 2, len(whole) - 1]
+    for content in [*(flip(whole, at) for at in places), whole[:-1], whole[:30], whole + b"\0"]:
+        path.write_bytes(content)
+        assert indexed(data, rescan=True).report.totals.lost_bytes == len(content)
+    assert report(data, "--allow-empty")["by_path"][name]["content"] == "damaged_snappy"
+    cli("check", data, code=3)
+
+
+def test_the_index_of_a_checkpoint_is_named(tf2, data):
+    tf2.ask("write_checkpoint", path=data / "model")
+    assert scanned_alone(data / "model.index").content == "checkpoint_index"
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "zlib"])
+def test_an_empty_stream_is_an_empty_shard_only_among_fellows(data, encoding):
+    files = {f"train-{n}.tfr": compress(shard(PAYLOADS[n * 10 :][:10]), encoding) for n in range(3)}
+    found = report(write(data, {**files, "notes": compress(b"", encoding)}))["by_path"]
+    assert [(found[name]["kind"], found[name]["lost_bytes"]) for name in files] == [
+        ("shard", 0)
+    ] * 3
+    assert (found["notes"]["kind"], found["notes"]["content"]) == ("other", "compressed")
+    cli("check", data, "--allow-empty")
 
 
 def test_junk_before_a_record_is_not_taken_for_snappy(data):

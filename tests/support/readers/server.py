@@ -103,6 +103,16 @@ def write_snappy(source, path):
     )
 
 
+def write_snapshot(path, elements, floats):
+    pairs = tf.data.Dataset.range(elements).map(lambda n: (n, tf.random.uniform([floats], seed=1)))
+    for _ in pairs.snapshot(path, shard_func=lambda n, _: n * 0):
+        pass
+
+
+def write_checkpoint(path):
+    tf.train.Checkpoint(weights=tf.Variable([1.0, 2.0])).write(path)
+
+
 def save_pairs(folder, count, compression=None, shards=1):
     pairs = tf.data.Dataset.range(count).map(lambda n: (n, n + 1000, n % 2))
     pairs.save(folder, compression=compression, shard_func=lambda n, *_: n % shards)
