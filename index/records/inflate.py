@@ -52,8 +52,10 @@ def encoding_with_records(head: bytes) -> Encoding:
     it does outweigh a member further on, which may be a payload.
     """
     for encoding in ("gzip", "zlib"):
-        found = find_header(read(Inflated(Memory(head), encoding, careful=True), 0, WINDOW))
-        if not found or (found > 0 and (encoding_of(head) == encoding or find_header(head) < 0)):
+        stream = Inflated(Memory(head), encoding, careful=True)
+        found = find_header(read(stream, 0, WINDOW))
+        starts_so = encoding_of(head) == encoding or (found == 0 and 0 not in stream.breaks)
+        if found >= 0 and (starts_so or find_header(head) < 0):
             return encoding
     return "none"
 

@@ -143,5 +143,6 @@ def test_sharing_a_shard_among_workers_changes_nothing(data, monkeypatch, span):
     write(data, contents)
     rows = indexed(data, jobs=3).catalog.rows
     for name in contents:
-        assert rows[name].same_content(scanned_alone(data / name, name))
+        alone = scanned_alone(data / name, name)
+        assert (rows[name].identity, rows[name].records) == (alone.identity, alone.records)
     assert rows["nesting.tfrecord"].records == 40
