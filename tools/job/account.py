@@ -97,9 +97,11 @@ class Account:
         elif 0 < code < _DID_NOT_FAIL and state.get("opens") == 0 and state["binding"]:
             yield f"The command failed, and opened nothing in the view. {how_to_read}"
         if (log := self.fields["log"]) or not quiet:
-            nothing = (
-                "No record was lost" if self.fields["complete"] else "What it served is not known"
-            )
+            nothing = "No record was lost"
+            if not self.fields["complete"]:
+                nothing = "What it served is not known"
+            elif (self.fields["totals"] or {}).get("lost_log_records"):
+                nothing = "No training record was lost"
             yield f"{', '.join(events(state)) or nothing}." + (f" Log: {quote(log)}" if log else "")
 
     def _write(self) -> None:

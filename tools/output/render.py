@@ -156,7 +156,10 @@ def _headline(report: Report, out: Terminal) -> None:
         if number
     ]
     outcome = _ALL_IS_WELL if totals.records else "There are no records."
-    outcome = "There are only logs." if totals.log_records and not totals.records else outcome
+    if any(each.role == Role.LOG for each in report.worst):
+        outcome = "No training data is lost, but a log is damaged."
+    elif totals.log_records and not totals.records:
+        outcome = "There are only logs."
     outcome = _verdict(report) if totals.lost_records or troubles else outcome
     line = f"{quote(report.source)}: {kept} ({amount(totals.shard_bytes)}). {outcome}"
     out.say(line, style="green" if outcome == _ALL_IS_WELL else "yellow")
