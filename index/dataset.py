@@ -3,18 +3,20 @@
 `update` lists the source, compares it with the index, and returns a `Snapshot`. A `LiveDataset`
 scans whatever differs. A `FrozenDataset` has a published index, and leaves such files out.
 
-Any thread may call, but `update` and `reload` must not overlap with each other.
+Nothing here knows what a view serves: that is for `admit`. Any thread may call, but `update` and
+`reload` must not overlap with each other.
 """
 
 import logging
 import os
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from .base.errors import Error, IndexDamaged, LossError, UsageError
 from .base.text import quote
@@ -29,21 +31,23 @@ from .judge.roles import Roles
 from .judge.sidecars.corrections import Corrections, Corrector
 from .judge.verdicts import Context, Verdicts
 from .options import IndexOptions
-from .records.segments import Reason, Skip
+from .records.segments import Skip
 from .report import Report
 from .sources.attributes import Signature, Stat
 from .sources.listing import Listing, list_source
 from .sources.tree import Cover, Tree
 from .storage import location, map_blocks
-from .storage.map_blocks import pack_all
+from .storage.map_blocks import BlockReader, MapBlock
 from .storage.publish import publish
 from .storage.rows import CheckResult, Row, SuspectMark, Value, block_names, now
-from .storage.segment_map import SegmentMap
 from .storage.stores import MemoryStore, PublishedStore, Store, WorkingStore
 
 log = logging.getLogger(__name__)
 
 _REPUBLISH = "run `tfrecordfs publish --rescan`, and then reload"
+
+# Map blocks that no store has. Each can be read for as long as such a list holds it.
+Blocks = list[memoryview]
 
 
 class Snapshot(NamedTuple):
@@ -59,6 +63,7 @@ class Snapshot(NamedTuple):
 class Dataset:
     # Which fields of a `Signature` must agree for a row to describe a file.
     _COMPARED: tuple[str, ...]
+    is_frozen: bool  # whether only the records that the index already has may be served
     # What the user can do about a shard that was rewritten, or has stand-ins, under a mount.
     to_get_new_version: str
     to_drop_stand_ins: str
@@ -68,10 +73,9 @@ class Dataset:
         self.store = store
         self.options = options
         self.corrector = Corrector(tree, self.map_block)
-        self._held_blocks: dict[str, bytes] = {}
+        self._in_memory = WeakValueDictionary[str, memoryview]()  # map blocks, by name
+        self._kept: Blocks = []
         self._skips: dict[str, list[Skip]] = {}  # those of the last snapshot, by their map blocks
-        # Those of the last update. A shard that changes is held to the schemas that they give.
-        self._check_results: Mapping[str, CheckResult] = {}
 
     def update(
         self, progress: Progress | None = None, only: Collection[str] | None = None
@@ -83,42 +87,15 @@ class Dataset:
         """A later run, by a mount that is serving."""
         raise NotImplementedError
 
-    def refresh(self, old: Row, found: Stat) -> Row | Failure:
-        """What to serve for a file that has turned out not to be as `old` describes it."""
+    def scan_again(
+        self, old: Row, found: Stat, checks: Mapping[str, CheckResult], blocks: Blocks, trust: bool
+    ) -> Row | Failure:
+        """The row of a file that has turned out not to be as `old` describes it.
+
+        `checks` give the schemas that it is held to. Map blocks that can't be stored are added to
+        `blocks`. With `trust`, nothing but the file's signature has put it in doubt.
+        """
         raise NotImplementedError
-
-    def salvage(self, old: Row, found: Stat) -> Row | Failure:
-        """As `refresh`, for a shard that is known to be damaged."""
-        return self.refresh(old, found)
-
-    def survivors(self, old: Row, new: Row) -> list[int] | None:
-        """If a shard has only been damaged: where its segments were (`SegmentMap.places_in`).
-
-        One that has no gaps, and lacks records in its middle, was written again on purpose.
-        """
-        with suppress(IndexDamaged):
-            left = SegmentMap(new, self.map_block)
-            places = left.places_in(SegmentMap(old, self.map_block))
-            if new.skips or places == list(left.firsts[:-1]):
-                return places
-        return None
-
-    def as_before(self, old: Row, new: Row) -> Row | None:
-        """If a shard has been repaired: a row that serves only its old records from the new file.
-
-        That is for readers who count on those records, until a reload. The segments stay as they
-        were, apart from their offsets, so each read is checked against what was indexed.
-        """
-        if new.kind != "shard":
-            return None
-        with suppress(IndexDamaged):
-            before, after = (SegmentMap(row, self.map_block) for row in (old, new))
-            if (segments := before.moved_into(after)) is not None:
-                withheld = Skip(0, new.kept - old.kept, Reason.NOT_INDEXED, new.encoding != "none")
-                totals = pack_all([*segments, withheld], lambda b: self._held_blocks.update([b]))
-                row = new._replace(**totals._asdict(), lost=new.lost_if_keeping(old.kept))
-                return row._replace(kind=old.kind, examined=False)
-        return None
 
     def snapshot(self, scanned: Catalog) -> Snapshot:
         """Judges a catalog. What the judge needs of the source and the index is read here."""
@@ -155,16 +132,28 @@ class Dataset:
 
     def map_block(self, row: Row, name: str) -> bytes:
         """The `BlockReader` that everything else is given."""
-        if data := self._held_blocks.get(name) or self.store.map_block(name):
+        if held := self._in_memory.get(name):
+            return held.tobytes()
+        if data := self.store.map_block(name):
             return data
         cause = f"the index is damaged (it lacks the records of {quote(row.path)})"
         advice = "Run the command again, or with --frozen, run `tfrecordfs publish` again."
         raise IndexDamaged(self.store.folder, cause, advice)
 
+    def reader_for(self, row: Row) -> BlockReader:
+        """As `map_block`, for an open file. It holds on to those that are only in memory."""
+        names = row.blocks if self._in_memory else ()
+        held = {name: data for name in names if (data := self._in_memory.get(name))}
+        return lambda _, name: held[name].tobytes() if name in held else self.map_block(row, name)
+
+    def keeper(self, blocks: Blocks) -> Callable[[MapBlock], None]:
+        """A function that adds a map block to `blocks`."""
+        return lambda new: blocks.append(self._in_memory.setdefault(new.name, memoryview(new.data)))
+
     def keep_only(self, row: Row) -> None:
         """Hold one shard's map blocks in memory, so that reading it needs no helper process."""
-        names = block_names(row.map_blocks + row.file_crcs)
-        self._held_blocks = {name: self.map_block(row, name) for name in names}
+        for name in row.blocks:
+            self.keeper(self._kept)(MapBlock(name, self.map_block(row, name)))
         self.store.close()
 
     def close(self) -> None:
@@ -196,17 +185,11 @@ class Dataset:
         rows = self._catalog(compared, results).unchecked.every() if self.options.checks else ()
         return Checking(rows, compared.stored.checks)
 
-    def _snapshot(self, catalog: Catalog) -> Snapshot:
-        self._check_results = catalog.checks
-        return self.snapshot(catalog)
-
 
 class FrozenDataset(Dataset):
     _COMPARED = ("size",)  # copies of the data on other hosts have other mtimes
     to_get_new_version = to_drop_stand_ins = _REPUBLISH
-    # A view's own row may be a salvaged one. A file that is restored is compared with these.
-    _published: Mapping[str, Row] = {}
-    _damaged: Collection[str] = ()  # the shards that were published so, and may yet be repaired
+    is_frozen = True
 
     def update(
         self, progress: Progress | None = None, only: Collection[str] | None = None
@@ -226,43 +209,26 @@ class FrozenDataset(Dataset):
             if function := self.options.checks.function:
                 cause += f", or with this version of {quote(function.path)}"
             raise Error(self.options.folder, cause, "Give `tfrecordfs publish` the same checks.")
-        catalog = self._catalog(compared, failures, checking.results)
-        self._published = catalog.rows
-        snapshot = self._snapshot(catalog)
-        self._damaged = set(snapshot.report.damaged_paths())
-        return snapshot
+        return self.snapshot(self._catalog(compared, failures, checking.results))
 
     def reload(self) -> Snapshot:
         return self.update()
 
-    def refresh(self, old: Row, found: Stat) -> Row | Failure:
-        old = self._published.get(old.path, old)
-        if self.signature(old).matches(found.signature):
+    def scan_again(
+        self, old: Row, found: Stat, checks: Mapping[str, CheckResult], blocks: Blocks, trust: bool
+    ) -> Row | Failure:
+        if trust and self.signature(old).matches(found.signature):
             return old._replace(mtime=found.mtime)
-        if old.path not in self._damaged:
-            return _differing(old, found)
-        row = self._scan_in_memory(old, found)
-        return (isinstance(row, Row) and self.as_before(old, row)) or _differing(old, found)
-
-    def salvage(self, old: Row, found: Stat) -> Row | Failure:
-        """It is scanned in memory, and is never served with a record that was not published."""
-        old = self._published.get(old.path, old)
-        row = self._scan_in_memory(old, found)
-        if isinstance(row, Failure) or self.survivors(old, row) is not None:
-            return row
-        return (old.path in self._damaged and self.as_before(old, row)) or _differing(old, found)
-
-    def _scan_in_memory(self, old: Row, found: Stat) -> Row | Failure:
         scratch = LiveDataset(self.tree, MemoryStore(), self.options)
-        scratch._check_results = self._check_results
-        if isinstance(row := scratch.refresh(old, found), Row):
-            names = block_names(row.map_blocks + row.file_crcs)
-            self._held_blocks |= {name: scratch.map_block(row, name) for name in names}
+        row = scratch.scan_again(old, found, checks, blocks, trust)
+        for name in row.blocks if isinstance(row, Row) else ():
+            self.keeper(blocks)(MapBlock(name, scratch.map_block(old, name)))
         return row
 
 
 class LiveDataset(Dataset):
     _COMPARED = ("size", "mtime")
+    is_frozen = False
     to_get_new_version = "open it again"
     to_drop_stand_ins = "reload or mount again"
 
@@ -279,8 +245,10 @@ class LiveDataset(Dataset):
         options = self.options._replace(rescan=False, accept_changes=False)
         return self._update(Run(self._commit_or_warn), None, options, sweep=False)
 
-    def refresh(self, old: Row, found: Stat) -> Row | Failure:
-        return self._index_again(old, found.size)
+    def scan_again(
+        self, old: Row, found: Stat, checks: Mapping[str, CheckResult], blocks: Blocks, trust: bool
+    ) -> Row | Failure:
+        return self._index_again(old, found.size, checks)
 
     def mark_suspect(self, row: Row) -> bool:
         self.store.put(SuspectMark(row.path, max(now(), row.verified + 1)))  # clocks can go back
@@ -292,16 +260,18 @@ class LiveDataset(Dataset):
         assert isinstance(self.store, WorkingStore)
         rows, source = catalog.unchecked, self.tree.source
         values: list[Value] = [*rows.every(), *catalog.checks.values()]
-        return publish(
-            folder, source, self.store, values, lambda p: self._index_again(rows[p], rows[p].size)
-        )
+
+        def index_again(path: str) -> Row | Failure:
+            return self._index_again(rows[path], rows[path].size, catalog.checks)
+
+        return publish(folder, source, self.store, values, index_again)
 
     def map_block(self, row: Row, name: str) -> bytes:
         """A block that the index has lost comes back by scanning, unless the file has changed."""
         with suppress(Error):
             return super().map_block(row, name)
         log.warning("The index lacks the records of %s; scanning it again.", quote(row.path))
-        self._index_again(row, row.size)
+        self._index_again(row, row.size, {})
         try:
             return super().map_block(row, name)
         except Error as error:  # to the caller it is all the same why the store lacks it
@@ -331,7 +301,7 @@ class LiveDataset(Dataset):
         checking.finish(partial(self._run, run=run))
         results |= checking.rescanned
         gone = [path for path in compared.absent if self._is_gone(path, listing)]
-        snapshot = self._snapshot(self._catalog(compared, results, checking.results, scanned, gone))
+        snapshot = self.snapshot(self._catalog(compared, results, checking.results, scanned, gone))
         try:
             snapshot.report.enforce()
         except LossError:  # the storage may simply not be mounted, so nothing is forgotten
@@ -346,12 +316,12 @@ class LiveDataset(Dataset):
             log.warning("%s Its old rows are kept.", error)
         return snapshot
 
-    def _index_again(self, old: Row, size: int) -> Row | Failure:
+    def _index_again(self, old: Row, size: int, checks: Mapping[str, CheckResult]) -> Row | Failure:
         run, path = Run(self._commit_or_warn), old.path
         found = self._run("scanning", [ScanJob(path, size, old)], run)[path]
         checking = Checking([found] if isinstance(found, Row) and self.options.checks else [], {})
         if rows := checking.unchecked():
-            checking.check(rows, learn(self._check_results.values()), partial(self._run, run=run))
+            checking.check(rows, learn(checks.values()), partial(self._run, run=run))
         found, result = checking.rescanned.get(path, found), checking.results.get(path)
         assert not isinstance(found, CheckResult)
         return result.applied_to(found) if result and isinstance(found, Row) else found
@@ -384,10 +354,6 @@ class LiveDataset(Dataset):
             self.store.commit()
         except Error as error:
             log.warning("%s The change is kept in memory.", error)
-
-
-def _differing(old: Row, found: Stat) -> Failure:
-    return Failure(old.path, found.size, "unindexed", "it differs from the frozen index")
 
 
 def open_dataset(source: str, options: IndexOptions, cover: Cover | None = None) -> Dataset:

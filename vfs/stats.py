@@ -1,8 +1,9 @@
 """What a view has served, healed, substituted and refused. Any thread may call."""
 
 import threading
+from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 LATENCY_BUCKETS = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1.0, 5.0)
@@ -16,7 +17,7 @@ class Substitution(NamedTuple):
 
 
 class Substitutions(NamedTuple):
-    """Many from one lender, as columns, because there may be millions."""
+    """Many in one shard, as columns, because there may be a million."""
 
     shard: str
     records: Sequence[int]
@@ -38,7 +39,7 @@ class Stats:
         self.healed_reads = 0
         self.failed_reads = 0
         self.substituted_records = 0
-        self.stand_ins: list[Substitutions] = []
+        self.stand_ins: list[Substitutions] = []  # since the last reload
         self.dropped_by_shard: dict[str, int] = {}  # since the view was made
         self.exact_failures: set[str] = set()  # shards of --exact that have given EIO
         self.opens = 0
@@ -76,20 +77,23 @@ class Stats:
         refusal = {"path": path, "protected": is_protected, "hidden": is_hidden}
         self.refused_write = self.refused_write or refusal
 
-    def substituted(self, groups: Iterable[Substitutions]) -> None:
+    def substituted(self, shard: str, donors: Mapping[int, int]) -> None:
+        records, of_donors = array("I", donors), array("I", donors.values())
         with self._lock:
-            for group in groups:
-                self.substituted_records += len(group.records)
-                self.stand_ins.append(group)
+            self.substituted_records += len(donors)
+            self.stand_ins.append(Substitutions(shard, records, shard, of_donors))
+
+    def substituted_in(self, shard: str) -> set[int]:
+        return {n for group in self.stand_ins if group.shard == shard for n in group.records}
 
     @property
     def substitutions(self) -> Iterator[Substitution]:
         return (each for group in self.stand_ins for each in group.each())
 
-    def dropped(self, shard: str, records: int) -> None:
+    def dropped(self, records: Mapping[str, int]) -> None:
         with self._lock:
-            if records:
-                self.dropped_by_shard[shard] = self.dropped_by_shard.get(shard, 0) + records
+            for shard in filter(records.get, records):
+                self.dropped_by_shard[shard] = self.dropped_by_shard.get(shard, 0) + records[shard]
 
     @property
     def dropped_records(self) -> int:

@@ -118,6 +118,12 @@ class Row(NamedTuple):
         """What `lost` becomes when valid records are dropped, so that only `kept` bytes remain."""
         return self.lost + round((self.size - self.lost) * (self.kept - kept) / max(self.kept, 1))
 
+    def with_nothing_left(self) -> "Row":
+        """For a shard that is gone, or can't be read at all. It remembers what it had."""
+        row = Row(self.path, self.size, self.mtime, "unusable", content="damaged", lost=self.size)
+        known = self.known_records or self.written_records
+        return row._replace(known_size=self.known_size or self.size, known_records=known)
+
     def same_content(self, other: "Row") -> bool:
         """Whether the two are served alike."""
         return _what_is_served(self) == _what_is_served(other)

@@ -1,7 +1,8 @@
 """One shard's segments, arranged for finding a byte or a record. Any thread may ask."""
 
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 
 from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.records.framing import OVERHEAD
@@ -73,43 +74,46 @@ class SegmentMap(Extents):
             decoded = self._decoded = which, map_blocks.segments(data)
         return decoded[1][number - self._block_starts[which]]
 
+    def segments(self) -> Iterator[Segment]:
+        return map(self.segment, range(len(self)))
+
+    def places(self, number: int) -> list[tuple[int, int, int]]:
+        """Each record that starts in a segment: its number, and its start and stop from there."""
+        segment = self.segment(number)
+        records = enumerate(segment.records(), self.firsts[number])
+        return [
+            (n, at - segment.offset, at - segment.offset + size) for n, (at, size, _) in records
+        ]
+
     def sizes(self) -> "array[int]":
         """The size of every record, with its framing."""
-        lengths = (u32s(self.segment(number).lengths) for number in range(len(self)))
+        lengths = (u32s(segment.lengths) for segment in self.segments())
         return array("Q", (length + OVERHEAD for some in lengths for length in some))
 
-    def moved_into(self, later: "SegmentMap") -> list[Segment] | None:
-        """The segments at their offsets in a file that has all their records, or else None.
+    def record_offsets(self) -> "array[int]":
+        return array("Q", (at for segment in self.segments() for at, _, _ in segment.records()))
 
-        Most damage moves nothing, and a short segment could match at a wrong place by chance. So
-        their own offsets are tried first.
+    def places_in(self, other: "SegmentMap") -> list[int] | None:
+        """For each segment, the number that its first record has in another map of the shard.
+
+        None means that these are not just some of the other's records, in their order.
         """
-        ours = list(map(self.segment, range(len(self))))
-        if (places := self.places_in(later)) is None:
-            return None
-        records = [each for n in range(len(later)) for each in later.segment(n).records()]
-        if set(records).issuperset(each for segment in ours for each in segment.records()):
-            return ours
-        moved: list[Segment] = []
-        for segment, place in zip(ours, places, strict=True):
-            # No record starts in the later segments of a large one.
-            offset = records[place][0] if segment.tags else sum(moved[-1][:2])
-            moved.append(segment._replace(offset=offset))
-        return moved
-
-    def places_in(self, earlier: "SegmentMap") -> list[int] | None:
-        """For each segment, the number that its first record has in an earlier map of the shard.
-
-        None means that these are not just some of the earlier records, in their order.
-        """
-        tags, lengths = bytearray(), bytearray()
-        for segment in map(earlier.segment, range(len(earlier))):
+        tags, lengths, offsets = bytearray(), bytearray(), other.record_offsets()
+        for segment in other.segments():
             tags += segment.tags
             lengths += segment.lengths
+
+        def is_at(segment: Segment, at: int) -> bool:
+            return tags.startswith(segment.tags, at) and lengths.startswith(segment.lengths, 4 * at)
+
         places, at = [], 0
-        for segment in map(self.segment, range(len(self))):
-            at = tags.find(segment.tags, at)
-            while at >= 0 and not lengths.startswith(segment.lengths, 4 * at):
+        for segment in self.segments():
+            # Most damage moves nothing, and a short segment could match at a wrong place by chance.
+            # So its own offset is tried first.
+            own = bisect_left(offsets, segment.offset, at)
+            if segment.tags and segment.offset in offsets[own : own + 1] and is_at(segment, own):
+                at = own
+            while at >= 0 and not is_at(segment, at):
                 at = tags.find(segment.tags, at + 1)
             if at < 0:
                 return None

@@ -104,9 +104,12 @@ def test_opening_a_file_that_never_stops_growing(data, mount):
 
 
 def test_a_shard_replaced_by_junk_is_never_served_raw(data, mount):
-    point = mount(write(data, {"a": OLD}))
-    replace(data / "a", b"<html>")
-    assert (point / "a").read_bytes() == b""
+    point = mount(write(data, {"a-0": OLD, "a-1": OLD}))
+    replace(data / "a-0", b"<html>")
+    assert (point / "a-0").read_bytes() == b""
+    replace(data / "a-1", b"<html>")
+    with raises_eio():  # its set would have no records
+        (point / "a-1").read_bytes()
 
 
 def test_other_files_change_too(data, mount):
@@ -149,11 +152,36 @@ def test_reload_takes_in_added_changed_and_removed(data, mount):
     assert (point / "same").read_bytes() == OLD and status(point)["bytes_served"] == served
 
 
-def test_a_reload_that_would_lose_too_much_changes_nothing(data, mount):
-    point = mount(write(data, {"a": OLD}), "--max-loss", 1)
-    write(data, {"b": SHORTER + bytes(MIB)})
-    assert "--max-loss" in cli("reload", point, code=3).stderr
-    assert os.listdir(point) == ["a"]
+@pytest.mark.parametrize("frozen", [False, True], ids=["live", "frozen"])
+def test_a_reload_that_would_lose_too_much_changes_nothing(data, tmp_path, mount, frozen):
+    def publish():
+        return frozen and cli("publish", data, tmp_path / "published")
+
+    def seen():
+        state = {
+            name: status(point)[name] for name in ("fingerprint", "records", "dropped_records")
+        }
+        return state, {path.name: path.stat().st_size for path in point.iterdir()}
+
+    write(data, {"a": OLD, "b": OLD})
+    options = ["--frozen", "--index", tmp_path / "published"] if publish() else []
+    point = mount(data, "--max-loss", 1, *options)
+    before = seen()
+    replace(data / "b", SHORTER + bytes(MIB))
+    write(data, {"c": SHORTER})
+    publish()
+    cli("reload", point, code=3)
+    with raises_eio():
+        (point / "b").read_bytes()
+    assert (point / "a").read_bytes() == OLD and seen() == before
+
+
+def test_a_rename_does_not_get_round_max_loss_under_run(data, tmp_path):
+    write(data, {"a-0": OLD, "a-1": OLD})
+    (tmp_path / "cut").write_bytes(OLD[: len(OLD) // 10])
+    script = 'mv "$1" "$2" && cat "$3"/a-0 > /dev/null'
+    command = ["sh", "-c", script, "sh", tmp_path / "cut", data / "a-0", tmp_path / "view"]
+    cli("run", data, "--max-loss", 0, "--at", tmp_path / "view", "--", *command, code=1)
 
 
 def test_a_short_soak(binding):

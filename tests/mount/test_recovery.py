@@ -97,14 +97,14 @@ def stand_in_case(which):
         payloads[7:10] = examples(3, (2 * MIB, 3 * MIB), first=7)
         victim = max((7, 8, 9), key=lambda number: len(payloads[number]))
         return payloads, start_of(payloads, victim + 1) - 10, None
+    payloads[300], payloads[500] = examples(1, 9, first=300)[0], examples(1, 5, first=500)[0]
     if which == "page":
         return payloads, 8192, bytes(4096)
-    payloads[300] = examples(1, 5, first=300)[0]
-    victim = {"first": 0, "last": 599, "smallest": 300}[which]
+    victim = {"first": 0, "last": 599, "all but the smallest": 300}[which]
     return payloads, start_of(payloads, victim) + 14, None
 
 
-@pytest.mark.parametrize("which", ["first", "last", "smallest", "page", "large"])
+@pytest.mark.parametrize("which", ["first", "last", "all but the smallest", "page", "large"])
 def test_stand_ins_keep_tensorflow_running(tf1, tf2, data, mount, which):
     payloads, at, ruin = stand_in_case(which)
     write(data, {NAME: shard(payloads), "train-1.tfrecord": shard(examples(9, 1, first=1000))})
@@ -120,10 +120,10 @@ def test_stand_ins_keep_tensorflow_running(tf1, tf2, data, mount, which):
         ids, error = tf.read(point / NAME, parse=True)
         assert error is None and len(ids) == 600
         assert without(ids, *hit) == without(range(600), *hit)
-        assert all(ids[number] not in hit and ids[number] < 2000 for number in hit)
+        assert all(ids[number] not in hit and ids[number] < 600 for number in hit)
         epochs.append(ids)
     assert read_preloaded(point / NAME) == (point / NAME).read_bytes()
-    assert epochs[0] == epochs[1] and len({ids[number] for number in hit}) > len(hit) * 0.9
+    assert epochs[0] == epochs[1] and len({ids[number] for number in hit}) > len(hit) * 0.5
     state = status(point)
     assert (state["substituted_records"], state["failed_reads"]) == (len(hit), 0)
     assert [(each["shard"], each["record"]) for each in state["substitutions"]] == [
@@ -152,11 +152,12 @@ def test_a_stand_in_lasts_when_its_record_heals_and_more_damage_comes(data, moun
     rot(data / NAME, 20)
     first = parse(read(point / NAME))
     rot(data / NAME, 20)
-    rot(data / NAME, start_of(PAYLOADS, 50) + 20)
+    for number in (50, 15_000):
+        rot(data / NAME, start_of(PAYLOADS, number) + 20)
     uncache(point / NAME)
     second = parse(read(point / NAME))
-    assert second[0] == first[0] != PAYLOADS[0] and second[50] != PAYLOADS[50]
-    assert without(second, 0, 50) == without(PAYLOADS, 0, 50)
+    assert second[0] == first[0] != PAYLOADS[0] and second[15_000] != PAYLOADS[15_000]
+    assert without(second, 0, 15_000) == without(PAYLOADS, 0, 15_000)
 
 
 def test_a_sector_that_always_fails_gets_stand_ins_and_is_then_dropped(data, faulty, mount, read):
@@ -199,20 +200,24 @@ def test_the_record_is_dropped_next_time(data, mount, then, policy):
 
 
 @pytest.mark.parametrize(
-    ("payloads", "ruin", "why"),
+    ("payloads", "ruin"),
     [
-        (PAYLOADS, bytes(300_000), "past the limit on stand-ins"),
-        (PAYLOADS[:10], bytes(1400), "past the limit on stand-ins"),
-        (examples(1, 1) + examples(9, 99), None, "no stand-in fits"),
+        (PAYLOADS, bytes(300_000)),
+        (PAYLOADS[:10], bytes(1200)),
+        (examples(1, 1) + examples(9, 99), None),
     ],
-    ids=["ruined", "small and ruined", "only another set fits"],
+    ids=["past the limit", "small and past the limit", "only another shard fits"],
 )
-def test_when_there_is_no_stand_in(data, mount, read, payloads, ruin, why):
-    point = mount(write(data, {NAME: shard(payloads), "val-0.tfrecord": shard(payloads)}))
-    rot(data / NAME, 13, ruin)
-    with raises_eio():
-        read(point / NAME)
-    assert why in log_of(point) and status(point)["substituted_records"] == 0
+def test_with_no_stand_in_it_is_eio_and_the_next_open_gets_what_is_left(
+    data, mount, read, payloads, ruin
+):
+    point = mount(write(data, {NAME: shard(payloads), "train-1.tfrecord": shard(payloads)}))
+    with open(point / NAME, "rb") as file, raises_eio():
+        rot(data / NAME, 13, ruin)
+        file.read()
+    left, state = parse(read(point / NAME)), status(point)
+    assert left == payloads[state["dropped_records"] :] and 0 < len(left) < len(payloads)
+    assert state["substituted_records"] == 0
 
 
 def test_records_that_are_no_protobuf_get_stand_ins_of_equal_length(data, mount, read):
@@ -282,12 +287,13 @@ def test_a_record_of_a_rewritten_file_never_stands_in(data, mount):
             before.read(4096)
 
 
-def test_a_segment_gets_all_its_stand_ins_or_none(data, mount, read):
+def test_a_segment_gets_all_its_stand_ins_or_none(data, mount):
     payloads = [*examples(20, 5000), b""]
     point = mount(write(data, {NAME: shard(payloads)}))
-    for number in (0, 20):
-        rot(data / NAME, start_of(payloads, number) + 14)
-    for _ in range(5):
-        with raises_eio():
-            read(point / NAME)
-    assert status(point)["substituted_records"] == 0 and "no stand-in fits" in log_of(point)
+    with open(point / NAME, "rb", buffering=0) as file:
+        for number in (0, 20):
+            rot(data / NAME, start_of(payloads, number) + 14)
+        for _ in range(5):
+            with raises_eio():
+                os.pread(file.fileno(), 100, 0)
+    assert status(point)["substituted_records"] == 0

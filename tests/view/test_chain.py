@@ -114,7 +114,10 @@ def test_a_replica_heals_a_part_of_a_large_record(data, tmp_path):
 
 
 def test_another_file_is_never_a_blend_of_versions(data):
-    with view_of(write(data, {"labels": b"one"})) as view, closing(view.open("labels")) as file:
+    with (
+        view_of(write(data, {"labels": b"one", "a": CLEAN})) as view,
+        closing(view.open("labels")) as file,
+    ):
         write(data, {"labels": b"three"})
         with raises_eio("changed while open"):
             read_all(file)

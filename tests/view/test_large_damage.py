@@ -6,11 +6,11 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
-from inprocess import read, read_all, view_of
+from inprocess import published, read, read_all, view_of
 from kit import MIB, examples, parse, raises_eio, replace, rot, shard, start_of, without, write
 
 from tfrecordfs.vfs.read import disk_cache
-from tfrecordfs.vfs.recovery import lenders
+from tfrecordfs.vfs.recovery import allowance
 
 pytestmark = pytest.mark.usefixtures("pauses")
 
@@ -39,48 +39,55 @@ def check_stand_ins(view, payloads, victim, served):
     listed = {each.record: each for each in view.stats.substitutions if each.shard == f"p-{victim}"}
     assert list(map(len, served)) == list(map(len, payloads[victim]))
     for number, payload in enumerate(served):
-        _, _, lender, donor = listed.get(number, (0, 0, f"p-{victim}", number))
-        assert payload.startswith(payloads[int(lender[2:])][donor])
-    return [each[2:] for each in listed.values()]
+        donor = listed[number].donor_record if number in listed else number
+        assert payload.startswith(payloads[victim][donor])
+    return [each.donor_record for each in listed.values()]
 
 
 @pytest.mark.parametrize("how", ["zeroed", "zeroed by a writer", "cut", "deleted"])
-def test_a_shard_that_is_under_the_sets_share_keeps_its_count(data, how):
-    payloads = make_set(data, 101)
-    with view_of(data) as view:
-        ruin(data / "p-7", how)
-        first = read(view, "p-7")
-        donors = check_stand_ins(view, payloads, 7, parse(first))
-        assert len(set(donors)) == len(donors) > 30 and len({each[0] for each in donors}) > 2
-        assert read(view, "p-7") == first and list(view.suspects) == ["p-7"]
-        assert view.stats.failed_reads == view.stats.dropped_records == 0
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_shard_that_is_ruined_before_its_open_has_what_is_left(data, tmp_path, how, frozen):
+    payloads = make_set(data, 3)
+    index = published(data, tmp_path / "published") if frozen else None
+    with view_of(data, index, frozen=frozen, max_stand_ins=100) as view:
+        ruin(data / "p-1", how)
+        left = parse(read(view, "p-1"))
+        assert left == payloads[1][: len(left)] and bool(left) == (how == "cut")
+        assert view.stats.dropped_by_shard == {"p-1": 40 - len(left)}
+        assert view.stats.failed_reads == view.stats.substituted_records == 0
 
 
-@pytest.mark.parametrize(("percent", "allowed"), [(1, 0), (9.9, 0), (10, 1), (25, 2)])
+def lose_most(view, data, name):
+    """Zeroes 30 of a shard's 40 records under its reader."""
+    with closing(view.open(name)) as file:
+        rot(data / name, file.size // 4, bytes(file.size * 3 // 4))
+        return parse(read_all(file))
+
+
+@pytest.mark.parametrize(("percent", "allowed"), [(1, 0), (7.4, 0), (7.5, 1), (15, 2)])
 def test_the_share_is_of_the_whole_set_and_a_reload_frees_it(data, percent, allowed):
-    make_set(data, 10)
+    make_set(data, 10, size=100)
     write(data, {"other-0": shard(examples(9999, 1))})
     with view_of(data, max_stand_ins=percent) as view:
-        for number in range(1, allowed + 2):
-            ruin(data / f"p-{number}", "zeroed")
         for number in range(1, allowed + 1):
-            assert len(parse(read(view, f"p-{number}"))) == 40
-        with raises_eio("past the limit"):
-            read(view, f"p-{allowed + 1}")
+            assert len(lose_most(view, data, f"p-{number}")) == 40
+        with raises_eio():
+            lose_most(view, data, "p-5")
+        assert len(parse(read(view, "p-5"))) == 10  # its next open gets what is left
         rot(data / "p-0", 20)
         assert len(parse(read(view, "p-0"))) == 40  # every shard may always have a few
-        if percent == 25:
+        if allowed == 2:
             view.reload()
-            ruin(data / "p-9", "deleted")
-            assert len(parse(read(view, "p-9"))) == 40
+            assert len(lose_most(view, data, "p-9")) == 40
 
 
 def test_a_mount_has_a_most_in_all(data, monkeypatch):
-    monkeypatch.setattr(lenders, "MOST_STAND_INS", 39)
-    make_set(data, 3)
-    with view_of(data, max_stand_ins=100) as view, raises_eio("past the limit"):
-        ruin(data / "p-1", "deleted")
-        read(view, "p-1")
+    monkeypatch.setattr(allowance, "MOST_STAND_INS", 59)
+    make_set(data, 3, size=100)
+    with view_of(data, max_stand_ins=100) as view:
+        lose_most(view, data, "p-0")
+        with raises_eio():
+            lose_most(view, data, "p-1")
 
 
 @pytest.mark.parametrize("how", ["past the limit", "replaced", "fail"])
@@ -104,11 +111,11 @@ def test_a_shard_that_is_written_again_without_some_records_is_no_damage(data):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [(20_000, 40_000), 1_500_000], ids=["small", "large"])
+@pytest.mark.parametrize("size", [30_000, 1_500_000], ids=["small", "large"])
 def test_a_shard_that_is_cut_under_its_reader(data, size):
-    payloads = make_set(data, 5, 120 if isinstance(size, tuple) else 3, size)
+    payloads = make_set(data, 5, 120 if size < MIB else 3, size)
     with view_of(data, max_stand_ins=20) as view, closing(view.open("p-2")) as file:
-        os.truncate(data / "p-2", MIB // 2)
+        os.truncate(data / "p-2", 2 * MIB)
         assert check_stand_ins(view, payloads, 2, parse(read_all(file)))
 
 
@@ -121,33 +128,30 @@ def test_a_shard_that_is_written_again_under_its_reader_gets_no_stand_ins(data):
 
 
 def test_donors_are_used_again_only_when_all_have_been(data):
-    payloads = [examples(60, 100, FIRST), examples(20, 100, 2 * FIRST)]
-    write(data, {"p-0": shard(payloads[0]), "p-1": shard(payloads[1])})
+    make_set(data, 1, size=100)
     with view_of(data, max_stand_ins=100) as view:
-        ruin(data / "p-0", "zeroed")
-        donors = check_stand_ins(view, payloads, 0, parse(read(view, "p-0")))
-    assert set(Counter(donors).values()) == {3}
+        assert set(Counter(lose_most(view, data, "p-0")).values()) == {4}
 
 
-@pytest.mark.parametrize("size", [(100, 300), MIB + 5000], ids=["small", "large"])
+@pytest.mark.parametrize("size", [100, MIB + 5000], ids=["small", "large"])
 def test_with_no_room_on_disk_stand_ins_are_copied_again(data, monkeypatch, size):
     monkeypatch.setattr(disk_cache, "BUDGET", 0)
-    payloads = make_set(data, 3, 40 if isinstance(size, tuple) else 1, size)
-    with view_of(data, max_stand_ins=50) as view:
-        ruin(data / "p-1", "deleted")
-        lender, donor = check_stand_ins(view, payloads, 1, parse(first := read(view, "p-1")))[0]
-        assert read(view, "p-1") == first
-        rot(data / lender, start_of(payloads[int(lender[2:])], donor) + 30)
-        with raises_eio("donor of a stand-in is damaged"):
-            read(view, "p-1")
+    payloads = make_set(data, 1, 2, size)
+    with view_of(data) as view:
+        rot(data / "p-0", start_of(payloads[0], 1) + 30)
+        for _ in range(2):
+            assert parse(read(view, "p-0")) == [payloads[0][0]] * 2
+        with closing(view.open("p-0")) as file, raises_eio():
+            rot(data / "p-0", 30)
+            read_all(file)
 
 
-def test_a_zeroed_shard_is_not_waited_for_at_every_segment(data, pauses):
-    make_set(data, 3, 8, 900_000)
-    with view_of(data, max_stand_ins=50) as view:
-        ruin(data / "p-1", "zeroed")
+def test_a_long_hole_is_not_waited_for_at_every_segment(data, pauses):
+    payloads = make_set(data, 1, 8, 900_000)
+    with view_of(data, max_stand_ins=100) as view:
+        rot(data / "p-0", start_of(payloads[0], 1), bytes(start_of(payloads[0], 7)))
         pauses += [lambda: None] * 100
-        assert len(parse(read(view, "p-1"))) == 8 and len(pauses) >= 100 - 9
+        assert parse(read(view, "p-0")) == [payloads[0][0]] * 8 and len(pauses) >= 100 - 9
 
 
 @pytest.mark.parametrize(("size", "length"), [(200, 4096), (3000, 4096), (3000, 128 << 10)])

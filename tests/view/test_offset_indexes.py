@@ -56,12 +56,12 @@ def test_they_outlive_damage_to_the_index(source, tmp_path):
 def test_one_follows_its_shard(source):
     with view_of(source) as view:
         before = {name: view.lookup(f"idx/{name}.idx") for name in "ab"}
-        replace(source / "a", spoil(PAYLOADS, 3, 4))
+        replace(source / "a", spoil(PAYLOADS[:80], 3))
         read(view, "a")
         assert (
             view.lookup("idx/a.idx") is not before["a"] and view.lookup("idx/b.idx") is before["b"]
         )
-        assert read(view, "idx/a.idx") == offset_lines(without(PAYLOADS, 3, 4))
+        assert read(view, "idx/a.idx") == offset_lines(without(PAYLOADS[:80], 3))
 
 
 def test_an_export_works_out_the_fingerprint_once(source, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The path of a healthy read: plans, the segment cache and prefetch."""
+"""The path of a healthy read: layouts, the segment cache and prefetch."""
 
 import random
 import sys
@@ -10,10 +10,10 @@ import pytest
 from inprocess import dataset_of, read, view_of
 from kit import MIB, compress, examples, shard, spoil, start_of, without, write
 
+from tfrecordfs.index.layout.layout import layout_of
 from tfrecordfs.index.records import inflate
 from tfrecordfs.vfs.read import cache
 from tfrecordfs.vfs.read.cache import SegmentCache, SegmentReader
-from tfrecordfs.vfs.read.plan import plan_read
 from tfrecordfs.vfs.read.readers import Loader
 
 PAYLOADS = examples(30)
@@ -30,25 +30,25 @@ PAYLOADS = examples(30)
         ("zlib", b"", "gzip", True, "gzip", False),
     ],
 )
-def test_what_a_plan_says(data, stored, tail, served, inflates, wrap, replaceable):
+def test_what_a_layout_says(data, stored, tail, served, inflates, wrap, replaceable):
     write(data, {"a": (content := compress(shard(PAYLOADS), stored) + tail)})
     with dataset_of(data) as dataset:
-        plan = plan_read(
-            dataset.update().catalog.rows["a"], served, dataset.map_block, stand_ins=True
+        layout = layout_of(
+            dataset.update().catalog.rows["a"], served, dataset.map_block, mendable=True
         )
-    assert (plan.inflation is not None, plan.wrap) == (inflates, wrap)
-    assert (plan.replaceable, plan.record_map is not None) == (replaceable, stored == "none")
-    assert len(plan.extents) == 1 and plan.extents[0].matches(content)
+    assert (layout.records not in (None, layout.extents), layout.wrap) == (inflates, wrap)
+    assert (layout.replaceable, layout.record_map is not None) == (replaceable, stored == "none")
+    assert len(layout.extents) == 1 and layout.extents[0].matches(content)
 
 
-def test_a_plan_leaves_out_what_was_skipped(data):
+def test_a_layout_leaves_out_what_was_skipped(data):
     write(data, {"a": spoil(PAYLOADS, 10)})
     with dataset_of(data) as dataset:
-        plan = plan_read(
-            dataset.update().catalog.rows["a"], "none", dataset.map_block, stand_ins=False
+        layout = layout_of(
+            dataset.update().catalog.rows["a"], "none", dataset.map_block, mendable=False
         )
-    assert list(plan.extents.offsets) == [0, start_of(PAYLOADS, 11)]
-    assert list(plan.extents.starts) == [
+    assert list(layout.extents.offsets) == [0, start_of(PAYLOADS, 11)]
+    assert list(layout.extents.starts) == [
         0,
         start_of(PAYLOADS, 10),
         len(shard(without(PAYLOADS, 10))),

@@ -116,7 +116,8 @@ def test_reload_drops_what_had_a_stand_in(data, tmp_path):
 
 @pytest.mark.slow
 def test_damage_that_is_found_during_a_reload_stays_marked(data, tmp_path, monkeypatch):
-    with view_of(write(data, {"a": OLD}), tmp_path / "index") as view:
+    content = shard(examples(50, 30_000))  # two segments
+    with view_of(write(data, {"a": content}), tmp_path / "index") as view:
         rot(data / "a", 20)
         read(view, "a")
         real = view.dataset.store.put
@@ -124,7 +125,7 @@ def test_damage_that_is_found_during_a_reload_stays_marked(data, tmp_path, monke
         def damage_before_the_row_is_stored(value):
             if getattr(value, "kind", None) == "shard":
                 monkeypatch.undo()
-                rot(data / "a", len(OLD) - 20)
+                rot(data / "a", len(content) - 20)
                 read(view, "a")
             real(value)
 
@@ -134,9 +135,9 @@ def test_damage_that_is_found_during_a_reload_stays_marked(data, tmp_path, monke
 
 
 def test_a_shard_that_becomes_junk_is_served_empty(data):
-    with view_of(write(data, {"a": OLD})) as view:
-        replace(data / "a", b"<html>")
-        assert read(view, "a") == b""
+    with view_of(write(data, {"a-0": OLD, "a-1": OLD})) as view:
+        replace(data / "a-0", b"<html>")
+        assert read(view, "a-0") == b"" and view.stats.dropped_by_shard == {"a-0": 50}
 
 
 def test_a_frozen_view_takes_a_touched_file_and_refuses_a_resized_one(data, tmp_path):

@@ -7,8 +7,9 @@ import pytest
 from inprocess import read, read_all, view_of
 from kit import MIB, examples, parse, raises_eio, rot, shard, start_of, without, write
 
+from tfrecordfs.index.layout import padding
 from tfrecordfs.index.records.protobuf import is_message
-from tfrecordfs.vfs.recovery import padding
+from tfrecordfs.vfs.read import disk_cache
 
 pytestmark = pytest.mark.usefixtures("pauses")
 
@@ -45,28 +46,40 @@ def test_a_shorter_donor_is_padded(data, gap):
     assert served == donor + padding.field_start(gap).ljust(gap, b"\0")
 
 
-@pytest.mark.parametrize(
-    ("name", "lends"), [("part-1", True), ("val-1", False), ("x/part-1", False)]
-)
-def test_only_a_shard_of_the_same_set_lends(data, name, lends):
+def test_another_shard_never_gives_a_donor(data):
     payloads = examples(1, 5) + PAYLOADS
-    with view_of(write(data, {"part-0": shard(payloads), name: shard(examples(3, 1))})) as view:
-        spoil_on_disk(data / "part-0", payloads, 0)
-        if lends:
-            assert parse(read(view, "part-0"))[1:] == PAYLOADS and donors(view) == {0: (name, 0)}
-        else:
-            with raises_eio("no stand-in fits"):
-                read(view, "part-0")
+    write(data, {"part-0": shard(payloads), "part-1": shard(examples(3, 1))})
+    with view_of(data) as view:
+        with closing(view.open("part-0")) as file, raises_eio():
+            spoil_on_disk(data / "part-0", payloads, 0)
+            read_all(file)
+        assert parse(read(view, "part-0")) == PAYLOADS and not donors(view)
 
 
-@pytest.mark.parametrize("ruin", ["rot", "rewrite"])
-def test_a_sibling_that_is_not_as_indexed_lends_nothing(data, ruin):
-    payloads = examples(1, 5) + PAYLOADS
-    with view_of(write(data, {"p-0": shard(payloads), "p-1": shard(examples(1, 1))})) as view:
-        spoil_on_disk(data / "p-0", payloads, 0)
-        rot(data / "p-1", 0, shard(examples(1, 1, first=9)) if ruin == "rewrite" else None)
-        with raises_eio("no stand-in fits"):
-            read(view, "p-0")
+@pytest.mark.parametrize("smallest", [0, 37, 100])
+def test_an_open_drops_the_one_record_that_no_other_fits(data, smallest):
+    payloads = [*PAYLOADS[:smallest], *examples(1, 5), *PAYLOADS[smallest:]]
+    with view_of(write(data, {"a": shard(payloads)})) as view:
+        spoil_on_disk(data / "a", payloads, smallest)
+        assert parse(read(view, "a")) == PAYLOADS and view.stats.dropped_by_shard == {"a": 1}
+
+
+def test_donors_are_near_and_the_same_in_whatever_order_the_shard_is_read(data):
+    payloads = examples(400, (9000, 10_000))
+    bad, found = [5, 108, 109, 110, 111, 112, 113, 250, 399], []
+    for step in (1, -1):
+        write(data, {"a": shard(payloads)})
+        with view_of(data) as view, closing(view.open("a")) as file:
+            spoil_on_disk(data / "a", payloads, *bad)
+            for offset in range(0, file.size, MIB // 2)[::step]:
+                file.read_into(memoryview(bytearray(MIB // 2)), offset)
+            found.append(donors(view))
+    assert found[0] == found[1] and sorted(found[0]) == bad
+    for record, (_, donor) in found[0].items():
+        fitting = [
+            n for n in range(400) if n not in bad and len(payloads[n]) < len(payloads[record]) - 1
+        ]
+        assert sum(abs(n - record) < abs(donor - record) for n in fitting) < 12
 
 
 @pytest.mark.parametrize(
@@ -77,11 +90,12 @@ def test_a_sibling_that_is_not_as_indexed_lends_nothing(data, ruin):
 def test_the_limit(data, count, size, allowed):
     payloads = examples(count, size)
     with view_of(write(data, {"a": shard(payloads)})) as view:
-        spoil_on_disk(data / "a", payloads, *range(allowed))
+        with closing(view.open("a")) as file, raises_eio():
+            spoil_on_disk(data / "a", payloads, *range(allowed + 1))
+            read_all(file)
+        assert not view.stats.substituted_records
+        spoil_on_disk(data / "a", payloads, allowed)  # which mends it
         assert parse(read(view, "a"))[allowed:] == payloads[allowed:]
-        spoil_on_disk(data / "a", payloads, allowed)
-        with raises_eio("past the limit"):
-            read(view, "a")
         assert view.stats.substituted_records == allowed
 
 
@@ -95,7 +109,8 @@ def test_a_stand_in_outlasts_its_donor_and_the_healing_of_its_record(data):
         assert without(parse(read(view, "a")), donor) == without(first, donor)
 
 
-def test_a_passing_fault_beside_a_stand_in_costs_no_record(data, pauses):
+def test_a_passing_fault_beside_a_stand_in_costs_no_record(data, pauses, monkeypatch):
+    monkeypatch.setattr(disk_cache, "BUDGET", 0)
     with view_of(write(data, {"a": shard(PAYLOADS)})) as view:
         spoil_on_disk(data / "a", PAYLOADS, 5)
         first = read(view, "a")
@@ -127,6 +142,14 @@ def test_a_large_record_that_is_partly_delivered_is_not_replaced(data):
         with raises_eio():
             read_all(file)
         assert parse(read(view, "a")) == [payloads[1], payloads[1]]
+
+
+def test_a_reload_forgets_the_list_of_stand_ins_but_not_their_number(data):
+    with view_of(write(data, {"a": shard(PAYLOADS)})) as view:
+        spoil_on_disk(data / "a", PAYLOADS, 5)
+        read(view, "a")
+        view.reload()
+        assert not donors(view) and view.stats.substituted_records == 1
 
 
 def test_there_are_none_under_the_policy_fail(data):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from inprocess import read, read_all, view_of
-from kit import compress, examples, parse, raises_eio, shard, wait_for, write
+from kit import compress, examples, raises_eio, shard, wait_for, write
 
 from tfrecordfs.vfs import errands
 from tfrecordfs.vfs.read import inflating
@@ -113,7 +113,7 @@ def test_when_the_wait_runs_out_it_is_eio_and_nothing_is_marked(data, storage, c
 
 @pytest.mark.parametrize("name", ["p-1", "labels"])
 def test_a_file_that_was_absent_when_it_was_opened_is_found_later(data, name):
-    with view_of(write(data, FILES), wait=60) as view:
+    with view_of(write(data, FILES), wait=60, on_damage="fail") as view:
         (data / name).rename(data / "away")
         with closing(view.open(name)) as file:
             with raises_eio():
@@ -132,10 +132,10 @@ def test_a_replica_comes_before_waiting(data, tmp_path, waits):
 
 def test_deleted_shards_are_no_outage_while_any_other_is_there(data, waits):
     write(data, {f"p-{n}": CLEAN for n in range(20)})
-    with view_of(data, wait=60, max_stand_ins=100) as view:
+    with view_of(data, wait=60) as view:
         for number in range(19):
             (data / f"p-{number}").unlink()
-        assert len(parse(read(view, "p-3"))) == 200 and not view.stats.outages
+        assert read(view, "p-3") == b"" and not view.stats.outages
 
 
 def take_away(data, *names):
@@ -157,20 +157,26 @@ def test_files_that_return_one_by_one_are_each_waited_for(data, waits, monkeypat
         assert is_unharmed(view) and not view.stats.failed_reads
 
 
-def test_a_shard_that_is_deleted_before_or_after_an_outage_is_not_waited_for(data, waits):
-    with view_of(write(data, FILES), wait=60, max_stand_ins=100) as view:
+def test_a_shard_that_is_deleted_before_or_after_an_outage_is_not_waited_for(
+    data, waits, monkeypatch
+):
+    with view_of(write(data, FILES | {"z-1": FILES["z-0"]}), wait=60) as view:
         (data / "z-0").unlink()
-        view.outages.outlast("z-0", 0, 1)
-        back = take_away(data, "p-0", "p-1", "p-2", "labels")
+        assert read(view, "z-0") == b""
+        back = take_away(data, "p-0", "p-1", "p-2", "z-1", "labels")
         waits.append(back["p-0"])
         assert read(view, "p-0") == CLEAN
-        back["p-1"]()  # nobody reads it, and p-2 is still away
-        wait_for(lambda: not view.outages._roll_call.awaits("p-1"))
+        opened, real = [], os.open
+        monkeypatch.setattr(os, "open", lambda p, *a, **k: opened.append(p) or real(p, *a, **k))
+        back["p-1"]()  # no reader asks for it, and p-2 is still away
+        wait_for(lambda: str(data / "p-1") in opened)
+        back["labels"]()  # the daemon asks in turn, so once it has found this, it has done with p-1
+        wait_for(lambda: str(data / "labels") in opened[opened.index(str(data / "p-1")) :])
         (data / "p-1").unlink()
-        assert [view.outages.outlast(name, 0, 1) for name in ("z-0", "p-1")] == [False, False]
+        assert read(view, "z-0") == read(view, "p-1") == b""  # with no wait, as `waits` is empty
         waits.append(back["p-2"])
         assert read(view, "p-2") == CLEAN and not waits
-        back["labels"]()
+        back["z-1"]()
 
 
 @pytest.mark.parametrize(("wait", "quiet"), [(60, 0.2), (0.2, 60)])

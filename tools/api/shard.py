@@ -6,9 +6,9 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple, overload
 
 from tfrecordfs.index.base.errors import Error, UsageError
-from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.judge.names import finished_names
 from tfrecordfs.index.judge.sets import set_of
+from tfrecordfs.index.layout.layout import StandIns
 from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.sources.listing import list_source
 from tfrecordfs.index.storage.rows import Row
@@ -89,13 +89,13 @@ class Recipe(NamedTuple):
 
 
 class _ViewOfOneShard(View):
-    def donor_catalog(self) -> Catalog:
-        """The rest of the folder is looked at only when the shard itself has no donor."""
-        return self.dataset.reload().catalog
+    def records_in_set(self, name: str) -> int:
+        """The rest of the folder is looked at only if the limit on stand-ins depends on it."""
+        return sum(each.records for each in self.dataset.reload().roles.sets if each.name == name)
 
 
 class _ViewOfACopy(_ViewOfOneShard):
-    def stand_ins_assigned(self, row: Row) -> None:
+    def announce(self, row: Row, stand_ins: StandIns) -> None:
         """The shard is not marked, or the next worker to unpickle it would find it changed."""
 
 
@@ -103,7 +103,7 @@ def open_by(recipe: Recipe) -> Shard:
     source, path, settings, map_blocks = recipe
     name = os.path.normpath(os.path.basename(source) if path is None else path)
     with ExitStack() as resources:
-        dataset = resources.enter_context(open_dataset(source, settings))
+        dataset = resources.enter_context(open_dataset(source, settings.but(allow_empty=True)))
         if path is None and dataset.tree.only is None:
             advice = "Pass the path of a shard in it as well."
             raise UsageError(source, "this is a folder", advice)

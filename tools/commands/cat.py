@@ -64,8 +64,10 @@ class _File:
             with suppress(OSError):  # the scan will say why
                 self._held.enter_context(held_open(tree.locate(tree.only or "")))
         name = self.name
+        # The limits are for all the files together.
+        settings = settings.but(exact=(), max_loss=None, allow_empty=True)
         self._dataset = LiveDataset(tree, MemoryStore(), settings.index_options())
-        self._found = update(self._dataset, settings.but(exact=()))
+        self._found = update(self._dataset, settings)
         verdicts = self._found.report.verdicts
         ((self._path, _, row, skips, why, _),) = verdicts
         if isinstance(row, Failure):

@@ -9,6 +9,7 @@ from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.restore.replicas import real_replicas
 from tfrecordfs.tools.options.declared import OPTIONS, ContentChecks, Limits, options_of
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.vfs.daemon import logs, mountpoint
@@ -54,9 +55,10 @@ def prepared(
             dataset.options = dataset.options._replace(
                 made_at=Outputs(settings.view.writes).made_at
             )
+        real_replicas(dataset.tree, settings.view.replicas)
         on_indexed(found := update(dataset, settings))
-        view = View(dataset, found, settings.view)
         summarise(dataset, found, settings, stream)
+        view = View(dataset, found, settings.view)
         note_layout(view, point)
         options = mount_options(dataset, found, settings, point, binding)
         del found  # else the daemon would hold its first catalog for ever

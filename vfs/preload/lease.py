@@ -1,7 +1,6 @@
 """One open shard, as preloaded readers use it. Any thread may call."""
 
 import threading
-from bisect import bisect_left, bisect_right
 from hashlib import blake2b
 
 from tfrecordfs.vfs.recovery.delivery import Cursors
@@ -22,7 +21,7 @@ class Lease:
         self._file = file
         self._inside = inside = file.inside  # None if an exported shard has become unusable
         self._guard = inside and Cursors(inside.reader, inside.shard.damage.delivery, is_new)
-        row = inside and inside.shard.plan.row
+        row = inside and inside.shard.damage.layout.row
         content = (row.map_blocks, row.file_crcs, row.members) if row else ()
         digest = blake2b(repr((content, file.size)).encode(), digest_size=8).digest()
         self.version = int.from_bytes(digest, "little") | 1  # 0 stands for no version
@@ -47,25 +46,23 @@ class Lease:
         """How many segments there are, and their arrays. With none, the reader asks for all."""
         if not (self._inside and self._guard):
             return 0, b""
-        plan, _, damage = self._inside.shard
-        extents = plan.extents
-        if not (plan.is_plain and 0 < len(extents) <= request.most):
+        layout = self._inside.shard.damage.layout
+        extents = layout.extents
+        if not (layout.is_plain and 0 < len(extents) <= request.most):
             return 0, b""
         is_another_slot = self._has_given_a_plan and not request.version
         self._guard.note_user(object() if is_another_slot else process)
         self._has_given_a_plan = True
-        flags = bytearray(CONTINUES * each for each in plan.continuations())
-        for run in damage.delivery.runs_in(range(self.size)):
-            first = bisect_right(extents.starts, run.start) - 1
-            for number in range(first, bisect_left(extents.starts, run.stop)):
-                flags[number] |= ASK_DAEMON
+        flags = bytearray(CONTINUES * each for each in layout.continuations())
+        for number in layout.segments_with_stand_ins():
+            flags[number] |= ASK_DAEMON
         return len(extents), b"".join((extents.starts, extents.offsets, extents.crcs, flags))
 
     def source(self) -> int | None:
         """The descriptor from which a reader may load the plan's segments itself."""
         if not self._inside or (source := self._inside.source()) is None:
             return None
-        self._inside.loader.loads_ahead = False  # we will be asked only for the doubtful ones
+        self._inside.top.loads_ahead = False  # we will be asked only for the doubtful ones
         return source
 
     def read_into(self, buffer: memoryview, request: Request, process: int) -> tuple[int, bool]:

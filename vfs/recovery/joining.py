@@ -20,7 +20,6 @@ from tfrecordfs.index.storage.segment_map import SegmentMap
 from tfrecordfs.vfs.read.readers import Unservable
 
 from .chain import BadRead, Recovered
-from .damage import Place
 from .outages import Outages
 
 log = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ class FromCopies:
             if bad.extent.matches(copy):
                 return Recovered(copy, "a replica; the source's copy needs `tfrecordfs repair`")
             copies.append(copy)
-        segments, (offset, size, _), file = bad.plan.record_map, bad.extent, bad.origin.file
+        segments, (offset, size, _), file = bad.layout.record_map, bad.extent, bad.origin.file
         # Reading around holes takes hundreds of reads, and in an outage each may have to time out.
         if file and bad.is_unread and self._outages.why_out(bad.origin.path, offset, size):
             file = None
@@ -113,8 +112,7 @@ class FromCopies:
             if bad.extent.matches(found.data):
                 return Recovered(found.data, _JOINED)
             found.missing.update(found.places)  # a foreign record has passed, and any may be it
-        bad.missing = {number: Place(*found.places[number]) for number in sorted(found.missing)}
-        bad.rest = found.data
+        bad.missing, bad.rest = found.missing, found.data
         return None if found.missing else Recovered(found.data)
 
     def _refuse_if(self, is_rewritten: bool, bad: BadRead) -> None:

@@ -1,189 +1,165 @@
-"""The last step of recovery: other records of the set stand in for those that are lost.
+"""Loads a shard's records with their stand-ins, and gives one to each record that is found lost.
 
 Once a record has a stand-in it keeps it, for every reader, for as long as this version of the shard
-is served. The bytes are pinned on disk, so that they stay the same whatever their donors do. With
-no room there, they are copied from the donors again for each read.
+is served. The finished segment is pinned on disk, so that it stays the same whatever its donors do.
+With no room there, it is put together again for each read. Any thread may load.
 """
 
-import logging
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import partial
-from heapq import nsmallest
-from itertools import accumulate, islice
+from typing import NamedTuple
 
-from tfrecordfs.index.base.text import count, quote
-from tfrecordfs.index.judge.sets import is_for_evaluation
-from tfrecordfs.index.records.framing import OVERHEAD, Bytes
-from tfrecordfs.index.records.loops import crc32c
-from tfrecordfs.index.records.segments import SEGMENT
+from tfrecordfs.index.layout.donors import Donors
+from tfrecordfs.index.layout.layout import StandIns
+from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.vfs.read.disk_cache import DiskCache
-from tfrecordfs.vfs.read.readers import Unservable
-from tfrecordfs.vfs.stats import Stats, Substitutions
+from tfrecordfs.vfs.read.readers import Loader, Unservable
 
-from . import donors
-from .chain import BadRead, OpenShard, Recovered, StartAgain
-from .damage import Gifts, Patch, Place
-from .donors import BadDonor, Borrower, DonorSearch
-from .lenders import Lenders
+from .allowance import Allowance
+from .chain import Lost, OpenShard
 from .outages import Outages
 
-log = logging.getLogger(__name__)
 
-_MOST_TRIES = 2
-_MOST_LOGGED = 20
+class Mending(NamedTuple):
+    """What the open shards of a view share."""
+
+    allowance: Allowance
+    outages: Outages
+    disk: DiskCache
+    announce: Callable[[Row, StandIns], None]
 
 
-class StandIns:
-    def __init__(
-        self,
-        lenders: Lenders,
-        outages: Outages,
-        stats: Stats,
-        to_drop_them: str,
-        on_assigned: Callable[[Row], None],
-        disk: DiskCache,
-    ) -> None:
-        self._lenders = lenders
-        self._outages = outages
-        self._stats = stats
-        self._advice = to_drop_them
-        self._on_assigned = on_assigned
-        self._disk = disk
+class StandInLoader(Loader):
+    def __init__(self, below: Loader, shard: OpenShard, mending: Mending) -> None:
+        """`below` loads the records as they were indexed, or raises `Lost`."""
+        self._origin, self._damage = shard
+        assert self._damage.layout.records is not None
+        self.starts, self.sequential = below.starts, below.sequential
+        self._is_served = False
+        self._below = below
+        self._mending = mending
+        self._records = self._damage.layout.records
+        self._donors = Donors(self._records, self._read_for_donors)  # under the damage's lock
+        self._lock = threading.Lock()  # held while a large record is checked
+        self._promised: set[int] = set()  # large records that this reader may have a part of
 
-    def recover(self, bad: BadRead) -> Recovered | None:
-        """Give every missing record a stand-in, or none. The loader lays them over the rest."""
-        segments, damage, row = bad.plan.record_map, bad.damage, bad.plan.row
-        if segments is None or not bad.plan.replaceable or not bad.missing:
-            return None
-        if bad.origin.is_replaced:
-            return None
-        first = segments.segments_with(bad.number).start
-        with damage.lock:
-            earlier = damage.replaced(first)  # another reader may have been quicker
-            if not (needs := {n: place for n, place in bad.missing.items() if n not in earlier}):
-                return Recovered(bad.rest)
-            size = sum(place.size for place in needs.values())
-            self._lenders.claim(row, len(needs), size)
-            try:
-                patch = self._make_patch(bad, first, needs)
-            except BaseException:
-                self._lenders.add(row.path, -len(needs), -size)
-                raise
-            at, patches = segments.starts[first], (*damage.stand_ins.get(first, ()), patch)
-            places = [range(at + start, at + start + size) for start, size, _ in needs.values()]
-            damage.unannounced.append(patch)
-            damage.delivery.replace(places, partial(damage.stand_ins.update, {first: patches}))
-        return Recovered(bad.rest)
+    def load(self, number: int) -> Bytes:
+        parts = self._records.segments_with(number)
+        if len(parts) > 1 and self._damage.layout.replaceable:
+            self._check_large_record(number, parts)
+        data = self._load_part(number, parts)
+        if self._is_served and self._damage.unannounced:
+            self.serve()
+        return data
 
-    def announce_new(self, shard: OpenShard) -> None:
+    def serve(self) -> None:
+        """Stand-ins are announced from now on. Those of an open that fails its check never are."""
+        self._is_served = True
         with suppress(IndexError):  # another thread has taken the last
-            while shard.damage.unannounced:
-                self.announce(shard.plan.row, shard.damage.unannounced.pop(0).gifts)
+            while self._damage.unannounced:
+                self._mending.announce(self._damage.layout.row, self._damage.unannounced.pop(0))
 
-    def announce(self, row: Row, gifts: list[Gifts]) -> None:
-        """Count and log new stand-ins, and have their shard marked."""
-        groups = [Substitutions(row.path, e.records, e.lender.path, e.donors) for e in gifts]
-        self._stats.substituted(groups)
-        total = sum(len(group.records) for group in groups)
-        listed = [
-            f"{each.record} by record {each.donor_record} of {quote(each.donor_shard)}"
-            for each in nsmallest(_MOST_LOGGED, (e for group in groups for e in group.each()))
-        ]
-        log.warning(
-            "%s: damaged since it was indexed. Serving stand-ins for %s (%s). To drop them, %s.",
-            quote(row.path),
-            count(total, "record"),
-            ", ".join(listed) + ", ..." * (total > _MOST_LOGGED),
-            self._advice,
-        )
-        if is_for_evaluation(row.path):
-            said = "%s is named like validation or test data. To refuse stand-ins, pass --exact."
-            log.warning(said, quote(row.path))
-        self._on_assigned(row)
+    def would_wait(self, number: int) -> bool:
+        return self._below.would_wait(number)
 
-    def lay_over(self, shard: OpenShard, segment: int, data: Bytes, part: int = 0) -> Bytes:
-        """`data` with the stand-ins that start in a segment, or a later `part` of a large one.
+    def is_costly(self, number: int) -> bool:
+        return self._below.is_costly(number)
 
-        `data` is empty if nothing of it is left.
+    def generation(self, number: int) -> int:
+        return self._damage.delivery.generation_in(range(*self.starts[number : number + 2]))
+
+    def close(self) -> None:
+        self._below.close()
+
+    def _check_large_record(self, number: int, parts: range) -> None:
+        """A record can't be replaced once part of it is out, so all of it is checked first.
+
+        That is done again whenever the reader comes back to its start.
         """
-        if not (patches := shard.damage.stand_ins.get(segment)):
-            return data
-        size = shard.plan.extents[segment + part].size
-        if len(patches[0].runs[0]) >= size:
-            return self._part(shard, segment, patches[0], part)
-        patched = bytearray(data or size)
-        for patch in patches:
-            stand_ins, at = self._part(shard, segment, patch, 0), 0
-            for run in patch.runs:
-                patched[run.start : run.stop] = stand_ins[at : (at := at + len(run))]
-        return patched
-
-    def _make_patch(self, bad: BadRead, first: int, needs: dict[int, Place]) -> Patch:
-        damage, borrower = bad.damage, _borrower(bad.shard, first, set(needs))
-        for _ in () if first in damage.no_donor else range(_MOST_TRIES):
-            search = DonorSearch(self._lenders, borrower, {n: p.size for n, p in needs.items()})
+        first, damage = parts.start, self._damage
+        with self._lock:
+            is_due = number == first or first not in self._promised
             try:
-                if gifts := search.run():
-                    patch = Patch(gifts, _runs(needs.values()), [], [])
-                    for part in self._parts(borrower, gifts):
-                        patch.crcs.append(crc32c(part))
-                        patch.kept.append(self._disk.keep(part))
-                    return patch
-                if not search.had_errors:
-                    break
-            except (BadDonor, OSError):
-                pass
-            if self._outages.outlast(bad.origin.path, bad.extent.offset, bad.extent.size):
-                raise StartAgain
-        damage.no_donor.add(first)
-        raise Unservable(f"record {min(needs)} is damaged, and no stand-in fits")
+                for part in parts if is_due and not damage.replaced(first) else ():
+                    self._below.load(part)
+            except Lost:
+                if self._origin.is_replaced:
+                    raise
+                with damage.lock:
+                    self._assign(first, {self._records.firsts[first]})
+            self._promised.add(first)
 
-    def _part(self, shard: OpenShard, segment: int, patch: Patch, number: int) -> Bytes:
-        if (kept := patch.kept[number]) and (data := kept.read()):
-            return data
+    def _load_part(self, number: int, parts: range) -> Bytes:
+        damage, first = self._damage, parts.start
+        if kept := self._kept(number):
+            return kept
+        rest: Bytes = b""
+        missing: Collection[int] = ()
+        replaced = damage.replaced(first)
+        try:
+            if len(replaced) < self._records.firsts[first + 1] - self._records.firsts[first]:
+                rest = self._below.load(number)
+        except Lost as lost:
+            if not (damage.layout.replaceable and lost.missing):
+                raise
+            rest, missing = lost.rest, lost.missing
+        if not (missing or damage.replaced(first)):
+            return rest
+        with damage.lock:
+            if kept := self._kept(number):  # another reader was quicker
+                return kept
+            if rest and len(parts) == 1:
+                self._donors.know(number, rest, {*missing, *damage.replaced(first)})
+            self._assign(first, missing)
+            return self._finish(number, parts, rest)
 
-        def copy_again() -> Bytes:
-            parts = self._parts(_borrower(shard, segment, set()), patch.gifts)
-            try:
-                if crc32c(part := next(islice(parts, number, None))) == patch.crcs[number]:
-                    return part
-            except BadDonor:
-                pass
+    def _kept(self, number: int) -> memoryview | None:
+        return kept.read() if (kept := self._damage.kept.get(number)) else None
+
+    def _assign(self, number: int, missing: Collection[int]) -> None:
+        """Give stand-ins to all the missing records of a segment, or to none."""
+        damage, allowance = self._damage, self._mending.allowance
+        layout = damage.layout
+        if not (needs := set(missing) - damage.replaced(number)):
+            return
+        total = layout.count_stand_ins() + len(needs)
+        damage.unmended.add(number)
+        allowance.require(layout.row, total)
+        if (chosen := self._donors.choose(layout, number, needs)) is None:
+            raise Unservable(f"record {min(needs)} is damaged, and no stand-in fits")
+        allowance.take(layout.row, total)
+        damage.unmended.discard(number)
+        at, places = self.starts[number], self._records.places(number)
+        damage.delivery.replace(
+            [range(at + start, at + stop) for record, start, stop in places if record in needs],
+            lambda: setattr(damage, "layout", layout.with_stand_ins(chosen)),
+        )
+        damage.unannounced.append(chosen)
+
+    def _finish(self, number: int, parts: range, rest: Bytes) -> Bytes:
+        """Put a segment together, and keep it. The parts of a large record are made at once."""
+        damage, first = self._damage, parts.start
+        if (data := self._donors.lay_over(damage.layout.stand_ins[first], first, rest)) is None:
             raise Unservable("the donor of a stand-in is damaged too")
 
-        return self._outages.persist(patch.gifts[0].lender.path, copy_again)
+        def part(each: int) -> memoryview:
+            start, stop = (self.starts[n] - self.starts[first] for n in (each, each + 1))
+            return memoryview(data)[start:stop]
 
-    def _parts(self, borrower: Borrower, gifts: list[Gifts]) -> Iterator[Bytes]:
-        """The bytes of a patch."""
-        lengths = sorted(pair for each in gifts for pair in zip(*each[2:], strict=True))
-        ends = accumulate((length + OVERHEAD for _, length in lengths), initial=0)
-        # For each record, where its next chunk goes. Only a lone record can fill several parts.
-        places = dict(zip((record for record, _ in lengths), ends, strict=False))
-        held = bytearray(next(ends) if len(lengths) > 1 else 0)
-        for record, chunk in donors.copy(self._lenders, borrower, gifts):
-            held[places[record] : places[record] + len(chunk)] = chunk
-            places[record] += len(chunk)
-            if len(held) > SEGMENT:
-                yield held[:SEGMENT]
-                del held[:SEGMENT]
-                places[record] -= SEGMENT
-        yield held
+        for each in parts:
+            if kept := self._mending.disk.keep(part(each)):
+                damage.kept[each] = kept
+        return bytes(part(number))
 
-
-def _borrower(shard: OpenShard, segment: int, needs: set[int]) -> Borrower:
-    damage = shard.damage
-    damaged: dict[int, Callable[[], set[int]]] = {
-        each: partial(damage.replaced, each) for each in [*damage.stand_ins]
-    }
-    damaged[segment] = lambda: needs | damage.replaced(segment)
-    return Borrower(shard.plan.row, shard.origin.file, segment + 1, damaged)
-
-
-def _runs(places: Iterable[Place]) -> list[range]:
-    runs: list[range] = []
-    for start, size, _ in sorted(places):
-        is_adjacent = runs and runs[-1].stop == start
-        runs.append(range(runs.pop().start if is_adjacent else start, start + size))
-    return runs
+    def _read_for_donors(self, number: int) -> Bytes:
+        """An outage is waited out, so that it has no say in which donor is chosen."""
+        if self._damage.layout.record_map is None:
+            return self._below.load(number)
+        offset, size, _ = self._records[number]
+        while True:
+            with suppress(OSError):
+                return self._origin.read(offset, size)
+            if not self._mending.outages.outlast(self._origin.path, offset, size):
+                return b""

@@ -12,12 +12,14 @@ from tfrecordfs.vfs.stats import Stats
 
 log = logging.getLogger(__name__)
 
+_EXHAUSTED = {errno.EMFILE, errno.ENFILE}
+
 
 class ReadFailed(OSError):
     """An EIO that has been logged and counted. Only `Failures` makes one.
 
     Whatever else reaches the edge of the view is handed to `Failures`, so no EIO goes unheard. It
-    marks its shard too, unless the whole source is out.
+    marks its shard too, unless the whole source is out, or the daemon has run out of descriptors.
     """
 
     def as_error(self, folder: str, advice: str) -> Error:
@@ -43,6 +45,7 @@ class Failures:
         cause = str(error) if isinstance(error, Error) else cause_of(error)
         subject = f"{quote(path)}: {operation}" if path else operation
         log.error("%s failed (EIO): %s", subject, cause, exc_info=None if is_expected else error)
-        if not isinstance(error, SourceOut):
+        is_ours = isinstance(error, OSError) and error.errno in _EXHAUSTED
+        if not (is_ours or isinstance(error, SourceOut)):
             self._mark(path)
         return ReadFailed(errno.EIO, cause, path)

@@ -1,41 +1,43 @@
 """Puts an open file together from the parts in `read` and `recovery`. Any thread may call.
 
-For a shard, from the top: `File`, then `WholeRecords` if the plan allows stand-ins or a
-`WrappingReader` if it wraps, a `SegmentReader`, an `InflatingLoader` and another `SegmentReader` if
-the plan inflates, and a `CheckedLoader` with the chain of recovery steps.
+For a shard, from the top: `File`, then `WholeRecords` if its records may get stand-ins or a
+`WrappingReader` if they are wrapped, a `SegmentReader` and a `StandInLoader`, an `InflatingLoader`
+and another `SegmentReader` if they are inflated, and a `CheckedLoader` with the chain of recovery.
+
+Once a shard is open its size is fixed, and only stand-ins can cover damage. So a shard that can't
+count on them is checked whole first, and one that can gets a `probe`.
 """
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 from tfrecordfs.index.base.mounts import Storage, storage_of
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.dataset import Dataset
+from tfrecordfs.index.layout.layout import Layout, StandIns, layout_of
 from tfrecordfs.index.records.window import WINDOW
 from tfrecordfs.index.sources.file import SourceFile
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.vfs.read.cache import SegmentCache, SegmentReader
 from tfrecordfs.vfs.read.gzip_wrap import Trailer, WrappingReader
 from tfrecordfs.vfs.read.inflating import InflatingLoader
-from tfrecordfs.vfs.read.plan import ReadPlan, plan_read
-from tfrecordfs.vfs.read.readers import Constant, Reader, Unservable
+from tfrecordfs.vfs.read.readers import Constant, Loader, Reader, Unservable
+from tfrecordfs.vfs.recovery.allowance import Allowance
 from tfrecordfs.vfs.recovery.chain import CheckedLoader, OpenShard, Recovery, Step
 from tfrecordfs.vfs.recovery.damage import DamageState
 from tfrecordfs.vfs.recovery.delivery import Delivery, WholeRecords
 from tfrecordfs.vfs.recovery.exact import ReadAgain, WaitForSource
 from tfrecordfs.vfs.recovery.joining import FromCopies
-from tfrecordfs.vfs.recovery.lenders import Lenders
 from tfrecordfs.vfs.recovery.origin import Origin
 from tfrecordfs.vfs.recovery.outages import Outages, SourceOut
 from tfrecordfs.vfs.recovery.pass_through import PassThrough
-from tfrecordfs.vfs.recovery.refill import Refill
-from tfrecordfs.vfs.recovery.stand_ins import StandIns
+from tfrecordfs.vfs.recovery.probe import doubtful_segments
+from tfrecordfs.vfs.recovery.stand_ins import Mending, StandInLoader
 from tfrecordfs.vfs.stats import Stats
 
 from .access import no_more_private
@@ -51,7 +53,7 @@ LARGEST_CHECKED = 512 << 20  # a larger shard is not checked whole when it is op
 
 
 class Spoilt(Exception):
-    """A shard was checked whole, and can't be served as it was indexed."""
+    """A shard has failed its check, and can't be served as it was indexed."""
 
 
 class Owner(Protocol):
@@ -62,24 +64,24 @@ class Owner(Protocol):
     stats: Stats
     failures: Failures
     outages: Outages
-
-    def donor_catalog(self) -> Catalog: ...
+    allowance: Allowance
 
     def forget(self, version: Version, start: int, stop: int) -> bool: ...
 
-    def stand_ins_assigned(self, row: Row) -> None: ...
+    def announce(self, row: Row, stand_ins: StandIns) -> None: ...
 
 
 class Inside(NamedTuple):
-    """The parts of an open shard, for those who follow its plan themselves."""
+    """The parts of an open shard, for those who follow its layout themselves."""
 
     shard: OpenShard
     loader: CheckedLoader
+    top: Loader  # the one that gives the records
     reader: Reader  # below any `WholeRecords`
     is_local: bool  # whether its source is best read as it is, by anyone and in any order
 
     def source(self) -> int | None:
-        """The descriptor from which they may read the plan's extents."""
+        """The descriptor from which they may read the layout's extents."""
         return file.fd if (file := self.shard.origin.file) and self.is_local else None
 
 
@@ -106,7 +108,7 @@ class File:
     ) -> int:
         """Fill `buffer` as far as the file goes, or raise `ReadFailed`.
 
-        Whoever follows the plan themselves gives their own `read`, to have it counted.
+        Whoever follows the layout themselves gives their own `read`, to have it counted.
         """
         started = time.monotonic()
         try:
@@ -134,29 +136,18 @@ class Opener:
         self._cache = SegmentCache(prefetch)
         self._storage_of = cache(storage_of)
         self._lock = threading.Lock()  # over each version's `shared`; never held for I/O
-        self.refills: dict[str, Refill] = {}  # by path
-        self.lenders = Lenders(dataset, owner.donor_catalog, self._may_lend, options.max_stand_ins)
-        self.stand_ins = StandIns(
-            self.lenders,
-            owner.outages,
-            owner.stats,
-            dataset.to_drop_stand_ins,
-            owner.stand_ins_assigned,
-            self._cache.disk,
-        )
         # The chain of recovery, in the order that the steps are tried.
         advice = dataset.to_get_new_version
         steps: list[Step] = [
             ReadAgain(),
             FromCopies(dataset.tree, options.replicas, self._may_lend, owner.outages, advice),
             WaitForSource(owner.outages),
-            self.stand_ins,
         ]
-        self._recovery = Recovery(steps, self.stand_ins, owner.stats, self._cache.disk)
+        self._recovery = Recovery(steps, owner.stats, self._cache.disk)
+        self._mending = Mending(owner.allowance, owner.outages, self._cache.disk, owner.announce)
 
     def close(self) -> None:
         self._cache.close()
-        self.refills.clear()
 
     def open(
         self, version: Version, item: Item, file: SourceFile | None, check: bool | None = None
@@ -170,7 +161,7 @@ class Opener:
         reader: Reader
         inside = None
         if isinstance(item.sidecar, OffsetIndex):
-            loader = OffsetIndexLoader(item.sidecar, self._dataset.map_block)
+            loader = OffsetIndexLoader(item.sidecar, self._dataset.reader_for(item.sidecar.shard))
             reader = SegmentReader(self._cache, loader)
         elif item.sidecar or item.row.kind == "unusable":
             reader = Constant(item.sidecar or b"")
@@ -180,85 +171,82 @@ class Opener:
             reader, inside = self._open_shard(version, item.row, file, check)
         return File(version, reader, self._owner.stats, self._owner.failures, inside)
 
-    def versions_replaced(self, paths: list[str], catalog: Catalog) -> None:
-        """Let go of what was kept for the old versions of these paths."""
-        self.lenders.forget(paths)
-        for path in self.refills.keys() & paths:
-            if not ((row := catalog.rows.get(path)) and row.same_content(self.refills[path].row)):
-                del self.refills[path]
-
-    def plan(self, row: Row) -> ReadPlan:
-        encoding = served_encoding(row, self._options)
-        stand_ins = self._options.allows_stand_ins(row.path)
-        return plan_read(row, encoding, self._dataset.map_block, stand_ins=stand_ins)
-
-    def records_of(self, row: Row, file: SourceFile) -> closing[Reader]:
-        """The records of a shard that the view does not serve, end to end."""
-        plan = plan_read(row, "none", self._dataset.map_block, stand_ins=False)
-        origin = Origin(self._dataset.tree, row.path, file.stat.signature, file)
-        shard = OpenShard(plan, origin, DamageState(Delivery(row.kept)))
-        loader = CheckedLoader(shard, self._storage(file), self._recovery, lambda: None)
-        return closing(self._stack(plan, loader, None)[0])
-
     def _open_shard(
         self, version: Version, row: Row, file: SourceFile | None, check: bool | None
     ) -> tuple[Reader, Inside]:
-        if (refill := self.refills.get(row.path)) and refill.row.same_content(row):
-            plan = ReadPlan(row, refill.extents, wrap=served_encoding(row, self._options))
-            file, check = refill.file(), False
-        else:
-            known = version.shared
-            plan = (known and known.plan) or self.plan(row)
+        layout = known.layout if (known := version.damage) else self._layout(row)
         storage, origin = self._storage(file), self._origin(version, file)
         if file and storage.is_streaming:
             file.expect_reads_in_order()
-        shared, damage = self._join(version, plan)
-        leave = partial(self._leave, version, shared)
-        shard = OpenShard(plan, origin, damage)
-        loader = CheckedLoader(shard, storage, self._recovery, leave)
-        reader, source = self._stack(plan, loader, shared.trailer)
+        shared, damage = self._join(version, layout)
+        shard = OpenShard(origin, damage)
+        loader = CheckedLoader(
+            shard, storage, self._recovery, partial(self._leave, version, shared)
+        )
+        top, source, reader = self._stack(shard, loader, shared.trailer)
         with ExitStack() as on_failure:
             on_failure.callback(reader.close)
-            if check is None:
-                check = self._options.allows_stand_ins(row.path) and not plan.can_count_on_stand_ins
-            if check and source.size <= LARGEST_CHECKED:
-                self._check(version, source, loader)
+            if check or (check is None and self._options.allows_stand_ins(row.path)):
+                self._check(shard, source, loader, storage, bool(check))
             on_failure.pop_all()
-        inside = Inside(shard, loader, reader, not (storage.is_uncached or refill))
-        if not plan.replaceable:
+        if isinstance(top, StandInLoader):
+            top.serve()
+        inside = Inside(shard, loader, top, reader, not storage.is_uncached)
+        if not layout.replaceable:
             return reader, inside
-        forget = partial(self._owner.forget, version)
-        if (
-            file is None
-            and (damage.delivery.kept() or damage.delivery.files)
-            and not damage.stand_ins
-        ):
-            forget(0, version.size)  # or the reader would leave the cache inside a lost record
-        return WholeRecords(reader, damage.delivery, forget), inside
+        return WholeRecords(reader, damage.delivery, partial(self._owner.forget, version)), inside
+
+    def _layout(self, row: Row) -> Layout:
+        encoding, read_block = served_encoding(row, self._options), self._dataset.reader_for(row)
+        return layout_of(
+            row, encoding, read_block, mendable=self._options.allows_stand_ins(row.path)
+        )
 
     def _stack(
-        self, plan: ReadPlan, loader: CheckedLoader, trailer: Trailer | None
-    ) -> tuple[Reader, SegmentReader]:
-        """The reader of what a plan makes, and the one below it that reads the source."""
-        observe = trailer.note if trailer else None
-        if plan.inflation is None:
-            records = source = SegmentReader(self._cache, loader, observe)
-        else:
-            source = SegmentReader(self._cache, loader, feeds_a_stream=True)
-            inflating = InflatingLoader(source, plan.row, plan.inflation)
-            records = SegmentReader(self._cache, inflating, observe)
-        return WrappingReader(records, trailer) if trailer else records, source
+        self, shard: OpenShard, loader: CheckedLoader, trailer: Trailer | None
+    ) -> tuple[Loader, SegmentReader, Reader]:
+        """The topmost loader, the reader of the source's extents, and that of the view's file."""
+        layout, observe = shard.damage.layout, trailer.note if trailer else None
+        top: Loader = loader
+        source = None
+        if layout.records is not None:
+            if layout.record_map is None:
+                source = SegmentReader(self._cache, loader, feeds_a_stream=True)
+                top = InflatingLoader(source, layout.row, layout.records)
+            top = StandInLoader(top, shard, self._mending)
+        records = SegmentReader(self._cache, top, observe)
+        return top, source or records, WrappingReader(records, trailer) if trailer else records
 
-    def _check(self, version: Version, source: SegmentReader, loader: CheckedLoader) -> None:
-        if not loader.has_room_for_trial():
-            log.warning(
-                "%s is not checked whole: the temporary folder has no room.", quote(version.path)
-            )
+    def _check(
+        self,
+        shard: OpenShard,
+        source: SegmentReader,
+        loader: CheckedLoader,
+        storage: Storage,
+        whole: bool,
+    ) -> None:
+        """Raises `Spoilt`. A shard that is too large is checked only where there is doubt."""
+        file, damage = shard.origin.file, shard.damage
+        layout, doubtful = damage.layout, [*damage.unmended]
+        if file is None:
+            doubtful += range(len(layout.extents))[:1]
+        # A bucket would begin a download for the probe, even if the kernel has the shard cached.
+        elif layout.replaceable and layout.records and not storage.is_uncached:
+            doubtful += doubtful_segments(layout.records, file)
+        if layout.can_count_on_stand_ins and not (whole or doubtful or layout.row.stand_ins):
             return
+        is_whole = source.size <= LARGEST_CHECKED
+        if is_whole and not (is_whole := loader.has_room_for_trial()):
+            path = quote(layout.row.path)
+            log.warning("%s is not checked whole: the temporary folder has no room.", path)
         try:
             # In an outage the open must still succeed. The reads will say why they fail.
             with loader.on_trial(), suppress(SourceOut):
-                source.check()
+                if is_whole:
+                    source.check()
+                for number in () if is_whole else doubtful:
+                    source.preload(number)
+                damage.unmended.clear()
         except Unservable as error:
             raise Spoilt(error.strerror) from None
 
@@ -268,14 +256,15 @@ class Opener:
     def _storage(self, file: SourceFile | None) -> Storage:
         return self._storage_of(file.as_opened.st_dev) if file else Storage()
 
-    def _join(self, version: Version, plan: ReadPlan) -> tuple[Shared, DamageState]:
+    def _join(self, version: Version, layout: Layout) -> tuple[Shared, DamageState]:
         with self._lock:
             shared = version.shared = version.shared or Shared()
             shared.readers += 1
-            shared.plan = plan
-            shared.damage = shared.damage or DamageState(Delivery(version.size, version.delivered))
-            if plan.wrap != "none":
-                shared.trailer = shared.trailer or Trailer(plan.wrap)
+            shared.damage = shared.damage or DamageState(
+                layout, Delivery(version.size, version.delivered)
+            )
+            if layout.wrap != "none":
+                shared.trailer = shared.trailer or Trailer(layout.wrap)
             return shared, shared.damage
 
     def _leave(self, version: Version, shared: Shared) -> None:
@@ -283,7 +272,6 @@ class Opener:
         with self._lock:
             shared.readers -= 1
             if not shared.readers:
-                shared.plan = None
                 if shared.damage and shared.damage.is_clean():
                     version.delivered = shared.damage.delivery.kept()
                     shared.damage = None

@@ -1,14 +1,12 @@
 """Files that describe shards, made to describe the view instead."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
-from tfrecordfs.index.base.paths import split, within
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.judge import names
-from tfrecordfs.index.judge.sidecars import pairing
 from tfrecordfs.index.judge.sidecars.corrections import Corrections
 from tfrecordfs.index.records.framing import OVERHEAD
 from tfrecordfs.index.records.segments import u32s
@@ -39,30 +37,6 @@ class OffsetIndexLoader(Loader):
 
     def load(self, number: int) -> bytes:
         return _lines(self._segments, self._numbers[self.starts[number]], self._index.end)
-
-
-class ServedSidecars:
-    """The sidecars that readers have opened. Any thread may call."""
-
-    def __init__(self, catalog: Callable[[], Catalog]) -> None:
-        self._catalog = catalog
-        self._tfds_folders: set[str] = set()
-        self._indexes: set[str] = set()
-
-    def note(self, opened: Row) -> None:
-        if split(opened.path)[1] == names.TFDS_INFO:
-            self._tfds_folders.add(split(opened.path)[0])
-        elif names.is_offset_index(opened.path) and not opened.is_shard:
-            self._indexes.add(opened.path)
-
-    def gave_count(self, shard: Row) -> bool:
-        return any(not folder or within(shard.path, folder) for folder in [*self._tfds_folders])
-
-    def gave_offsets(self, shard: Row) -> bool:
-        rows = self._catalog().rows
-        indexes = [row for row in map(rows.get, [*self._indexes]) if row]
-        pairs = pairing.pair(indexes, (e for e in rows.every() if e.is_shard)) if indexes else ()
-        return any(paired.path == shard.path for _, paired in pairs)
 
 
 # What is served in a sidecar's place: other bytes, an offset index, or with None, nothing.

@@ -11,7 +11,6 @@ from hashlib import blake2b
 
 from tfrecordfs.index.sources.attributes import Signature, Stat
 from tfrecordfs.vfs.read.gzip_wrap import Trailer
-from tfrecordfs.vfs.read.plan import ReadPlan
 from tfrecordfs.vfs.recovery.damage import DamageState
 
 from .contents import Item
@@ -20,11 +19,10 @@ from .contents import Item
 class Shared:
     """What the readers of one version of a shard have in common. `Opener` looks after it."""
 
-    __slots__ = ("damage", "plan", "readers", "trailer")
+    __slots__ = ("damage", "readers", "trailer")
 
     def __init__(self) -> None:
         self.readers = 0
-        self.plan: ReadPlan | None = None
         self.damage: DamageState | None = None
         self.trailer: Trailer | None = None
 
@@ -40,7 +38,7 @@ class Version:
         self.is_folder = item.row is None
         self.shared: Shared | None = None
         self.delivered = b""  # `Delivery.kept`, while the version has no readers
-        self.accepted: Signature | None = None  # the source's, after a change that lost records
+        self.accepted: Signature | None = None  # the source's, after damage that replicas heal
         self._packed_stat = marshal.dumps(tuple(item.stat))  # a third of the tuple's size
 
     @property

@@ -1,8 +1,20 @@
 """The clean tree: lookup, list and open. The mount, `export`, `cat` and the API all read this.
 
-Paths are relative, and the top folder is "". Names and attributes are those of the last update, and
-looking at them touches neither the source nor the index. Opening a file does, and indexes it again
-if it has changed. Any thread may call. docs/architecture.md gives the order of the locks.
+These are all the things that can change what an open returns:
+
+1. **A reload** lists the source again, or under --frozen reads the published index again.
+2. **The open itself** scans the file again, if its size, mtime or inode has changed, if a reader
+   has found it rewritten, or if it fails the check that `opener` makes.
+3. **A read** gives a stand-in to a record that it finds lost (`recovery.stand_ins`). That moves no
+   byte, and lasts until the file gets a new version.
+
+The first two only propose. `index.admit` decides, as it does at the mount, and `View._take` alone
+puts its answer into effect. After a refusal the old version still opens, and its reads give EIO
+where its bytes can't be had. A file that is open keeps its version in every case. A sidecar that is
+corrected follows its shards, and `writes` lays a job's own files over all of this.
+
+Paths are relative, and the top folder is "". Looking at names and attributes touches neither the
+source nor the index. Any thread may call. docs/architecture.md gives the order of the locks.
 """
 
 import errno
@@ -10,21 +22,29 @@ import logging
 import os
 import threading
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
+from heapq import nsmallest
 from itertools import islice
 from typing import Protocol
+from weakref import WeakValueDictionary
 
-from tfrecordfs.index.base.errors import IndexDamaged, UsageError, cause_of
+from tfrecordfs.index.admit import Rescan, Served, admit, admit_file
+from tfrecordfs.index.base.errors import IndexDamaged, LossError, cause_of
 from tfrecordfs.index.base.paths import join
-from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.judge.sets import is_for_evaluation
+from tfrecordfs.index.layout.holding import Change
+from tfrecordfs.index.layout.layout import StandIns, stand_ins_of
 from tfrecordfs.index.report import Report
-from tfrecordfs.index.sources.attributes import Stat
+from tfrecordfs.index.restore.replicas import real_replicas
 from tfrecordfs.index.sources.file import SourceFile, retry
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.vfs import errands
+from tfrecordfs.vfs.read.readers import Unservable
+from tfrecordfs.vfs.recovery.allowance import Allowance
 from tfrecordfs.vfs.recovery.outages import GONE, REFUSED, Outages
 from tfrecordfs.vfs.stats import Stats
 
@@ -33,8 +53,8 @@ from .contents import Contents, Item
 from .failures import Failures
 from .opener import File, Opener, Spoilt
 from .options import ViewOptions
-from .renewal import Renewal, Request, newly_lost
-from .sidecars import ServedSidecars, Sidecar, plan_sidecars
+from .rescanning import Request, rescan
+from .sidecars import Sidecar, plan_sidecars
 from .version import Version
 
 log = logging.getLogger(__name__)
@@ -42,6 +62,8 @@ log = logging.getLogger(__name__)
 # The errors that answer a request, and are no failure of ours. All others become EIO, because a
 # reader may take them, as it does ERANGE, for the end of the file, or retry them for ever.
 ANSWERS = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.EROFS, errno.ESTALE}
+_MOST_RENEWALS = 3  # in one open
+_MOST_LOGGED = 20  # stand-ins in one line
 
 
 class Listener(Protocol):
@@ -51,7 +73,7 @@ class Listener(Protocol):
         """These paths have another version now, or none."""
 
     def bytes_changed(self, path: str) -> None:
-        """A file has new stand-ins. Its version, and so its size and layout, stay."""
+        """A file has new stand-ins. Its version, and so its size and offsets, stay."""
 
     def forget(self, version: Version, start: int, stop: int) -> bool:
         """Drop a range of a version's bytes before returning. False means that it may be left."""
@@ -61,22 +83,24 @@ class View:
     def __init__(
         self, dataset: Dataset, snapshot: Snapshot, options: ViewOptions, prefetch: bool = True
     ) -> None:
+        """Raises LossError if more is lost than the dataset's options allow."""
         self.dataset = dataset
         self.tree = dataset.tree
-        self.options = options._replace(replicas=tuple(map(self._replica, options.replicas)))
+        self.options = options._replace(replicas=real_replicas(self.tree, options.replicas))
         self.stats = Stats()
-        self.contents = self._contents_of(snapshot, {})
+        self._served = admit(None, snapshot)
+        self.contents = self._contents_of(self._served, {})
         # Shards that are served with damage. A value is new with each mark; see `_take`.
         self.suspects: dict[str, object] = {}
         self.failures = Failures(self.stats, self._mark_suspect)
         self.outages = Outages(dataset.tree, self._catalog, options.wait, self.stats)
+        self.allowance = Allowance(options.max_stand_ins, self.records_in_set)
         self._opener = Opener(self, prefetch)
-        self._served = ServedSidecars(self._catalog)
-        self._renewal = Renewal(self, self._opener, self._served)
         self._listeners: list[Listener] = []
         self._versions: dict[str, Version] = {}  # the current one of each path that was looked up
         self._reloading = threading.Lock()
-        self._changing = threading.Lock()  # from reading `contents` to replacing it
+        self._turns = WeakValueDictionary[str, threading.Lock]()  # by path: at scanning it again
+        self._changing = threading.Lock()  # from reading `_served` to replacing it
         self._lock = threading.RLock()  # keeps `contents` and `_versions` in step; never for I/O
         dataset.store.keep_open()
 
@@ -87,7 +111,7 @@ class View:
         self._listeners.append(listener)
 
     def lookup(self, path: str) -> Version:
-        return self._versions.get(path) or self.current(path)[0]
+        return self._versions.get(path) or self._current(path)[0]
 
     def is_current(self, version: Version) -> bool:
         return self._versions.get(version.path) is version
@@ -111,44 +135,39 @@ class View:
                 raise
             raise self.failures.report("open", path, error) from error
 
-    def _open(self, path: str, caller: Caller | None) -> File:
-        version, item = self.current(path)
-        if item.row is None:
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        self._served.note(item.row)
-        with ExitStack() as opened:
-            open_source = partial(self._open_source, path, caller, opened)
-            request = Request(version, file := open_source(), open_source, caller is not None)
-            if file is None or version.describes(file.stat):
-                try:
-                    return self._opener.open(version, item, file)
-                except Spoilt as error:
-                    request = request._replace(spoilt=str(error))
-                except IndexDamaged:  # its map blocks are lost, and it has rotted since
-                    if file is None:
-                        raise
-            return self._renewal.open(request)
-
     def reload(self) -> Report:
         """Take in added, changed and removed files, unless too much would then be lost."""
         with self._reloading:
             marks = self.suspects.copy()
-            catalog, _, report = found = self.dataset.reload()
-            report.enforce()
-            self.dataset.store.keep_open()
+            found = self.dataset.reload()
             with self._changing:
-                for path in (row.path for row in catalog.lossy()):
-                    if old := self.contents.catalog.rows.get(path):
-                        self.stats.dropped(path, newly_lost(old, catalog.rows[path]))
-                self._take(self._contents_of(found, self.contents.sidecars), marks)
-            return report
+                served = admit(self._served, found)
+                self.dataset.store.keep_open()
+                self._take(served, marks)
+                self.stats.stand_ins = []  # no version that has one is served any longer
+            return found.report
 
     # For open files
 
-    def donor_catalog(self) -> Catalog:
-        return self._catalog()
+    def records_in_set(self, name: str) -> int:
+        return sum(each.records for each in self._served.roles.sets if each.name == name)
 
-    def stand_ins_assigned(self, row: Row) -> None:
+    def announce(self, row: Row, stand_ins: StandIns) -> None:
+        """Count and log new stand-ins, and have their shard marked."""
+        self.stats.substituted(row.path, stand_ins)
+        listed = [
+            f"{n} by record {donor}" for n, donor in nsmallest(_MOST_LOGGED, stand_ins.items())
+        ]
+        log.warning(
+            "%s: damaged since it was indexed. Serving stand-ins for %s (%s). To drop them, %s.",
+            quote(row.path),
+            count(len(stand_ins), "record"),
+            ", ".join(listed) + ", ..." * (len(stand_ins) > _MOST_LOGGED),
+            self.dataset.to_drop_stand_ins,
+        )
+        if is_for_evaluation(row.path):
+            said = "%s is named like validation or test data. To refuse stand-ins, pass --exact."
+            log.warning(said, quote(row.path))
         self._mark_suspect(row.path)
         for listener in self._listeners:
             listener.bytes_changed(row.path)
@@ -156,77 +175,93 @@ class View:
     def forget(self, version: Version, start: int, stop: int) -> bool:
         return all(listener.forget(version, start, stop) for listener in self._listeners)
 
-    def _catalog(self) -> Catalog:
-        return self.contents.catalog
+    # Opening
 
-    def _mark_suspect(self, path: str) -> None:
-        row = self.contents.catalog.rows.get(path)
-        if row and row.is_shard and self.options.is_exact(path):
-            self.stats.exact_failures.add(path)
-        if row and row.is_shard and self.dataset.mark_suspect(row):
-            self.suspects[path] = object()
+    def _open(self, path: str, caller: Caller | None) -> File:
+        version, item = self._current(path)
+        if item.row is None:
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        with ExitStack() as opened:
+            open_source = partial(self._open_source, path, caller, opened)
+            file = open_source()
+            was_written = bool(file and not version.describes(file.stat))
+            try:
+                for _ in range(_MOST_RENEWALS):
+                    if not was_written and (found := self._checked(version, item, file)):
+                        return found
+                    request = Request(path, file, open_source, was_written)
+                    version, item, file = self._renew(version, request)
+                    was_written = False
+            except (LossError, Unservable) as error:
+                cause = error.cause if isinstance(error, LossError) else cause_of(error)
+                what = "has changed" if was_written else "is damaged"
+                log.error("%s %s, and can't be served as it is now: %s.", quote(path), what, cause)
+            if was_written and caller:
+                raise OSError(errno.EIO, "the file has changed")
+            return self._opener.open(version, item, None if was_written else file, check=False)
 
-    # Changing what is served
+    def _checked(self, version: Version, item: Item, file: SourceFile | None) -> File | None:
+        try:
+            return self._opener.open(version, item, file)
+        except Spoilt as error:
+            log.warning("%s is damaged (%s), so it is scanned again.", quote(item.path), error)
+        except IndexDamaged:  # its map blocks are lost, and it has rotted since
+            if file is None:
+                raise
+        return None
 
-    def current(self, path: str) -> tuple[Version, Item]:
+    def _renew(self, stale: Version, request: Request) -> tuple[Version, Item, SourceFile | None]:
+        """Scan a file again. Returns what to open now, or raises why that is refused."""
+        path, file = request.path, request.file
         with self._lock:
-            item = self.contents.item(path)
-            if path not in self._versions:
-                self._versions[path] = Version(item)
-            return self._versions[path], item
+            turn = self._turns.setdefault(path, threading.Lock())
+        with turn:
+            version, item = self._current(path)
+            if version is not stale and (not file or version.describes(file.stat)):
+                return version, item, file  # another thread was quicker
+            marks = {path: self.suspects[path]} if path in self.suspects else {}
+            found = rescan(self.dataset, self._served, self.outages, request)
+            if not (request.was_written and self._is_healed_by_replicas(version, item, found)):
+                with self._changing:
+                    self._current(path)  # a reload may have removed it
+                    served = admit_file(self.dataset, self._served, found, self._require_room)
+                    self._take(served, marks, path)
+                    version, new = self._current(path)
+                self._say_what_changed(item.row, served.catalog.rows[path])
+                item = new
+            return version, item, found.file
 
-    def replace(
-        self, row: Row, found: Stat, marks: dict[str, object], enforce: bool = False
-    ) -> tuple[Version, Item]:
-        """Serve another version of one file. With `enforce`, too much loss raises LossError."""
-        with self._changing:
-            contents = self.contents
-            catalog = contents.catalog.replacing(row, found)
-            served = contents.catalog.rows.get(row.path)
-            if served and served.is_shard and served.same_content(row._replace(mtime=served.mtime)):
-                contents = contents.with_catalog(catalog)  # it was only touched
-            else:
-                snapshot = self.dataset.snapshot(catalog)
-                if enforce:
-                    snapshot.report.enforce()
-                contents = self._contents_of(snapshot, contents.sidecars)
-            self._take(contents, marks, row.path)
-            return self.current(row.path)
+    def _is_healed_by_replicas(self, version: Version, item: Item, found: Rescan) -> bool:
+        """A shard that was cut or zeroed in place keeps its version, if that can still be read."""
+        old, file = item.row, found.file
+        if not (self.options.replicas and old and file and file.stat.inode == version.stat.inode):
+            return False
+        with suppress(OSError, Spoilt, IndexDamaged):
+            if (
+                found.row.records < old.records
+                and Change(old, found.row, self.dataset.map_block).is_loss
+            ):
+                self._opener.open(version, item, file, check=True).close()
+                version.accepted = file.stat.signature
+                return True
+        return False
 
-    def _contents_of(self, found: Snapshot, earlier: dict[str, Sidecar]) -> Contents:
-        sidecars = plan_sidecars(
-            found.catalog, found.corrections, self.options, self.dataset.map_block, earlier
-        )
-        return Contents(found.roles, sidecars, self.options)
+    def _require_room(self, row: Row, stand_ins: int) -> None:
+        if not self.options.allows_stand_ins(row.path):
+            raise Unservable("a sidecar counts on its lost records, and it may have no stand-ins")
+        self.allowance.require(row, stand_ins)
 
-    def _take(self, new: Contents, marks: dict[str, object], changed: str | None = None) -> None:
-        """Serve new contents, in which all may differ, or only one `changed` file and sidecars.
-
-        A version that they leave as it was stays, and so the kernel keeps its cached pages. `marks`
-        are the suspects from before the scan. One that was marked again since is still suspect.
-        """
-        old = self.contents
-        sidecars = {*old.sidecars, *new.sidecars} if old.sidecars is not new.sidecars else ()
-
-        def outdated_among(paths: Iterable[str]) -> list[str]:
-            versions = filter(None, map(self._versions.get, paths))
-            return [each.path for each in versions if _is_outdated(each, old, new)]
-
-        # The slow part holds up no `open`. Meanwhile versions can only be added, at the end.
-        known = [] if changed else [*self._versions]
-        outdated = outdated_among(known)
-        with self._lock:
-            rest = {changed, *sidecars} if changed else islice(self._versions, len(known), None)
-            outdated += outdated_among(rest)
-            for path in outdated:
-                del self._versions[path]
-            self.contents = new
-            for path, mark in marks.items():
-                if self.suspects.get(path) is mark:
-                    del self.suspects[path]
-            for listener in self._listeners:
-                listener.versions_replaced(outdated)
-        self._opener.versions_replaced(outdated, new.catalog)
+    def _say_what_changed(self, old: Row | None, new: Row) -> None:
+        assert old
+        if new.stand_ins:
+            stand_ins = stand_ins_of(new, self.dataset.map_block)
+            self.allowance.note(new, len(stand_ins))
+            told = self.stats.substituted_in(new.path)
+            if untold := {n: donor for n, donor in stand_ins.items() if n not in told}:
+                self.announce(new, untold)
+        elif new.is_shard and (new.verified, new.records) != (old.verified, old.records):
+            kept, lost = count(new.records, "record"), amount(new.lost)
+            log.warning("%s was indexed again: %s, %s skipped.", quote(new.path), kept, lost)
 
     def _open_source(
         self, path: str, caller: Caller | None, opened: ExitStack
@@ -248,16 +283,68 @@ class View:
             log.error("%s: can't open the source: %s", quote(path), cause_of(error))
             return None
 
-    def _replica(self, folder: str) -> str:
-        try:
-            return self.tree.resolve(os.path.abspath(folder))
-        except OSError as error:
-            advice = "Give --replica a folder with the same tree as the source."
-            raise UsageError(folder, f"can't use the replica: {cause_of(error)}", advice) from None
+    # What is served
+
+    def _catalog(self) -> Catalog:
+        return self.contents.catalog
+
+    def _current(self, path: str) -> tuple[Version, Item]:
+        with self._lock:
+            item = self.contents.item(path)
+            if path not in self._versions:
+                self._versions[path] = Version(item)
+            return self._versions[path], item
+
+    def _mark_suspect(self, path: str) -> None:
+        row = self.contents.catalog.rows.get(path)
+        if row and row.is_shard and self.options.is_exact(path):
+            self.stats.exact_failures.add(path)
+        if row and row.is_shard and self.dataset.mark_suspect(row):
+            self.suspects[path] = object()
+
+    def _contents_of(self, served: Served, earlier: dict[str, Sidecar]) -> Contents:
+        sidecars = plan_sidecars(
+            served.catalog, served.corrections, self.options, self.dataset.map_block, earlier
+        )
+        return Contents(served.roles, sidecars, self.options)
+
+    def _take(self, served: Served, marks: dict[str, object], changed: str | None = None) -> None:
+        """Serve what was admitted, in which all may differ, or one `changed` file and sidecars.
+
+        A version that it leaves as it was stays, and so the kernel keeps its cached pages. `marks`
+        are the suspects from before the scan. One that was marked again since is still suspect.
+        """
+        old = self.contents
+        if served.roles is self._served.roles:
+            new, sidecars = old.with_catalog(served.catalog), set[str]()
+        else:
+            new = self._contents_of(served, old.sidecars)
+            sidecars = {*old.sidecars, *new.sidecars}
+
+        def outdated_among(paths: Iterable[str]) -> list[str]:
+            versions = filter(None, map(self._versions.get, paths))
+            return [each.path for each in versions if _is_outdated(each, old, new)]
+
+        # The slow part holds up no `open`. Meanwhile versions can only be added, at the end.
+        known = [] if changed else [*self._versions]
+        outdated = outdated_among(known)
+        with self._lock:
+            rest = {changed, *sidecars} if changed else islice(self._versions, len(known), None)
+            outdated += outdated_among(rest)
+            for path in outdated:
+                del self._versions[path]
+            self.allowance.forget(outdated)
+            self._served, self.contents = served, new
+            for path, mark in marks.items():
+                if self.suspects.get(path) is mark:
+                    del self.suspects[path]
+            for listener in self._listeners:
+                listener.versions_replaced(outdated)
+        self.stats.dropped(served.dropped)
 
 
 def _is_outdated(version: Version, old: Contents, new: Contents) -> bool:
-    if (damage := version.damage) and (damage.rewritten or damage.stand_ins):
+    if (damage := version.damage) and (damage.rewritten or damage.layout.stand_ins):
         return True
     try:
         return not old.item(version.path).is_same_as(new.item(version.path))

@@ -1,7 +1,9 @@
-"""Shards that can have no stand-ins are checked whole when they are opened."""
+"""What an open serves when it finds a shard damaged or changed, and what it refuses."""
 
+import gc
 import json
 import os
+import resource
 from contextlib import closing
 
 import pytest
@@ -11,22 +13,25 @@ from kit import (
     compress,
     examples,
     inflate,
-    is_subsequence,
     offset_lines,
     parse,
     raises_eio,
+    replace,
     rot,
     shard,
+    spoil,
     start_of,
     without,
     write,
 )
 
+from tfrecordfs.index.base.errors import IndexDamaged, LossError
+from tfrecordfs.index.storage.map_blocks import MapBlock
 from tfrecordfs.vfs.view import opener
 
 pytestmark = pytest.mark.usefixtures("pauses")
 
-SET = [examples(50, (100 if n == 1 else 50, 300), 1000 * n + 1000) for n in range(4)]
+SET = [examples(1, 50, 999) + examples(49, (100, 300), 1000 * n + 1000) for n in range(4)]
 PAYLOADS, NAME = SET[1], "toy-train.tfrecord-00001-of-00004"
 NOT_PROTOBUF = [b"\0" + bytes(range(size)) for size in range(30, 60)]
 
@@ -45,14 +50,13 @@ def rot_record(path, number):
 @pytest.mark.parametrize(
     ("stored", "served"), [("gzip", "gzip"), ("zlib", "zlib"), ("gzip", "none"), ("none", "gzip")]
 )
-def test_its_reader_gets_the_salvaged_shard(data, tmp_path, caplog, stored, served):
+def test_its_reader_gets_what_is_left(data, tmp_path, stored, served):
     with view_of(write_set(data, stored), tmp_path / "index", encoding=served) as view:
         read(view, NAME)
         rot_record(data / NAME, 10)
         for _ in range(2):
             assert parse(inflate(read(view, NAME), served)) == without(PAYLOADS, 10)
         assert (view.stats.dropped_records, view.stats.failed_reads) == (1, 0)
-    assert caplog.text.count("so it is salvaged") == 1
     assert indexed(data, tmp_path / "index").catalog.rows[NAME].records == 49
 
 
@@ -106,14 +110,14 @@ def test_where_it_is_eio_instead(data, monkeypatch, why):
     ],
     ids=["protobuf", "one size", "neither"],
 )
-def test_a_shard_that_can_have_stand_ins_is_not_read_when_it_is_opened(
+def test_a_shard_that_can_have_stand_ins_is_not_read_whole_when_it_is_opened(
     data, monkeypatch, payloads, is_checked
 ):
     with view_of(write(data, {"a": shard(payloads)})) as view:
         reads, real = [], os.pread
         monkeypatch.setattr(os, "pread", lambda *args: reads.append(args) or real(*args))
         view.open("a").close()
-        assert bool(reads) == is_checked
+        assert (sum(size for _, size, _ in reads) > len(payloads[0]) + 28) == is_checked
 
 
 def test_rot_after_the_open_is_eio_once(data):
@@ -125,7 +129,7 @@ def test_rot_after_the_open_is_eio_once(data):
         assert len(parse(inflate(read(view, "a"), "gzip"))) == 29
 
 
-def test_a_frozen_view_salvages_in_memory_and_takes_no_other_records(data, tmp_path):
+def test_a_frozen_view_scans_in_memory_and_takes_no_other_records(data, tmp_path):
     index = published(write_set(data), tmp_path / "published")
     before = (index / "data.mdb").read_bytes()
     with view_of(data, index, frozen=True) as view:
@@ -147,8 +151,8 @@ def write_sidecars(data):
 
 @pytest.mark.parametrize("served", ["gzip", "none"])
 @pytest.mark.parametrize("sidecar", ["dataset_info.json", f"{NAME}.idx"])
-@pytest.mark.parametrize("how", ["a record", "shifted", "cut", "deleted"])
-def test_a_count_or_offsets_that_were_served_stay_true(data, served, sidecar, how):
+@pytest.mark.parametrize("how", ["a record", "shifted", "cut"])
+def test_a_count_or_offsets_that_may_have_been_served_stay_true(data, served, sidecar, how):
     path = write_sidecars(write_set(data)) / NAME
     with view_of(data, encoding=served, max_stand_ins=25) as view:
         told = read(view, sidecar)
@@ -157,47 +161,77 @@ def test_a_count_or_offsets_that_were_served_stay_true(data, served, sidecar, ho
         elif how == "shifted":  # as when ruined deflate data gives too few bytes
             plain = shard(PAYLOADS)
             rot(path, 0, compress(plain[:3000] + plain[3007:], "gzip", level=0))
-        else:
-            path.unlink() if how == "deleted" else os.truncate(path, 5000)
+        elif how == "cut":
+            rot_record(path, 10)
+            os.truncate(path, 5000)
         found = parse(inflate(first := read(view, NAME), served))
         assert list(map(len, found)) == list(map(len, PAYLOADS)) and read(view, sidecar) == told
         listed = {each.record: each for each in view.stats.substitutions}
         assert without(found, *listed) == without(PAYLOADS, *listed)
-        assert len(listed) in {"cut": range(25, 35), "deleted": [50]}.get(how, [1])
+        assert len(listed) in {"cut": range(25, 35)}.get(how, [1])
         for number, each in listed.items():
-            assert found[number].startswith(SET[int(each.donor_shard[-10])][each.donor_record])
+            assert found[number].startswith(PAYLOADS[each.donor_record])
         assert read(view, NAME) == first and not view.stats.dropped_records
-        if how != "deleted":
-            view.reload()
-            assert parse(inflate(read(view, NAME), served)) == without(PAYLOADS, *listed)
-            assert read(view, sidecar) != told
+        view.reload()
+        assert parse(inflate(read(view, NAME), served)) == without(PAYLOADS, *listed)
+        assert read(view, sidecar) != told
 
 
-@pytest.mark.parametrize("why", ["not served", "past the limit"])
-def test_otherwise_the_sidecars_follow_the_salvaged_shard(data, why):
-    with view_of(write_sidecars(write_set(data))) as view:
-        if why == "past the limit":
-            read(view, "dataset_info.json")
-        os.truncate(data / NAME, 2000 if why == "past the limit" else 11_000)
-        found = parse(inflate(read(view, NAME), "gzip"))
-        assert is_subsequence(found, PAYLOADS) and view.stats.dropped_records == 50 - len(found) > 0
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", ["none", "gzip"])
+@pytest.mark.parametrize("size", [20_000, MIB + 9], ids=["small", "large"])
+def test_offsets_are_kept_over_many_segments_when_bytes_are_lost(data, stored, size):
+    payloads = examples(6 * MIB // size + 1, size, first=1000)
+    content, at = shard(payloads), start_of(payloads, 2) + 99
+    write(data, {"a": compress(content, stored, 0), "a.idx": offset_lines(payloads)})
+    with view_of(data, encoding="none", max_stand_ins=100) as view:
+        replace(data / "a", compress(content[:at] + content[at + MIB : -99], stored, 0))
+        found, listed = parse(read(view, "a")), view.stats.substituted_in("a")
+        assert without(found, *listed) == without(payloads, *listed) and set(found) < set(payloads)
+        assert len(found) == len(payloads) and len(listed) <= MIB // size + 3
+
+
+@pytest.mark.parametrize("why", ["past the limit", "gone", "fail", "other damage"])
+def test_a_count_that_cant_be_kept_is_refused_until_a_reload(data, why):
+    path = write_sidecars(write_set(data)) / NAME
+    with view_of(data, on_damage="fail" if why == "fail" else "substitute") as view:
+        told, version = read(view, "dataset_info.json"), view.lookup(NAME)
+        if why == "other damage":
+            replace(path, compress(spoil(SET[2], 7), "gzip"))
+        else:
+            path.unlink() if why == "gone" else os.truncate(path, 11_000 if why == "fail" else 2000)
+        with raises_eio():
+            read(view, NAME)
+        assert read(view, "dataset_info.json") == told and view.lookup(NAME) is version
+        assert not (view.stats.dropped_records or view.stats.substituted_records)
+        lost = view.reload().totals.lost_records
         lengths = json.loads(read(view, "dataset_info.json"))["splits"][0]["shardLengths"]
-        assert lengths[1] == str(len(found))
+        assert int(lengths[1]) == 50 - lost == 50 - view.stats.dropped_records < 50
 
 
-def test_records_of_another_file_are_not_salvaged(data, caplog):
+def test_a_layout_with_stand_ins_is_the_same_from_a_published_index(data, tmp_path):
+    with view_of(write_sidecars(write_set(data)), tmp_path / "index") as view:
+        rot_record(data / NAME, 10)
+        served, row, store = read(view, NAME), view.contents.catalog.rows[NAME], view.dataset.store
+        for name in row.blocks:
+            store.put(MapBlock(name, view.dataset.map_block(row, name)))
+        store.commit()
+        view.dataset.publish(view.contents.catalog, str(tmp_path / "published"))
+    with view_of(data, tmp_path / "published", frozen=True) as view:
+        assert read(view, NAME) == served and len(parse(inflate(served, "gzip"))) == 50
+
+
+def test_records_of_another_file_are_not_served(data):
     own, other = (shard(examples(200, 100, first)) for first in (1000, 2000))
     with view_of(write(data, {"a-0": own, "a-1": other}), encoding="gzip") as view:
         rot(data / "a-0", 4096, other[4096:12288])
         with raises_eio():
             read(view, "a-0")
-    assert "records that were not indexed" in caplog.text
 
 
-def test_records_never_move_under_an_offset_index_that_was_read(data):
+def test_records_never_move_under_an_offset_index(data):
     files = {"a": shard(NOT_PROTOBUF), "a.idx": offset_lines(NOT_PROTOBUF)}
     with view_of(write(data, files)) as view:
-        read(view, "a.idx")
         rot(data / "a", start_of(NOT_PROTOBUF, 20) + 15)
         with raises_eio():
             read(view, "a")
@@ -218,10 +252,74 @@ def test_a_cut_shard_is_healed_by_a_replica_or_else_counted(data, tmp_path, stor
             assert (found == PAYLOADS) == bool(replicas)
 
 
-def test_max_loss_holds_for_a_cut_shard(data):
-    with view_of(write_set(data), max_loss=1) as view, raises_eio():
+@pytest.mark.parametrize("stored", ["none", "gzip"])
+@pytest.mark.parametrize("how", ["in place", "by rename"])
+def test_max_loss_holds_for_a_cut_shard(data, stored, how):
+    content = (write_set(data, stored) / NAME).read_bytes()
+    with view_of(data, max_loss=0) as view:
+        version = view.lookup(NAME)
+        os.truncate(data / NAME, 2000) if how == "in place" else replace(
+            data / NAME, content[:2000]
+        )
+        with raises_eio():
+            read(view, NAME)
+        assert view.lookup(NAME) is version and not view.stats.dropped_records
+        replace(data / NAME, content)
+        assert read(view, NAME) == content
+
+
+def test_a_refused_reload_of_a_frozen_view_does_not_let_the_new_version_in(data, tmp_path):
+    index = published(write_set(data, "none"), tmp_path / "published")
+    with view_of(data, index, frozen=True, max_loss=0) as view:
+        replace(data / NAME, spoil(SET[2], 7))
+        published(data, index)
+        with pytest.raises(LossError):
+            view.reload()
+        with raises_eio():
+            read(view, NAME)
+
+
+def test_an_open_adds_its_loss_to_that_of_a_shard_that_only_the_index_remembers(data, tmp_path):
+    large = write_set(data) / NAME.replace("1-", "0-")
+    large.write_bytes(compress(shard(examples(2000)), "gzip", level=0))
+    known = indexed(data, tmp_path / "index").catalog.total("size")
+    percent = 100 * (large.stat().st_size + 1000) / known
+    large.unlink()
+    with view_of(data, tmp_path / "index", max_loss=percent) as view:
+        rot_record(data / NAME, 10)
+        assert parse(inflate(read(view, NAME), "gzip")) == without(PAYLOADS, 10)
         os.truncate(data / NAME, 2000)
-        read(view, NAME)
+        with raises_eio():
+            read(view, NAME)
+
+
+def test_running_out_of_descriptors_says_nothing_about_a_shard(data):
+    with view_of(write_set(data), exact=[NAME]) as view:
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            with raises_eio():
+                view.open(NAME)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert view.stats.failed_reads == 1 and not (view.suspects or view.stats.exact_failures)
+        assert read(view, NAME) == (data / NAME).read_bytes()
+
+
+def test_map_blocks_stay_in_memory_only_while_they_are_served_or_open(data, tmp_path):
+    index = published(write_set(data, "none"), tmp_path / "published")
+    with view_of(data, index, frozen=True) as view:
+        os.truncate(data / NAME, start_of(PAYLOADS, 20))
+        with closing(view.open(NAME)) as file:
+            row = view.contents.catalog.rows[NAME]
+            replace(data / NAME, shard(PAYLOADS))
+            view.reload()
+            assert view.dataset.map_block(row, row.blocks[0])
+            assert parse(read_all(file)) == PAYLOADS[:20]
+        del file
+        gc.collect()
+        with pytest.raises(IndexDamaged):
+            view.dataset.map_block(row, row.blocks[0])
 
 
 @pytest.mark.parametrize("how", ["rot", "zeroed by a writer", "deleted"])

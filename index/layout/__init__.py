@@ -1,0 +1,1 @@
+"""How the bytes of a served shard are made from its source, with any stand-ins."""

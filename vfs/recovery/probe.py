@@ -1,0 +1,39 @@
+"""The glance that an open takes at a shard which is counting on stand-ins."""
+
+import os
+from contextlib import suppress
+
+from tfrecordfs.index.records.framing import HEADER, OVERHEAD, claimed_length
+from tfrecordfs.index.records.loops import walk_records
+from tfrecordfs.index.records.segments import u32s
+from tfrecordfs.index.sources.file import SourceFile
+from tfrecordfs.index.storage.segment_map import SegmentMap
+
+_MOST_COMPARED = 4096  # records; among more, the smallest is all but sure to have a twin
+_LONGEST_READ = 256 << 10  # of a longer record, only the header is read
+
+
+def doubtful_segments(records: SegmentMap, file: SourceFile) -> list[int]:
+    """Reads one record, and returns its segment if it is damaged.
+
+    That shows a shard that is ruined, while its size can still change. The record is the smallest,
+    because no other could stand in for it, and it can stand in for the others.
+    """
+    if not len(records):
+        return []
+    number, offset = _smallest(records) if records.firsts[-1] <= _MOST_COMPARED else (0, 0)
+    offset += records.offsets[number]
+    with suppress(OSError):
+        if (length := claimed_length(os.pread(file.fd, HEADER, offset))) is not None:
+            size = length + OVERHEAD
+            if size > _LONGEST_READ or walk_records(os.pread(file.fd, size, offset), 1)[0] == size:
+                return []
+    return [number]
+
+
+def _smallest(records: SegmentMap) -> tuple[int, int]:
+    """Its segment, and where it starts in that."""
+    lengths = [u32s(segment.lengths) for segment in records.segments()]
+    least, number = min((min(some), number) for number, some in enumerate(lengths) if some)
+    before = lengths[number][: lengths[number].index(least)]
+    return number, sum(before) + OVERHEAD * len(before)
