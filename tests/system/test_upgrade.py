@@ -3,6 +3,7 @@
 import fcntl
 import shutil
 import sys
+from itertools import product
 
 import fixture_sources
 import lmdb
@@ -15,7 +16,8 @@ from kit import ROOT, needs_root, offset_lines, shard, without, write
 from tfrecordfs.index.build import schedule, spans
 from tfrecordfs.index.content.checks import Checks
 
-FORMATS = pytest.mark.parametrize("number", [1, 2])
+FORMATS = pytest.mark.parametrize("number", [1, 2, 3])
+OLD_FORMATS = pytest.mark.parametrize("number", [1, 2])
 LABEL = Checks.of(False, ["label"], [])
 
 
@@ -36,7 +38,7 @@ def files_in(folder):
 
 @pytest.mark.parametrize(
     ("number", "name"),
-    [(1, "index"), (1, "published"), (1, "published-with-batches"), (2, "index"), (2, "published")],
+    [*product([1, 2, 3], ["index", "published"]), (1, "published-with-batches")],
 )
 def test_a_stored_index_opens_whole(data, stored, mount, number, name):
     fixture_sources.make(data, BASIC)
@@ -100,7 +102,7 @@ def test_marks_checks_and_checkpoints_carry_over(data, stored, monkeypatch, numb
     assert min(starts) > 4096
 
 
-@FORMATS
+@OLD_FORMATS
 def test_an_index_that_the_older_release_is_using_is_left_alone(data, stored, number):
     before = files_in(folder := stored(number, "index"))
     with open(folder / f"tfrecordfs-index-{number}") as marker:
@@ -116,7 +118,7 @@ def test_an_interrupted_upgrade_is_finished(data, stored):
     assert found["totals"]["scanned_files"] == 0 and not (index / "tfrecordfs-index-1").exists()
 
 
-@FORMATS
+@OLD_FORMATS
 def test_an_old_file_under_a_new_marker_is_converted(data, stored, monkeypatch, number):
     index = stored(number, "index-full")
     (index / f"tfrecordfs-index-{number}").rename(index / "tfrecordfs-index-3")
