@@ -65,7 +65,7 @@ def test_a_stored_index_opens_whole(data, stored, mount, number, name):
     ],
 )
 def test_a_new_scan_gives_the_fingerprint_of_the_first_release(data, options, fingerprint):
-    with view_of(fixture_sources.make(data, BASIC), **options) as view:
+    with view_of(fixture_sources.make(data, BASIC), allow_empty=True, **options) as view:
         assert view.contents.fingerprint == fingerprint
 
 
