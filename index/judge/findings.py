@@ -14,7 +14,7 @@ from tfrecordfs.index.records.segments import CONTENT_REASONS, Reason, Skip
 from tfrecordfs.index.storage.rows import Row
 
 from .losses import Loss
-from .names import is_partial_download
+from .names import is_partial_download, names_weights
 
 RESTORE = "Run `tfrecordfs repair` with another copy, or fetch it again."
 
@@ -80,6 +80,8 @@ def _explain(row: Row, loss: Loss) -> Explanation:
     if row.inner:
         inner = diagnosis_of(row.inner)
         return Explanation(row.content, f"{inner.name}, compressed", inner.advice)
+    if row.content == "unknown" and names_weights(row.path):
+        return Explanation(row.content, "a checkpoint's weights", "they are passed through")
     if row.content:
         return Explanation.of(row.content)
     if loss.witness == "metadata":

@@ -192,7 +192,7 @@ class Verdicts:
         for path, (written, shards) in self.corrections.shortfalls.items():
             rows = [row for row in map(self.catalog.rows.get, shards) if row]
             lost = (each.loss.records for each in self.findings if each.path in shards)
-            if (records := written - sum(row.records for row in rows) - sum(lost)) > 0:
+            if (records := written - sum(row.readable_records for row in rows) - sum(lost)) > 0:
                 problem = (
                     f"The dataset lacks {count(records, 'record')} that its metadata counts, "
                     "from shards that are cut or missing."

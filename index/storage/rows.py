@@ -74,6 +74,11 @@ class Row(NamedTuple):
         return self.kind != "other"
 
     @property
+    def readable_records(self) -> int:
+        """With those of an intact Snappy file, which is passed through."""
+        return self.listed_records if self.content == "snappy" and not self.lost else self.records
+
+    @property
     def outward_encoding(self) -> Encoding:
         """The encoding that the shard's readers expect."""
         return self.expected if self.encoding == "none" else self.encoding

@@ -174,6 +174,16 @@ def test_a_saved_dataset_of_several_shards_blames_none_for_a_cut_that_does_not_s
     assert "Lost: 1,200 records (40.00%)" in text and ".snapshot" not in text
 
 
+def test_one_damaged_snappy_shard_costs_only_its_own_elements(tf2, data, mount):
+    tf2.ask("save_pairs", folder=data, count=1000, shards=2, compression="SNAPPY")
+    path = min(data.glob("*/*.shard/*.snapshot"))
+    path.write_bytes(flip(path.read_bytes(), 999))
+    assert tf2.ask("load_pairs", folder=data, compression="SNAPPY")[1]
+    assert report(data, code=3)["totals"]["lost_records"] == 1500
+    loaded = tf2.ask("load_pairs", folder=mount(data, "--allow-empty"), compression="SNAPPY")
+    assert loaded == [pairs(range(1, 1000, 2)), None, 500]
+
+
 def test_a_ruined_saved_dataset_gives_what_precedes_the_damage(tf2, data, mount):
     path, raw = saved_shard(tf2, data, "GZIP")
     path.write_bytes(overwrite(raw, len(raw) // 2, bytes(512)))

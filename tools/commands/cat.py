@@ -21,6 +21,7 @@ from tfrecordfs.index.dataset import LiveDataset
 from tfrecordfs.index.judge.findings import Code, Finding
 from tfrecordfs.index.judge.limits import starved
 from tfrecordfs.index.judge.losses import Loss, total
+from tfrecordfs.index.judge.names import is_log
 from tfrecordfs.index.judge.sets import set_of
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.records.inflate import Encoding
@@ -137,7 +138,7 @@ def cat(args: Namespace, settings: Settings) -> None:
         ]
         if len(early) == len(inputs):
             _enforce(inputs, settings)  # before any output, where that can be known
-        if len(inputs) == len(files) == 1:
+        if len(inputs) == len(files) == 1 and not is_log(files[0].name):
             chunks = files[0].chunks(as_mounted=True)
         else:
             chunks = _joined(inputs, settings)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from tfrecordfs.index.base.paths import join
+from tfrecordfs.index.sources.attributes import Stat
+from tfrecordfs.vfs import errands
 from tfrecordfs.vfs.errands import Abandoned
 from tfrecordfs.vfs.preload.leases import MountLeases
 from tfrecordfs.vfs.preload.protocol import GET_TICKET
@@ -29,6 +31,7 @@ class Filesystem:
         # How many requests for read-ahead may be unanswered. A long queue keeps hung reads from
         # holding up the rest, but each takes up to 2 MiB, and inflating needs that memory.
         self.queue = 96 if view.options.encoding == "keep" else 32
+        self.has_logs = bool(view.contents.roles.logs)
         self.handles = Handles(view)
         self._leases = MountLeases(view)
         self.inodes = Inodes(view, self.handles.inodes)
@@ -46,10 +49,18 @@ class Filesystem:
     def stat(self, path: str, requester: Callable[[], Requester]) -> Attributes:
         if self.handles.retries and self.handles.is_retrying(requester(), path):
             return self.inodes.version(path, RETRY_PATIENCE)
-        return self.inodes.version(path)
+        return self._as_it_is_now(self.inodes.version(path))
 
     def fstat(self, handle: int) -> Attributes:
-        return self.handles.open[handle].inode
+        return self._as_it_is_now(self.handles.open[handle].inode)
+
+    def _as_it_is_now(self, version: Version) -> Version:
+        """Only a log changes under its inode: it has grown by as much as its source has."""
+        if version.path in self._view.contents.roles.logs:
+            with suppress(OSError):
+                now = errands.call(lambda: os.stat(self._view.tree.locate(version.path)))
+                return version.grown_to(Stat.of(now))
+        return version
 
     def access(self, path: str, mask: int, requester: Callable[[], Requester]) -> None:
         """The kernel itself refuses W_OK in a read-only mount."""
@@ -76,7 +87,8 @@ class Filesystem:
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
         inode = self.inodes.version(path, patience=0)
         handle = self.handles.add(inode, requester, self._caller(requester, groups))
-        return handle, self.handles.open[handle].file.version is not inode
+        file = self.handles.open[handle].file
+        return handle, file.grows or file.version is not inode
 
     def release(self, handle: int) -> None:
         self._leases.close(self.handles.open.pop(handle).file)
@@ -84,9 +96,9 @@ class Filesystem:
     def ticket(self, handle: int, request: int) -> bytes | None:
         """The answer to a preloaded reader's ioctl, if there is one for this open file."""
         found = self.handles.open.get(handle) if request == GET_TICKET else None
-        return (
-            self._leases.ticket(found.file, found.opener) if found and found.file.inside else None
-        )
+        if found and found.file.inside and not found.file.grows:
+            return self._leases.ticket(found.file, found.opener)
+        return None
 
     def read(self, handle: int, buffer: memoryview, offset: int, is_direct: object) -> int:
         file, inode, _ = self.handles.open[handle]
@@ -95,7 +107,7 @@ class Filesystem:
         wanted = max(0, min(len(buffer), file.size - offset))
         if file.version is not inode and not is_direct:  # it would fill another version's cache
             cause = "a file that kept changing was mapped; open it again"
-        elif (done := file.read_into(buffer, offset)) == wanted:
+        elif (done := file.read_into(buffer, offset)) == wanted or file.grows:
             return done
         else:
             cause = "a short read, which the kernel would take for the end of the file"

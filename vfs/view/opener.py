@@ -19,11 +19,14 @@ from typing import NamedTuple, Protocol
 from tfrecordfs.index.base.mounts import Storage, storage_of
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.dataset import Dataset
+from tfrecordfs.index.judge.names import is_log
 from tfrecordfs.index.layout.layout import Layout, StandIns, layout_of
 from tfrecordfs.index.records.window import WINDOW
 from tfrecordfs.index.sources.file import SourceFile
 from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.storage.segment_map import SegmentMap
 from tfrecordfs.vfs.read.cache import SegmentCache, SegmentReader
+from tfrecordfs.vfs.read.growing import GrowingReader
 from tfrecordfs.vfs.read.gzip_wrap import Trailer, WrappingReader
 from tfrecordfs.vfs.read.inflating import InflatingLoader
 from tfrecordfs.vfs.read.readers import Constant, Loader, Reader, Unservable
@@ -86,7 +89,7 @@ class Inside(NamedTuple):
 
 
 class File:
-    """An open file. It has the same size and layout until it is closed."""
+    """An open file. It has the same size and layout until it is closed, though a log `grows`."""
 
     def __init__(
         self,
@@ -99,6 +102,7 @@ class File:
         self.version = version
         self.inside = inside
         self.size = version.size
+        self.grows = isinstance(reader, GrowingReader)
         self._reader = reader
         self._stats = stats
         self._failures = failures
@@ -165,11 +169,21 @@ class Opener:
             reader = SegmentReader(self._cache, loader)
         elif item.sidecar or item.row.kind == "unusable":
             reader = Constant(item.sidecar or b"")
+        elif not item.size and is_log(item.path):
+            reader = Constant(b"")
         elif item.row.kind == "other":
             reader = PassThrough(self._origin(version, file), item.size, self._owner.outages)
         else:
             reader, inside = self._open_shard(version, item.row, file, check)
+        if file and is_log(item.path) and (item.row.is_shard or not item.size):
+            reader = self._growing(reader, item.row, file)
         return File(version, reader, self._owner.stats, self._owner.failures, inside)
+
+    def _growing(self, reader: Reader, row: Row, file: SourceFile) -> Reader:
+        if row.outward_encoding != "none":
+            return reader
+        segments = SegmentMap(row, self._dataset.reader_for(row))
+        return GrowingReader(reader, file, sum(segments[len(segments) - 1][:2]) if segments else 0)
 
     def _open_shard(
         self, version: Version, row: Row, file: SourceFile | None, check: bool | None

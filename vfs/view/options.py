@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from tfrecordfs.index.base.paths import Globs
+from tfrecordfs.index.judge.names import is_log
 from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.storage.rows import Row
 
@@ -31,7 +32,10 @@ class ViewOptions(NamedTuple):
 
 
 def served_encoding(row: Row, options: ViewOptions) -> Encoding:
-    return row.outward_encoding if options.encoding == "keep" else options.encoding
+    """TensorBoard reads only plain logs."""
+    if options.encoding == "keep" or (row.outward_encoding == "none" and is_log(row.path)):
+        return row.outward_encoding
+    return options.encoding
 
 
 def is_served_as_it_is(row: Row, options: ViewOptions) -> bool:

@@ -7,6 +7,7 @@ are the same object.
 
 import marshal
 import os
+from copy import copy
 from hashlib import blake2b
 
 from tfrecordfs.index.sources.attributes import Signature, Stat
@@ -49,6 +50,15 @@ class Version:
     @property
     def signature(self) -> Signature:
         return self.accepted or self.stat.signature
+
+    def grown_to(self, now: Stat) -> "Version":
+        """For a log: a twin with the size and times to show, if its source has been added to."""
+        if now.inode != self.stat.inode or now.size <= self.stat.size:
+            return self
+        twin = copy(self)
+        twin.size += now.size - self.stat.size
+        twin._packed_stat = marshal.dumps(tuple(now))
+        return twin
 
     def describes(self, found: Stat) -> bool:
         """Whether a source file can be served as this version."""

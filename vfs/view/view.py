@@ -11,7 +11,8 @@ These are all the things that can change what an open returns:
 The first two only propose. `index.admit` decides, as it does at the mount, and `View._take` alone
 puts its answer into effect. After a refusal the old version still opens, and its reads give EIO
 where its bytes can't be had. A file that is open keeps its version in every case. A sidecar that is
-corrected follows its shards, and `writes` lays a job's own files over all of this.
+corrected follows its shards, an open log goes on with what its writer adds (`read.growing`), and
+`writes` lays a job's own files over all of this.
 
 Paths are relative, and the top folder is "". Looking at names and attributes touches neither the
 source nor the index. Any thread may call. docs/architecture.md gives the order of the locks.

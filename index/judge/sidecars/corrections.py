@@ -83,17 +83,20 @@ class Corrector:
         children, run = catalog.listing.children, join(split(path)[0], metadata.run)
         folders = [join(run, name) for name in children.get(run, ())]
         paths = (join(folder, name) for folder in folders for name in children.get(folder, ()))
-        shards = [row for row in map(catalog.rows.get, paths) if row and row.is_shard]
-        if shards and metadata.width:
-            elements = sum(row.records for row in shards) // metadata.width
-            if elements < metadata.elements:
-                found.saved[path] = saved.with_count(content, elements)
-                written = metadata.elements * metadata.width
-                # The count is of all shards together, so it can't say which of several is short.
-                if shards[1:]:
-                    found.shortfalls[run] = written, {e.path for e in shards}
-                else:
-                    found.stated[shards[0].path] = written
+        rows = filter(None, map(catalog.rows.get, paths))
+        shards = [row for row in rows if row.is_shard or row.content == "snappy"]
+        is_counted = all(row.is_shard or row.listed_records for row in shards)
+        if not (shards and metadata.width and is_counted):
+            return
+        elements = sum(row.readable_records for row in shards) // metadata.width
+        if elements < metadata.elements:
+            found.saved[path] = saved.with_count(content, elements)
+            written = metadata.elements * metadata.width
+            # The count is of all shards together, so it can't say which of several is short.
+            if shards[1:] or not shards[0].is_shard:
+                found.shortfalls[run] = written, {row.path for row in shards}
+            else:
+                found.stated[shards[0].path] = written
 
     def _add_indexes(self, roles: Roles, found: Corrections) -> None:
         catalog = roles.catalog

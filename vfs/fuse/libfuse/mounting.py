@@ -52,7 +52,7 @@ def serve(
         "fsname": _as_latin1(printable(place.source).replace("\\", "\\\\").replace(",", "\\,")),
         "subtype": "tfrecordfs",
         "use_ino": True,
-        "attr_timeout": cache_seconds,
+        "attr_timeout": min(cache_seconds, 1) if filesystem.has_logs else cache_seconds,
         "entry_timeout": cache_seconds,
         "allow_other": place.allow_other,
         "default_permissions": place.allow_other,
