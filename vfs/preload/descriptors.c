@@ -28,6 +28,7 @@ enum { FREE, CLAIMED };                 /* any other owner is `owner_of` a descr
 static _Atomic uint32_t marks[DESCRIPTORS];
 static _Atomic uint64_t owners[SLOTS];
 static struct file files[SLOTS];
+static _Atomic unsigned marks_used, slots_used;
 static _Atomic pid_t process;
 
 #pragma weak pthread_testcancel /* an older libc has it only where there are threads */
@@ -48,6 +49,11 @@ static uint64_t owner_of(int fd, uint32_t mark) { return (uint64_t)fd << 32 | ma
 
 static uint32_t next_mark(uint32_t mark, unsigned kind) { return (mark | KIND) + 1 + kind; }
 
+static void raise_to(_Atomic unsigned *most, unsigned value) {
+    for (unsigned seen = *most; seen < value && !atomic_compare_exchange_weak(most, &seen, value);)
+        continue;
+}
+
 static bool is_same(const struct identity *one, const struct identity *other) {
     return one->device == other->device && one->inode == other->inode;
 }
@@ -55,10 +61,12 @@ static bool is_same(const struct identity *one, const struct identity *other) {
 /* Slots */
 
 static struct file *claim(uint64_t owner) {
-    for (unsigned i = 0; i < SLOTS; i++) {
+    for (unsigned i = 0, count = owner == FREE ? SLOTS : slots_used; i < count; i++) {
         uint64_t expected = owner;
-        if (owners[i] == owner && atomic_compare_exchange_strong(&owners[i], &expected, CLAIMED))
+        if (owners[i] == owner && atomic_compare_exchange_strong(&owners[i], &expected, CLAIMED)) {
+            raise_to(&slots_used, i + 1);
             return &files[i];
+        }
     }
     return NULL;
 }
@@ -78,7 +86,7 @@ static struct file *claim_free(void) {
 }
 
 static void free_closed(void) {
-    for (unsigned i = 0; i < SLOTS; i++) {
+    for (unsigned i = 0, count = slots_used; i < count; i++) {
         uint64_t owner = owners[i];
         if (owner <= CLAIMED || marks[owner >> 32] == (uint32_t)owner) continue;
         if (!atomic_compare_exchange_strong(&owners[i], &owner, CLAIMED)) continue;
@@ -92,15 +100,19 @@ static void put_back(struct file *file, int fd, uint32_t mark) {
     if (marks[fd] != mark) free_closed();
 }
 
-void forget(int fd) {
-    if ((unsigned)fd >= DESCRIPTORS) return;
+void forget(unsigned first, unsigned last) {
     int saved = errno;
-    uint32_t mark = marks[fd];
-    bool is_ours = (mark & KIND) == OURS;
-    /* The child of vfork has its parent's memory, but descriptors of its own. */
-    if (is_ours && getpid() != process) return;
-    marks[fd] = next_mark(mark, UNSEEN);
-    if (is_ours) free_closed();
+    bool had_ours = false;
+    for (unsigned fd = first, count = marks_used; fd <= last && fd < count; fd++) {
+        uint32_t mark = marks[fd];
+        if ((mark & KIND) == OURS) {
+            /* The child of vfork has its parent's memory, but descriptors of its own. */
+            if (getpid() != process) continue;
+            had_ours = true;
+        }
+        marks[fd] = next_mark(mark, UNSEEN);
+    }
+    if (had_ours) free_closed();
     errno = saved;
 }
 
@@ -124,6 +136,7 @@ struct held hold(int fd) {
         syscall(SYS_close, held.fd < 0 ? fd : held.fd);
         return none;
     }
+    raise_to(&marks_used, (unsigned)held.fd + 1);
     marks[held.fd] = held.mark = next_mark(marks[held.fd], OURS);
     held.identity = found.identity;
     return held;
@@ -147,7 +160,7 @@ void let_go(struct held *held) {
 bool give_back_descriptors(void) {
     int saved = errno;
     bool had_any = false;
-    for (unsigned i = 0, count = getpid() == process ? SLOTS : 0; i < count; i++) {
+    for (unsigned i = 0, count = getpid() == process ? slots_used : 0; i < count; i++) {
         uint64_t owner = owners[i];
         if (owner <= CLAIMED || !atomic_compare_exchange_strong(&owners[i], &owner, CLAIMED)) continue;
         had_any |= files[i].source.fd >= 0;
@@ -198,6 +211,7 @@ static bool is_shard(struct file *file, uint32_t mark) {
 }
 
 static ssize_t read_with_no_slot_yet(int fd, void *buffer, size_t size, off_t offset) {
+    raise_to(&marks_used, (unsigned)fd + 1);
     uint32_t mark = marks[fd], ours = (mark & ~(uint32_t)KIND) | OURS;
     bool was_begun = mark == ours;
     struct file alone = {.fd = fd}, *file = &alone;

@@ -3,15 +3,18 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/param.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 static struct {
     void *_Atomic read, *_Atomic pread, *_Atomic open, *_Atomic openat, *_Atomic close,
-        *_Atomic fclose, *_Atomic dup2, *_Atomic dup3;
+        *_Atomic fclose, *_Atomic freopen, *_Atomic dup2, *_Atomic dup3, *_Atomic close_range,
+        *_Atomic closefrom;
 } next;
 
 HOOK ssize_t read(int fd, void *buffer, size_t size) {
@@ -54,7 +57,7 @@ static int open_with(bool is_at, int folder, const char *path, int flags, va_lis
         else
             fd = (int)NEXT_OR_SYSCALL(openat, SYS_openat, folder, path, flags, mode);
     } while (fd < 0 && errno == EMFILE && give_back_descriptors());
-    forget(fd);
+    forget((unsigned)fd, (unsigned)fd);
     return fd;
 }
 
@@ -77,23 +80,33 @@ HOOK int openat(int folder, const char *path, int flags, ...) {
 HOOK int open64(const char *, int, ...) __attribute__((alias("open")));
 HOOK int openat64(int, const char *, int, ...) __attribute__((alias("openat")));
 
-/* The rest only tell us that a descriptor is no longer what it was. Rarer ways to close one, such as
- * close_range, need no hook: its slot is freed when its number is next opened, read or closed. */
+/* The rest only tell us that a descriptor is no longer what it was. */
 
 HOOK int close(int fd) {
-    forget(fd);
+    forget((unsigned)fd, (unsigned)fd);
     return (int)NEXT_OR_SYSCALL(close, SYS_close, fd);
 }
 
-HOOK int fclose(FILE *stream) {
-    int saved = errno;
-    forget(fileno(stream));
+static void forget_stream(FILE *stream) {
+    int saved = errno, fd = fileno(stream);
     errno = saved;
+    forget((unsigned)fd, (unsigned)fd);
+}
+
+HOOK int fclose(FILE *stream) {
+    forget_stream(stream);
     return NEXT(fclose)(stream);
 }
 
+HOOK FILE *freopen(const char *path, const char *mode, FILE *stream) {
+    forget_stream(stream);
+    return NEXT(freopen)(path, mode, stream);
+}
+
+HOOK FILE *freopen64(const char *, const char *, FILE *) __attribute__((alias("freopen")));
+
 static int replaced(int old, int new) {
-    if (new != old) forget(new);
+    if (new != old) forget((unsigned)new, (unsigned)new);
     return new;
 }
 
@@ -101,13 +114,34 @@ HOOK int dup2(int old, int new) { return replaced(old, NEXT(dup2)(old, new)); }
 
 HOOK int dup3(int old, int new, int flags) { return replaced(old, NEXT(dup3)(old, new, flags)); }
 
+#if __GLIBC_PREREQ(2, 34)
+/* A program with an older libc may find these two here, and take them to be there. */
+
+HOOK int close_range(unsigned first, unsigned last, int flags) {
+    if (!(flags & CLOSE_RANGE_CLOEXEC)) forget(first, last);
+    return (int)NEXT_OR_SYSCALL(close_range, SYS_close_range, first, last, flags);
+}
+
+HOOK void closefrom(int first) {
+    forget(first < 0 ? 0 : (unsigned)first, UINT_MAX);
+    if (next.closefrom)
+        NEXT(closefrom)(first);
+    else if (close_range((unsigned)MAX(first, 0), UINT_MAX, 0))
+        for (long fd = MAX(first, 0), most = sysconf(_SC_OPEN_MAX); fd < most; fd++) close((int)fd);
+}
+#endif
+
 /* AddressSanitizer would refuse to start a program in which we are loaded before it. */
 HOOK const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
 
 __attribute__((constructor)) static void start(void) {
     int saved = errno;
     (void)NEXT(read), (void)NEXT(pread), (void)NEXT(close), (void)NEXT(fclose);
-    (void)NEXT(open), (void)NEXT(openat), (void)NEXT(dup2), (void)NEXT(dup3);
+    (void)NEXT(open), (void)NEXT(openat), (void)NEXT(freopen);
+    (void)NEXT(dup2), (void)NEXT(dup3);
+#if __GLIBC_PREREQ(2, 34)
+    (void)NEXT(close_range), (void)NEXT(closefrom);
+#endif
     start_files();
     find_export();
     start_descriptors();

@@ -170,8 +170,8 @@ enum { AT_POSITION = -1, NOT_OURS = -2 };
 void start_descriptors(void);
 /* As `pread`, or with AT_POSITION as `read`. NOT_OURS leaves it to libc. */
 ssize_t shard_read(int fd, void *buffer, size_t size, off_t offset);
-/* This descriptor is being closed, or is new. */
-void forget(int fd);
+/* These descriptors are being closed, or are new. */
+void forget(unsigned first, unsigned last);
 /* Closes the descriptors that we can do without. False if there were none. */
 bool give_back_descriptors(void);
 /* Moves a descriptor out of the program's way. If there is no room, it stays, and -1 is returned. */
