@@ -1,17 +1,13 @@
 """The source at one moment: every file's attributes, and what is known of its content.
 
-A catalog never changes, so any thread may ask it. Its rows are kept as columns (see `table`), and
-its named queries go over those without making an object for each file. It holds what was observed.
-What that means is for `judge` to say.
+A catalog never changes, so any thread may ask it. It holds what was observed, and what that means
+is for `judge` to say.
 """
 
 from collections.abc import Collection, Iterator, Mapping
 from copy import copy
-from itertools import compress
-from operator import add
 from typing import Literal, NamedTuple
 
-from .base.table import Table
 from .sources.attributes import Stat
 from .sources.listing import Listing
 from .storage.rows import CheckResult, Row
@@ -43,7 +39,7 @@ class Catalog:
     def __init__(
         self,
         listing: Listing,
-        rows: Table[Row],
+        rows: Mapping[str, Row],
         failures: Mapping[str, Failure],
         history: History = History(),  # noqa: B008
         checks: Mapping[str, CheckResult] | None = None,
@@ -54,57 +50,38 @@ class Catalog:
         self.scanned, self.former, self.gone = history
         self.checks = checks or {}
         self.unchecked = rows  # as they are stored
-        self._checked = rows.changed({p: e.applied_to(rows[p]) for p, e in self.checks.items()})
-        self._recast: Mapping[str, Row] = {}
-        self.rows = self._checked
+        self._checked = {path: rows[path] for path in sorted(rows)}
+        self._checked |= {path: each.applied_to(rows[path]) for path, each in self.checks.items()}
+        self.rows: Mapping[str, Row] = self._checked  # sorted by path
 
     def recast(self, rows: Mapping[str, Row], failures: Mapping[str, Failure]) -> "Catalog":
         """The same, as the judge sees it. These rows replace those of any earlier call."""
         twin = copy(self)
-        twin.rows, twin._recast, twin.failures = self._checked.changed(rows), rows, failures
+        twin.rows, twin.failures = {**self._checked, **rows} if rows else self._checked, failures
         return twin
 
     def replacing(self, row: Row, found: Stat) -> "Catalog":
         """A catalog with another version of one file. `row` has had its content checks."""
-        listing = self.listing._replace(files=self.listing.files.changed({row.path: found}))
-        history = History(self.scanned, self.former, self.gone)
-        checks = {path: each for path, each in self.checks.items() if path != row.path}
-        rows = self.unchecked.changed({row.path: row})
-        recast = {path: each for path, each in self._recast.items() if path != row.path}
-        return Catalog(listing, rows, {}, history, checks).recast(recast, self.failures)
+        twin, path = copy(self), row.path
+        twin.listing = self.listing._replace(files={**self.listing.files, path: found})
+        twin.checks = {other: each for other, each in self.checks.items() if other != path}
+        twin.unchecked, twin.rows = {**self.unchecked, path: row}, {**self.rows, path: row}
+        twin._checked = {**self._checked, path: row}
+        return twin
 
     def without_records(self) -> Iterator[str]:
-        """The paths of the files that hold no shard's records. Sorted."""
-        return self.rows.passing("kind", "shard".__ne__)
+        """The paths of the files that hold no shard's records."""
+        return (path for path, row in self.rows.items() if row.kind != "shard")
 
     def lossy(self) -> list[Row]:
-        """The files that have skipped ranges, are unusable, or have shrunk. By path."""
-        rows = self.rows
-        paths = rows.where("skips") | rows.where("kind", "unusable".__eq__)
-        found = (rows[path] for path in sorted(paths | rows.where("known_size")))
+        """The shards that have skipped ranges, are unusable, or have shrunk."""
+        found = (e for e in self.rows.values() if e.skips or e.known_size or e.kind == "unusable")
         return [row for row in found if row.is_shard]
 
     def diagnosed(self, *contents: str) -> list[Row]:
-        """The files with one of these keys of `DIAGNOSES`. By path."""
-        return [self.rows[path] for path in self.rows.passing("content", contents.__contains__)]
+        """The files with one of these keys of `DIAGNOSES`."""
+        return [row for row in self.rows.values() if row.content and row.content in contents]
 
-    def other_files(self) -> tuple[int, int]:
-        """How many files are of the kind "other", and their size."""
-        are_other = list(map("other".__eq__, self.rows.column("kind")))
-        return sum(are_other), sum(compress(self.rows.column("size"), are_other))
-
-    def total(self, field: Literal["size", "records"]) -> int:
-        """The sum over all rows."""
-        return sum(self.rows.column(field))
-
-    def scan_times(self) -> list[int]:
-        return list(filter(None, self.rows.column("verified")))
-
-    def identities(self) -> Iterator[tuple[str, str, str, str, int]]:
-        """For a fingerprint: each row's path, kind, map blocks and size. Sorted."""
-        return self.rows.in_order("kind", "map_blocks", "file_crcs", "size")
-
-    def shard_maps(self) -> list[str]:
-        """For each shard, its path and the names of its map blocks as one text. Sorted."""
-        maps = list(self.rows.column("map_blocks"))
-        return sorted(compress(map(add, self.rows, maps), maps))
+    @property
+    def records(self) -> int:
+        return sum(row.records for row in self.rows.values())

@@ -177,12 +177,13 @@ class Dataset:
         failures = {path: Failure(path, 0, "unreadable", cause) for path, cause in unlisted.items()}
         failures |= {path: each for path, each in results.items() if isinstance(each, Failure)}
         new = {path: each for path, each in results.items() if isinstance(each, Row)}
-        rows = stored.changed(compared.unscanned | new, lacking := {*compared.absent, *failures})
+        rows, lacking = {**stored, **compared.unscanned, **new}, {*compared.absent, *failures}
+        rows = {path: row for path, row in rows.items() if path not in lacking}
         former = {path: stored[path] for path in lacking if path in stored}
         return Catalog(compared.listing, rows, failures, History(scanned, former, gone), checks)
 
     def _checking(self, compared: Comparison, results: Mapping[str, Result]) -> Checking:
-        rows = self._catalog(compared, results).unchecked.every() if self.options.checks else ()
+        rows = self._catalog(compared, results).unchecked.values() if self.options.checks else ()
         return Checking(rows, compared.stored.checks)
 
 
@@ -259,7 +260,7 @@ class LiveDataset(Dataset):
         """Write a catalog's index to a folder, for frozen mounts. Returns its size."""
         assert isinstance(self.store, WorkingStore)
         rows, source = catalog.unchecked, self.tree.source
-        values: list[Value] = [*rows.every(), *catalog.checks.values()]
+        values: list[Value] = [*rows.values(), *catalog.checks.values()]
 
         def index_again(path: str) -> Row | Failure:
             return self._index_again(rows[path], rows[path].size, catalog.checks)
@@ -307,7 +308,7 @@ class LiveDataset(Dataset):
         except LossError:  # the storage may simply not be mounted, so nothing is forgotten
             return snapshot
         # The row of a shard that is missing from its series stays, as the evidence of what it held.
-        unfinished = stored.checkpoints.not_in(listing.files)
+        unfinished = stored.checkpoints.keys() - listing.files.keys()
         gone = snapshot.report.gone + [path for path in unfinished if self._is_gone(path, listing)]
         replaced = any(path in stored.rows for path in results)
         try:

@@ -177,17 +177,18 @@ class Report:
         kinds = Counter(each.row.kind for each in data)
         logs = list(map(verdicts.__getitem__, verdicts.roles.logs))
         log_records = sum(each.records for each in logs)
-        not_shards = sum(1 for _ in catalog.without_records())
+        rows = (row for row in catalog.rows.values() if row.path not in verdicts.roles.logs)
+        scanned = Counter(row.kind for row in rows)
         return ReportTotals(
             files=len(catalog.rows) + len(catalog.failures),
-            shards=len(catalog.rows) - not_shards - sum(e.row.kind == "shard" for e in logs),
+            shards=scanned["shard"],
             damaged_shards=kinds["shard"],
             unusable_files=kinds["unusable"],
             unreadable_files=kinds["unreadable"] + kinds["absent"],
             unindexed_files=kinds["unindexed"],
-            other_files=catalog.other_files()[0] - sum(e.row.kind == "other" for e in logs),
+            other_files=scanned["other"],
             missing_shards=len(self.missing) + verdicts.unnamed,
-            records=catalog.total("records") - log_records,
+            records=catalog.records - log_records,
             shard_bytes=verdicts.shard_bytes,
             lost_bytes=loss.skipped,
             skipped_ranges=sum(len(each.skips) for each in data),

@@ -1,12 +1,10 @@
 """How a listing differs from an index, and the jobs that follow from that."""
 
 from collections.abc import Collection, Sequence
-from itertools import compress
-from operator import not_
+from operator import attrgetter
 from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import is_inside
-from tfrecordfs.index.judge.names import maybe_saved_among
 from tfrecordfs.index.judge.roles import leftovers_in, temporary_folders_in
 from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.index.sources.attributes import Signature
@@ -38,17 +36,21 @@ def compare(listing: Listing, stored: Stored, fields: Sequence[str]) -> Comparis
     if unseen := [path for path in listing.failures if is_inside(path, temporary)]:
         failures = {path: why for path, why in listing.failures.items() if path not in unseen}
         listing = listing._replace(failures=failures)
-    changed = set[str]().union(*(files.unlike(stored.rows, each) for each in fields))
-    absent = stored.rows.not_in(files) - listing.failures.keys()
+    compared = attrgetter(*fields)
+    changed = {
+        path
+        for path, found in files.items()
+        if (row := stored.rows.get(path)) is None or compared(row) != compared(found)
+    }
+    absent = stored.rows.keys() - files.keys() - listing.failures.keys()
     return Comparison(listing, stored, unscanned, changed - unscanned.keys(), absent)
 
 
 def scan_jobs(compared: Comparison, options: IndexOptions) -> list[ScanJob]:
     """New, changed and suspect files by path. A rescan adds the rest, oldest scan first."""
     files, stored, accept = compared.listing.files, compared.stored, options.accept_changes
-    doubted = stored.rows.where("retry") | stored.suspects
-    if accept:
-        doubted |= stored.rows.where("known_size")
+    doubted = {p for p, row in stored.rows.items() if row.retry or (accept and row.known_size)}
+    doubted |= stored.suspects
     needed = compared.changed | ({p for p in doubted if p in files} - compared.unscanned.keys())
     jobs = []
     for path in sorted(needed):
@@ -68,11 +70,7 @@ def scan_jobs(compared: Comparison, options: IndexOptions) -> list[ScanJob]:
 
 def examine_jobs(compared: Comparison, scanned: Collection[str]) -> list[ExamineJob]:
     """For the rows that were stored before they were examined."""
-    rows = compared.stored.rows
-    doubted = rows.where("skips") | maybe_saved_among(rows)
-    described = zip(rows, rows.column("content"), strict=True)
-    unexamined = compress(described, map(not_, rows.column("examined")))
-    paths = {path for path, content in unexamined if content or path in doubted}
-    paths = paths.difference(scanned, compared.unscanned)
-    found = (rows[path] for path in sorted(paths) if path in compared.listing.files)
-    return [ExamineJob(row.path, row.size, row) for row in found if needs_examining(row)]
+    files, skipped = compared.listing.files, {*scanned, *compared.unscanned}
+    due = (row for row in compared.stored.rows.values() if needs_examining(row))
+    found = sorted(row for row in due if row.path in files and row.path not in skipped)
+    return [ExamineJob(row.path, row.size, row) for row in found]

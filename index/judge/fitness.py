@@ -56,7 +56,7 @@ def all_findings(verdicts: Verdicts, more: Iterable[Finding], allow_empty: bool)
 
 
 def _no_records(verdicts: Verdicts) -> Iterator[Finding]:
-    if not (verdicts.catalog.total("records") or any(e.loss.skipped for e in verdicts.findings)):
+    if not (verdicts.catalog.records or any(e.loss.skipped for e in verdicts.findings)):
         problem = "There are no TFRecord records here."
         if found := max(verdicts, key=lambda each: each.row.size, default=None):
             what = found.explanation.diagnosis or "an empty shard"

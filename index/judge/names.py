@@ -3,12 +3,9 @@
 import os
 import re
 from collections.abc import Collection, Iterable
-from itertools import islice
 from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import DRAFT, join, split
-
-_SEARCHED_AT_ONCE = 10_000
 
 # Shards
 
@@ -62,17 +59,13 @@ def matches_glob(name: str, first_words: Iterable[str]) -> bool:
 # Saved datasets, which have a record for each tensor of an element
 
 SAVED_METADATA = "snapshot.metadata"
-_SAVED = re.compile(r"(?<![^\0/])(?:\d{8}\.snapshot|chunk_\d+_\d+_\d+)(?=\0|\Z)")
+_SAVED = re.compile(r"\d{8}\.snapshot|chunk_\d+_\d+_\d+")
 _SAVED_FOLDER = re.compile(r"\d{8}\.shard")
 
 
 def may_be_saved(path: str) -> bool:
     """Whether `Dataset.save` or `snapshot` gives a file this name. Its folder must confirm that."""
-    return bool(_SAVED.match(split(path)[1]))
-
-
-def maybe_saved_among(paths: Iterable[str]) -> set[str]:
-    return containing(_SAVED, paths)
+    return bool(_SAVED.fullmatch(path, path.rfind("/") + 1))
 
 
 def is_in_saved_folder(path: str) -> bool:
@@ -81,16 +74,10 @@ def is_in_saved_folder(path: str) -> bool:
 
 # Logs
 
-_LOG = re.compile(r"\.tfevents\.[^\0/]*(?=\0|\Z)")
-
 
 def is_log(path: str) -> bool:
     """TensorBoard's event files are made of records, but are no training data."""
-    return bool(_LOG.search(path)) and not is_shard_name(path)
-
-
-def logs_among(paths: Iterable[str]) -> set[str]:
-    return set(filter(is_log, containing(_LOG, paths)))
+    return path.rfind(".tfevents.") > path.rfind("/") and not is_shard_name(path)
 
 
 # Sidecars, and the other files that lie beside shards
@@ -109,17 +96,11 @@ _CHECKPOINT_OR_MODULE = re.compile(
     r"|.*\.(index|meta|lockfile|h5|hdf5|keras|pt|pth|safetensors|py|pyc|so)",
     re.S,
 )
-_CHECKSUMS = re.compile(r"(?<![^\0/])\.[^\0/]+\.crc(?=\0)")
 
 
 def is_metadata(name: str) -> bool:
     """A label map, or a dataset's description of itself."""
     return bool(_METADATA.fullmatch(name))
-
-
-def named(name: str, paths: Iterable[str]) -> set[str]:
-    """The paths that have just this name, in any folder."""
-    return containing(re.compile(rf"(?<![^\0/]){re.escape(name)}(?=\0)"), paths)
 
 
 def is_offset_index(path: str) -> bool:
@@ -134,8 +115,8 @@ def stems_of(name: str) -> set[str]:
 
 def checksum_files(paths: Iterable[str]) -> dict[str, str]:
     """Each of Hadoop's `.NAME.crc` files, with the path of NAME."""
-    found = map(split, containing(_CHECKSUMS, paths))
-    return {join(folder, name): join(folder, name[1:-4]) for folder, name in found}
+    found = (split(path) for path in paths if path.endswith(".crc"))
+    return {join(at, name): join(at, name[1:-4]) for at, name in found if is_of_hadoop(name)}
 
 
 def is_web_page(path: str) -> bool:
@@ -177,9 +158,7 @@ _UNFINISHED = [
 ]
 _DRAFT = re.compile(rf"{re.escape(DRAFT)}|incomplete\.[0-9a-f]{{32}}\.")  # ours, and TFDS's
 # Only names with one of these signs are tried against all the patterns above.
-_SIGNS = re.compile(
-    rf"\.(?:(?<=[\0/]\.)|(?<=incomplete\.)|(?:{_ENDINGS}|tmp|temp|[0-9a-fA-F]{{8}})\0)"
-)
+_SIGNS = re.compile(rf"\.(?:(?<![^/]\.)|(?<=incomplete\.)|(?:{_ENDINGS}|te?mp|[0-9a-fA-F]{{8}})\Z)")
 _TEMPORARY_FOLDER = re.compile(
     r"_temporary|\.(spark|hive)-staging.*|_staging|beam-temp-.+|\.temp-beam.*"
     r"|incomplete\..+|.+\.incomplete[0-9A-Za-z_]{4,}|\.rsync-partial|\.~tmp~",
@@ -208,7 +187,7 @@ def unfinished_among(paths: Collection[str]) -> set[str]:
     """The drafts, and the unfinished downloads whose finished files are there too."""
     return {
         path
-        for path in containing(_SIGNS, paths)
+        for path in filter(_SIGNS.search, paths)
         if is_draft(path) or any(name in paths for name in finished_names(path))
     }
 
@@ -236,16 +215,3 @@ class Hint(NamedTuple):
 def hint_for(path: str) -> Hint:
     is_gzip = path.lower().endswith(".gz")
     return Hint(is_shard_name(path), is_gzip, is_offset_index(path), is_partial_download(path))
-
-
-def containing(pattern: re.Pattern[str], paths: Iterable[str]) -> set[str]:
-    """The paths in which a match starts.
-
-    Many are searched as one text with NULs between them, which is many times faster than singly.
-    """
-    found, rest = set[str](), iter(paths)
-    while some := list(islice(rest, _SEARCHED_AT_ONCE)):
-        text = "\0" + "\0".join(some) + "\0"
-        places = (match.start() for match in pattern.finditer(text))
-        found |= {text[text.rfind("\0", 0, at) + 1 : text.find("\0", at)] for at in places}
-    return found

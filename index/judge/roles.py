@@ -5,12 +5,11 @@ around it. Nothing here does I/O or changes, so any thread may ask.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from itertools import chain, compress
-from operator import not_
-from typing import Any, NamedTuple
+from itertools import chain
 
 from tfrecordfs.index.base.paths import is_inside, join, split, with_folders_above
 from tfrecordfs.index.catalog import Catalog
@@ -21,7 +20,7 @@ from tfrecordfs.index.storage.rows import Row
 
 from . import names
 from .series import ends_with_place
-from .sets import group_into_sets, kin_of, purposes_of, set_of, shape_of
+from .sets import kin_of, purposes_of, set_of, shape_of
 
 
 class Role(str, Enum):
@@ -36,13 +35,26 @@ class Role(str, Enum):
     OTHER = "other"
 
 
-class ShardSet(NamedTuple):
-    name: str
-    paths: list[str]
-    records: int
-    encodings: set[str]  # those that readers meet in the shards that have records
-    filled: int  # how many shards have records
-    size: int  # the bytes that those take in their files
+@dataclass
+class ShardSet:
+    paths: list[str] = field(default_factory=list)
+    # The rest is about the members that have records.
+    encodings: set[str] = field(default_factory=set)  # those that readers meet
+    records: int = 0
+    filled: int = 0  # how many members those are
+    size: int = 0  # the bytes that their records take in the files
+
+    @property
+    def name(self) -> str:
+        return set_of(self.paths[0])
+
+    def add(self, row: Row) -> None:
+        self.paths.append(row.path)
+        if row.records:
+            self.encodings.add(row.outward_encoding)
+            self.records += row.records
+            self.filled += 1
+            self.size += row.size - row.lost
 
 
 def leftovers_in(listing: Listing) -> dict[str, str]:
@@ -67,10 +79,10 @@ class Roles:
         self.is_output = is_output
         self._scanned = scanned = scanned.recast({}, scanned.failures)
         rows, failures = scanned.rows, scanned.failures
-        maybe_left = rows.passing("content", ("partial_download", "leftover").__contains__)
-        self.leftovers = {path for path in maybe_left if not rows[path].verified}
+        maybe_left = scanned.diagnosed("partial_download", "leftover")
+        self.leftovers = {row.path for row in maybe_left if not row.verified}
         self.temporary_folders = temporary_folders_in(scanned.listing)
-        self.logs = names.logs_among(chain(rows, failures)) - self.leftovers
+        self.logs = set(filter(names.is_log, chain(rows, failures))) - self.leftovers
         # In this catalog, each file's kind agrees with its role. A lost shard is "unusable".
         self.catalog = scanned.recast(
             {row.path: row for row in chain(self._recast(), self._in_encodings_of_sets())},
@@ -121,12 +133,16 @@ class Roles:
         return bool(is_one) or names.names_other_format(path)
 
     def should_be_shard(self, row: Row) -> bool:
-        """For a file with no records. The less that its name tells, the more its content must."""
+        """For a file with no records. A job's own need hold none, whatever it calls them."""
+        return self._looks_lost(row) and bool(
+            row.known_size or row.was or not self.is_output(row.path)
+        )
+
+    def _looks_lost(self, row: Row) -> bool:
+        """The less that its name tells, the more its content must."""
         path, content = row.path, diagnosis_of(row.content)
         if path in self.leftovers or row.content in ("special", "apple_double"):
             return False
-        if self.is_output(path) and not (row.known_size or row.was):
-            return False  # a job's own files need hold no records, whatever it calls them
         if names.is_shard_name(path):
             return not content.dataset or names.says_tfrecord(path)
         if row.lost:  # it starts with a valid header
@@ -157,29 +173,21 @@ class Roles:
     def shards(self) -> Iterator[Row]:
         """The rows of shards and lost shards, before any content checks."""
         catalog = self.catalog
-        for row in catalog.rows.every():
+        for row in catalog.rows.values():
             if row.is_shard and row.path not in self.logs:
                 yield catalog.unchecked[row.path] if row.path in catalog.checks else row
 
     @cached_property
     def sets(self) -> list[ShardSet]:
         """By folder and name. A shard that is left out is still a member, if it is there."""
-        catalog, rows, found = self.catalog, self.catalog.rows, []
-        fields = ("path", "records", "size", "lost", "encoding", "expected")
-        chosen = [kind != "other" for kind in rows.column("kind")]
-        if self.logs:
-            chosen = [a and path not in self.logs for a, path in zip(chosen, rows, strict=True)]
-        columns = [list(compress(rows.column(field), chosen)) for field in fields]
-        # The failures come last, where the other columns have already ended.
-        failed = (path for path in sorted(catalog.failures) if self.is_data(path))
-        columns[0] += (p for p in failed if p in catalog.listing.files)
-        for name, runs in group_into_sets(columns[0]).items():
-            paths, records, sizes, lost, *both = (_gather(each, runs) for each in columns)
-            used = set(compress(zip(*both, strict=True), records))
-            encodings = {expected if own == "none" else own for own, expected in used}
-            filled, size = len(records) - records.count(0), sum(sizes) - sum(lost)
-            found.append(ShardSet(name, paths, sum(records), encodings, filled, size))
-        return sorted(found, key=lambda each: split(each.name))
+        catalog, found = self.catalog, defaultdict[str, ShardSet](ShardSet)
+        for row in catalog.rows.values():
+            if row.is_shard and row.path not in self.logs:
+                found[set_of(row.path)].add(row)
+        for path in sorted(catalog.failures.keys() & catalog.listing.files.keys()):
+            if self.is_data(path):
+                found[set_of(path)].paths.append(path)
+        return [found[name] for name in sorted(found, key=split)]
 
     @cached_property
     def shard_folders(self) -> set[str]:
@@ -204,15 +212,7 @@ class Roles:
 
     def _recast(self) -> Iterator[Row]:
         """The files with no records whose kind, as the scan gave it, is not that of their role."""
-        rows = self._scanned.rows
-        paths = list(rows.passing("records", not_))
-        # There may be very many, and most are told apart by name, a whole set at a time.
-        doubtful = rows.where("content", lambda key: key in ("", "unknown") or _is_failed(key))
-        doubtful = (doubtful | rows.where("lost")).intersection(paths) if paths else set()
-        for name, runs in group_into_sets(paths).items():
-            if name in self._filled_sets or names.is_shard_name(paths[runs[0].start]):
-                doubtful.update(_gather(paths, runs))
-        for row in map(rows.__getitem__, doubtful):
+        for row in (row for row in self._scanned.rows.values() if not row.records):
             if row.kind == "shard":  # any program may compress nothing
                 if row.is_empty_stream and not self.should_be_shard(row):
                     yield row._replace(kind="other", content="compressed", inner="empty")
@@ -231,25 +231,22 @@ class Roles:
 
         Such a shard's readers expect the encoding of its fellows, if those all have the same.
         """
-        rows, encodings = self._scanned.rows, defaultdict[object, set[Encoding]](set)
-        if not (headless := rows.where("headless")):
-            return
-        folders = {split(path)[0] for path in headless}
-        # Names are slow to parse, and where everything is plain there is nothing to change.
-        if {*rows.column("encoding"), *rows.column("expected")} != {"none"}:
-            for path, records, encoding in rows.in_order("records", "encoding"):
-                if records and path not in headless and split(path)[0] in folders:
-                    encodings[set_of(path)].add(encoding)
-                    encodings[kin_of(path)].add(encoding)
-        for path in headless:
-            if len(theirs := encodings[set_of(path)] or encodings[kin_of(path)]) == 1:
-                yield rows[path]._replace(expected=min(theirs))
+        rows, encodings = self._scanned.rows.values(), defaultdict[object, set[Encoding]](set)
+        headless = [row for row in rows if row.headless]
+        folders = {split(row.path)[0] for row in headless}
+        for row in rows if headless else ():
+            if row.records and not row.headless and split(row.path)[0] in folders:
+                encodings[set_of(row.path)].add(row.encoding)
+                encodings[kin_of(row.path)].add(row.encoding)
+        for row in headless:
+            if len(theirs := encodings[set_of(row.path)] or encodings[kin_of(row.path)]) == 1:
+                yield row._replace(expected=min(theirs))
 
     @cached_property
     def _filled_sets(self) -> set[str]:
         """The names of the sets that have records."""
-        paths = [path for path in self._scanned.rows.passing("records") if path not in self.logs]
-        return set(group_into_sets(paths))
+        rows = self._scanned.rows.values()
+        return {set_of(row.path) for row in rows if row.records and row.path not in self.logs}
 
     @cached_property
     def _folders_without_extensions(self) -> set[str]:
@@ -262,11 +259,3 @@ class Roles:
     @cached_property
     def _extensions(self) -> set[str]:
         return set(map(names.extension_of, self._filled_sets)) - {""}
-
-
-def _is_failed(content: str) -> bool:
-    return diagnosis_of(content).failed_copy
-
-
-def _gather(column: Sequence[Any], runs: list[slice]) -> list[Any]:
-    return list(chain.from_iterable(map(column.__getitem__, runs)))

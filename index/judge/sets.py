@@ -3,10 +3,8 @@
 import glob
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import groupby, islice
-from operator import itemgetter
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import join, split
@@ -23,8 +21,14 @@ _ZERO_DIGITS = str.maketrans("123456789", "0" * 9)
 
 def set_of(path: str) -> str:
     """The set that a shard belongs to: its path, with # for each number or hash in its name."""
-    folder, name = split(without_hashes(path))
-    return join(folder, _DIGITS.sub("#", name))
+    folder, slash, name = path.rpartition("/")
+    return folder + slash + _name_of_set(name.translate(_ZERO_DIGITS))
+
+
+@lru_cache(1024)
+def _name_of_set(name: str) -> str:
+    """Its digits are all zeros, so that one call serves for a whole set."""
+    return _DIGITS.sub("#", without_hashes(name))
 
 
 def without_hashes(path: str) -> str:
@@ -79,18 +83,3 @@ def in_order(path: str) -> str:
 def numbers_in(path: str) -> Iterator[tuple[str, str]]:
     """Each number in its name, after all the text that comes before it."""
     return ((path[: e.start()], e[0]) for e in _DIGITS.finditer(path, path.rfind("/") + 1))
-
-
-def group_into_sets(paths: Sequence[str]) -> dict[str, list[slice]]:
-    """For the name of each set, the slices of `paths` that have its members.
-
-    Calling `set_of` for each of 100,000 paths is slow. So all digits are turned to zeros in one
-    pass, and it is called once for each run of neighbours that then look alike in one folder.
-    """
-    sets, rest, end = defaultdict[str, list[slice]](list), iter(paths), 0
-    for shape, alike in groupby("\0".join(paths).translate(_ZERO_DIGITS).split("\0")):
-        folder = itemgetter(slice(shape.rfind("/") + 1))
-        for _, run in groupby(islice(rest, len(list(alike))), folder):
-            start, end = end, end + len(list(run))
-            sets[set_of(paths[start])].append(slice(start, end))
-    return sets

@@ -1,7 +1,7 @@
 """The verdict on every file of a source: its role, its set, what is served of it, and its findings.
 
 This stage does no I/O and never changes, so any thread may ask. A verdict is made when it is asked
-for, because most files are whole, and an object for each of 100,000 would cost too much.
+for, because most files are whole, and nobody asks about those.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -107,11 +107,10 @@ class Verdicts:
     @cached_property
     def shard_bytes(self) -> int:
         """The size of the shards that are there, even if they are lost or left out."""
-        catalog = self.catalog
-        logs = (row for row in map(catalog.rows.get, self.roles.logs) if row and row.is_shard)
-        size = catalog.total("size") - catalog.other_files()[1] - sum(row.size for row in logs)
-        failed = (each for each in catalog.failures.values() if self.roles.is_data(each.path))
-        return size + sum(each.size for each in failed)
+        files: list[Row | Failure] = [*self.catalog.rows.values(), *self.catalog.failures.values()]
+        return sum(
+            each.size for each in files if each.is_shard and each.path not in self.roles.logs
+        )
 
     def written_records(self, path: str) -> int | None:
         """How many records a shard that has lost some should have, if that is known exactly."""

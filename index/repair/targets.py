@@ -127,7 +127,7 @@ class Targets:
         """
         tree, files = self._tree, self._catalog.listing.files
         inodes = {files[path].inode for path in paths if path in files}
-        candidates = set(files.passing("inode", inodes.__contains__))
+        candidates = {path for path, found in files.items() if found.inode in inodes}
         for folder in {split(path)[0] for path in paths}:
             with suppress(OSError), os.scandir(tree.place(folder)) as entries:
                 candidates.update(join(folder, each.name) for each in entries if each.is_symlink())

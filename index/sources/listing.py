@@ -2,14 +2,12 @@
 
 import os
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
-from tfrecordfs.index.base.columns import Texts
 from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.mounts import OUR_TYPE, mounts
 from tfrecordfs.index.base.paths import ORIGINALS, join, within
-from tfrecordfs.index.base.table import Table
 
 from .attributes import Stat
 from .tree import Tree, unusable_source
@@ -20,15 +18,15 @@ MAX_DEPTH = 100
 class Listing(NamedTuple):
     """Paths are relative to the source, and the top folder is ""."""
 
-    files: Table[Stat]
+    files: dict[str, Stat]
     folders: dict[str, Stat]
-    children: dict[str, Texts]  # the names of each folder's files and folders, sorted
+    children: dict[str, list[str]]  # the names of each folder's files and folders, sorted
     failures: dict[str, str]  # what could not be looked at, and why
     links: dict[str, str]  # those of the folders that are links, with their real paths
 
     def special_files(self) -> set[str]:
         """FIFOs, sockets and devices."""
-        return self.files.where("mode", lambda mode: not stat.S_ISREG(mode))
+        return {path for path, found in self.files.items() if not stat.S_ISREG(found.mode)}
 
 
 def list_source(tree: Tree, only: Collection[str] | None = None) -> Listing:
@@ -57,9 +55,7 @@ def _list_files(tree: Tree, paths: Collection[str]) -> Listing:
             if is_link or not isinstance(error, FileNotFoundError):
                 failures[path] = cause_of(error)
     top = Stat.of(os.stat(tree.reach(tree.root)))
-    return Listing(
-        Table.of(Stat, files.items()), {"": top}, {"": Texts(sorted(files))}, failures, {}
-    )
+    return Listing(files, {"": top}, {"": sorted(files)}, failures, {})
 
 
 class _Walk:
@@ -67,15 +63,14 @@ class _Walk:
         self._tree = tree
         views = {mount.point for mount in mounts() if mount.type == OUR_TYPE}
         self._hidden = (tree.hidden | views) - {tree.root, *tree.detours}
-        self._listing = Listing(Table(Stat), {}, {}, {}, {})
+        self._listing = Listing({}, {}, {}, {}, {})
 
     def run(self) -> Listing:
-        return self._listing._replace(files=Table.of(Stat, self._descend("", self._tree.root, ())))
+        self._descend("", self._tree.root, ())
+        return self._listing
 
-    def _descend(
-        self, folder: str, real: str, above: tuple[str, ...]
-    ) -> Iterator[tuple[str, Stat]]:
-        """Yields the files below a folder, and notes all else. `above` has real paths."""
+    def _descend(self, folder: str, real: str, above: tuple[str, ...]) -> None:
+        """`above` has the real paths of the folders on the way here."""
         if len(above) > MAX_DEPTH:
             cause = f"folders are nested more than {MAX_DEPTH} deep"
             raise Error(
@@ -96,7 +91,7 @@ class _Walk:
                     inner.append((name, link))
                 else:
                     names.append(name)
-                    yield join(folder, name), found
+                    self._listing.files[join(folder, name)] = found
         finally:
             os.close(fd)
         for name, link in inner:
@@ -104,7 +99,7 @@ class _Walk:
             if target in self._hidden or any(within(visited, target) for visited in above):
                 continue  # a link to a folder above would repeat the tree without end
             try:
-                yield from self._descend(path, target, above)
+                self._descend(path, target, above)
             except OSError as error:
                 self._listing.failures[path] = cause_of(error)
                 continue
@@ -112,7 +107,7 @@ class _Walk:
             if link:
                 self._listing.links[path] = link
         self._listing.folders[folder] = own
-        self._listing.children[folder] = Texts(sorted(names))
+        self._listing.children[folder] = sorted(names)
 
     def _names(self, folder: str, real: str, fd: int) -> list[str]:
         skipped = {os.path.basename(path) for path in self._hidden if os.path.dirname(path) == real}

@@ -8,23 +8,17 @@ fields means nothing, so give them by name.
 """
 
 import json
-import sys
 import time
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from hashlib import blake2b
-from itertools import repeat
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from tfrecordfs.index.base.columns import Repeated, Texts, compact
 from tfrecordfs.index.base.errors import Malformed
-from tfrecordfs.index.base.table import Table
 from tfrecordfs.index.records.inflate import Encoding
 
 NAME_DIGITS = 24  # the length of a map block's name, in hexadecimal
 
-_FEW_VALUES = {"kind", "content", "encoding", "expected"}
 _NAMING_BLOCKS = ("map_blocks", "file_crcs", "stand_ins")
 
 
@@ -211,47 +205,20 @@ def encode(value: Value) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode()
 
 
-def decode(kind: type[V], groups: Iterable[list[dict[str, Any]]]) -> Table[V]:
-    """A table of parsed JSON objects. They come in groups so that few are in memory at once."""
-    defaults = kind._field_defaults
-    # Most fields have their defaults in every row, so a column is begun only when one is met.
-    columns: dict[str, Any] = {name: [] for name in kind._fields[1:] if name not in defaults}
-    paths = Texts()
-    try:
-        for group in groups:
-            for name in set().union(*group).intersection(defaults).difference(columns):
-                columns[name] = [defaults[name]] * len(paths)
-            for name, column in columns.items():
-                columns[name] = _joined(column, _field(kind, name, group))
-            paths.extend(_field(kind, "path", group))
-        packed: list[Sequence[Any]] = [
-            compact(columns.pop(name)) if name in columns else Repeated(defaults[name], len(paths))
-            for name in kind._fields[1:]
-        ]
-        return Table(kind, paths, [paths, *packed])
-    except ValueError as error:
-        raise Malformed(str(error)) from None
-
-
-def _joined(column: Any, values: list[Any]) -> Any:
-    """A column with more values. Whole numbers go into an array for as long as they fit."""
-    try:
-        if values and type(values[0]) is int:
-            column = column if isinstance(column, array) else array("q", column)
-            column += array("q", values)
-            return column
-    except OverflowError:
-        column = column if isinstance(column, list) else column.tolist()
-    column.extend(values)
-    return column
-
-
-def _field(kind: type[Value], name: str, group: list[dict[str, Any]]) -> list[Any]:
-    """One field of each object, if it has the right type. Texts that repeat become one object."""
-    values: list[Any] = list(
-        map(dict.get, group, repeat(name), repeat(kind._field_defaults.get(name)))
-    )
-    annotation = kind.__annotations__[name]
-    if set(map(type, values)) - {annotation if annotation in (int, bool) else str}:
-        raise Malformed(f"the field {name} is missing, or has the wrong type")
-    return list(map(sys.intern, values)) if name in _FEW_VALUES else values
+def decode(kind: type[V], objects: Iterable[dict[str, Any]]) -> dict[str, V]:
+    """Parsed JSON objects as values, by path. Keys that a later release has added are ignored."""
+    types = {
+        name: each if each in (int, bool) else str for name, each in kind.__annotations__.items()
+    }
+    found: dict[str, V] = {}
+    for fields in objects:
+        known: dict[str, Any] = {k: v for k, v in fields.items() if type(v) is types.get(k)}
+        if len(known) < len(fields) and (wrong := fields.keys() & types.keys() - known.keys()):
+            raise Malformed(f"the field {min(wrong)} has the wrong type")
+        try:
+            value = kind(**known)
+        except TypeError:
+            raise Malformed("a field is missing") from None
+        if "\0" in value.path or found.setdefault(value.path, value) is not value:
+            raise Malformed("a path has a NUL, or has two rows")
+    return found

@@ -7,16 +7,13 @@ the keys.
 import json
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from hashlib import blake2b
-from itertools import chain
+from itertools import islice
 from typing import Any, NamedTuple
 
-from isal import isal_zlib
-
 from tfrecordfs.index.base.errors import Malformed
-from tfrecordfs.index.base.table import Table
 
 from . import migration, rows
 from .database import BLOCKS, FILES, Database, Transaction
@@ -28,23 +25,24 @@ Changes = dict[bytes, bytes | None]  # None deletes a key
 # digest of those checks as their suffix.
 _SCAN, _MARK = b"", b"?"
 _SUFFIX = slice(17, None)
+_KIND = b'"kind":'
 _PARSE_AT_ONCE = 1000
 
 
 class Stored(NamedTuple):
     """What an index holds, apart from its map blocks."""
 
-    rows: Table[Row] = Table(Row)
-    checkpoints: Table[Checkpoint] = Table(Checkpoint)
-    checks: Table[CheckResult] = Table(CheckResult)  # of the one set of checks that was asked for
+    rows: Mapping[str, Row] = {}
+    checkpoints: Mapping[str, Checkpoint] = {}
+    checks: Mapping[str, CheckResult] = {}  # of the one set of checks that was asked for
     suspects: frozenset[str] = frozenset()
     has_garbage: bool = False  # whether there may be map blocks that nothing names
 
 
 class Unparsed(NamedTuple):
-    """What the helper has read, as `join` gives it. Text is the quickest form to send back."""
+    """The values that the helper has read. Text is the quickest form to send back."""
 
-    scans: list[bytes]  # these are compressed too, or they would outweigh the finished table
+    scans: list[bytes]
     checks: list[bytes]
     marks: list[bytes]
     blocks: int  # how many map blocks there are
@@ -75,36 +73,28 @@ def read(database: Database, checks: bytes, only: Collection[str] | None) -> Unp
         found = defaultdict(list)
         for key, payload in migration.current(txn, wanted):
             found[key[_SUFFIX]].append(payload)
-        scans, marks = join(found[_SCAN]), join(found[_MARK])
-        scans = [isal_zlib.compress(array, 1) for array in scans]
-        results = join(found[checks]) if checks else []
-        return Unparsed(scans, results, marks, txn.count(BLOCKS))
+        results = found[checks] if checks else []
+        return Unparsed(found[_SCAN], results, found[_MARK], txn.count(BLOCKS))
 
     return database.transact(read_values)
 
 
 def interpret(found: Unparsed, unsaved_marks: list[bytes]) -> Stored:
     """The second half of loading, which runs in the caller's process. It may raise Malformed."""
-    unfinished: list[dict[str, Any]] = []
-
-    def finished(group: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Sets the checkpoints aside. They have no kind."""
-        unfinished.extend(some := [fields for fields in group if "kind" not in fields])
-        return [fields for fields in group if "kind" in fields] if some else group
-
-    scanned = rows.decode(Row, map(finished, parse(map(isal_zlib.decompress, found.scans))))
-    checkpoints = rows.decode(Checkpoint, [unfinished])
+    # A checkpoint has no kind. Within a JSON string, this text would have its quotes escaped.
+    scanned = rows.decode(Row, parse(each for each in found.scans if _KIND in each))
+    checkpoints = rows.decode(Checkpoint, parse(each for each in found.scans if _KIND not in each))
     results = rows.decode(CheckResult, parse(found.checks))
-    suspects = set()
-    for marks in (found.marks, join(unsaved_marks)):
-        for path, time in rows.decode(SuspectMark, parse(marks)).every():
-            if (scan := scanned.get(path)) and scan.verified < time:
-                suspects.add(path)
-    names = [table.column("map_blocks") for table in (scanned, checkpoints, results)]
-    digits = sum(sum(map(len, column)) for column in (*names, scanned.column("file_crcs")))
-    return Stored(
-        scanned, checkpoints, results, frozenset(suspects), found.blocks * rows.NAME_DIGITS > digits
+    suspects = frozenset(
+        mark.path
+        for marks in (found.marks, unsaved_marks)
+        for mark in rows.decode(SuspectMark, parse(marks)).values()
+        if (scan := scanned.get(mark.path)) and scan.verified < mark.time
     )
+    digits = sum(len(row.map_blocks) + len(row.file_crcs) for row in scanned.values())
+    digits += sum(len(each.map_blocks) for each in checkpoints.values())
+    digits += sum(len(each.map_blocks) for each in results.values())
+    return Stored(scanned, checkpoints, results, suspects, found.blocks * rows.NAME_DIGITS > digits)
 
 
 def forget(database: Database, paths: Collection[str]) -> None:
@@ -118,7 +108,7 @@ def sweep(database: Database) -> None:
     """Delete the map blocks that nothing names, unless another process may be serving them."""
 
     def delete(txn: Transaction) -> None:
-        parsed = chain.from_iterable(parse(join(value for _, value in txn.scan(FILES))))
+        parsed = parse(value for _, value in txn.scan(FILES))
         named = {key for fields in parsed for key in _block_keys(fields)}
         txn.write((key, None) for key in txn.keys(BLOCKS) if key not in named)
 
@@ -133,7 +123,7 @@ def copy(database: Database, target: str, values: dict[bytes, bytes]) -> set[str
     """
     here = set(database.block_keys())
     needed, lacking = set(), set()
-    for fields in chain.from_iterable(parse(join(values.values()))):
+    for fields in parse(values.values()):
         needed.update(keys := _block_keys(fields))
         if not here.issuperset(keys):
             lacking.add(fields["path"])
@@ -150,20 +140,14 @@ def _block_keys(fields: dict[str, Any]) -> list[bytes]:
     return list(map(block_key, rows.blocks_named_by(fields)))
 
 
-def join(values: Iterable[bytes]) -> list[bytes]:
-    """Values as JSON arrays. Each starts with its path, so this sort spares `Table` a slow one."""
-    ordered = sorted(values)
-    starts = range(0, len(ordered), _PARSE_AT_ONCE)
-    return [b"[%b]" % b",".join(ordered[at : at + _PARSE_AT_ONCE]) for at in starts]
-
-
-def parse(arrays: Iterable[bytes]) -> Iterator[list[dict[str, Any]]]:
-    """The arrays that `join` has made, as groups of objects."""
-    for array in arrays:
+def parse(values: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """Many are parsed as one array, which is several times faster than singly."""
+    rest = iter(values)
+    while some := list(islice(rest, _PARSE_AT_ONCE)):
         try:
-            group = json.loads(array)
+            group = json.loads(b"[%b]" % b",".join(some))
         except (ValueError, RecursionError):
-            raise Malformed("a value is not a row") from None
+            group = []
         if set(map(type, group)) != {dict}:
             raise Malformed("a value is not a row")
-        yield group
+        yield from group

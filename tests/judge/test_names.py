@@ -74,16 +74,9 @@ def test_a_rule_matches_only_its_names(rule):
     assert [name for name in matching + others if rule(name)] == matching
 
 
-@pytest.mark.parametrize(
-    ("among", "rule"),
-    [
-        (names.logs_among, names.is_log),
-        (names.maybe_saved_among, names.may_be_saved),
-        (names.unfinished_among, names.is_draft),
-    ],
-)
-def test_a_search_of_many_names_finds_what_its_rule_does(among, rule):
-    assert among(" ".join(RULES[rule]).split()) == set(RULES[rule][0].split())
+def test_the_quick_search_for_leftovers_misses_none():
+    drafts, downloads = (RULES[rule][0].split() for rule in (names.is_draft, names.finished_names))
+    assert names.unfinished_among(["a", *drafts, *downloads]) == {*drafts, *downloads}
 
 
 @pytest.mark.parametrize(

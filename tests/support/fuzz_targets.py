@@ -107,10 +107,10 @@ def decoder(data):
             with contextlib.suppress(Malformed):
                 decode(candidate)
     try:
-        table = rows.decode(rows.Row, schema.parse(schema.join([data])))
+        table = rows.decode(rows.Row, schema.parse([data]))
     except Malformed:
         return False
-    again = schema.join(map(rows.encode, table.values()))
+    again = map(rows.encode, table.values())
     assert rows.decode(rows.Row, schema.parse(again)) == table
     return bool(table)
 

@@ -1,4 +1,4 @@
-"""Very many files: columns and bundles give what one file at a time would."""
+"""Very many files: bundles give what one file at a time would."""
 
 import json
 import os

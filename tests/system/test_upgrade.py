@@ -94,7 +94,7 @@ def test_marks_checks_and_checkpoints_carry_over(data, stored, monkeypatch, numb
     for expected in (1, 0):
         with dataset_of(data, index, checks=LABEL, exclude=["unfinished"]) as dataset:
             catalog = dataset.update().catalog
-        assert (catalog.scanned, catalog.total("records")) == (expected, 26 + 27)
+        assert (catalog.scanned, catalog.records) == (expected, 26 + 27)
     record = lambda *args: starts.append(args[3]) or spans.scan_span(*args)  # noqa: E731
     monkeypatch.setattr(schedule, "scan_span", record)
     with dataset_of(data, index) as dataset:
@@ -126,7 +126,7 @@ def test_an_old_file_under_a_new_marker_is_converted(data, stored, monkeypatch, 
     fixture_sources.make(data, FULL)
     with dataset_of(data, index, checks=LABEL, exclude=["unfinished"]) as dataset:
         catalog = dataset.update().catalog
-    assert (catalog.scanned, catalog.total("records")) == (1, 26 + 27)
+    assert (catalog.scanned, catalog.records) == (1, 26 + 27)
 
 
 def test_the_lost_records_of_format_1_are_estimated(data, stored):

@@ -21,7 +21,7 @@ class LaterRow(NamedTuple):
 
 
 def decoded(kind, *values):
-    return list(rows.decode(kind, schema.parse(schema.join(values))).values())
+    return list(rows.decode(kind, schema.parse(values)).values())
 
 
 @pytest.mark.parametrize(
@@ -41,9 +41,9 @@ def test_a_later_release_reads_our_rows_and_we_read_its():
     assert b"new" in later and decoded(Row, later) == [Row("a", 1, 2, "shard", records=3)]
 
 
-def test_many_rows_come_sorted():
+def test_many_rows_are_parsed_in_groups():
     many = [Row(f"{n:04}", n, n << 70 if n > 2000 else n, "shard") for n in range(2500)]
-    assert decoded(Row, *map(rows.encode, reversed(many))) == many
+    assert decoded(Row, *map(rows.encode, many)) == many
 
 
 @pytest.mark.parametrize(

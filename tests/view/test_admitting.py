@@ -282,7 +282,7 @@ def test_a_refused_reload_of_a_frozen_view_does_not_let_the_new_version_in(data,
 def test_an_open_adds_its_loss_to_that_of_a_shard_that_only_the_index_remembers(data, tmp_path):
     large = write_set(data) / NAME.replace("1-", "0-")
     large.write_bytes(compress(shard(examples(2000)), "gzip", level=0))
-    known = indexed(data, tmp_path / "index").catalog.total("size")
+    known = indexed(data, tmp_path / "index").report.totals.shard_bytes
     percent = 100 * (large.stat().st_size + 1000) / known
     large.unlink()
     with view_of(data, tmp_path / "index", max_loss=percent) as view:

@@ -63,7 +63,7 @@ def check(args: Namespace, settings: Settings) -> int:
 def _published_rows(folder: str) -> dict[str, Row]:
     try:
         with closing(PublishedStore(os.path.realpath(folder), b"")) as store:
-            return {row.path: row for row in store.load(lambda: None)[0].rows.every()}
+            return dict(store.load(lambda: None)[0].rows)
     except Error as error:
         error.advice = "Give --against the DEST that `tfrecordfs publish SOURCE DEST` writes."
         raise

@@ -104,7 +104,7 @@ def _repair_each(
     two failed downloads that a cache has joined. So such a link gets a file of its own first.
     """
     ways = {path: names_on_the_way(tree, path) for path in planner.targets.damaged}
-    with_records = found.catalog.rows.where("records")
+    with_records = {path for path, row in found.catalog.rows.items() if row.records}
     written: set[str] = set()
     needed_by: dict[object, str] = {}  # for a name: a link to it that has no records of its own
     for other in planner.targets.other_links(ways.keys() - with_records):

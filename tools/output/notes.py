@@ -94,7 +94,8 @@ def _about_indexes(report: Report) -> Iterator[str]:
 
 def age(found: Snapshot, frozen: bool, always: bool = False) -> str:
     """How old the verdict is, unless this run has scanned every file."""
-    times, read = found.catalog.scan_times(), found.catalog.scanned
+    times = [row.verified for row in found.catalog.rows.values() if row.verified]
+    read = found.catalog.scanned
     if not times or (read >= len(times) and not always):
         return ""
     since = time.strftime("%Y-%m-%d %H:%M", time.localtime(min(times) // 1000))

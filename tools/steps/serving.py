@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from tfrecordfs.index.base import allocator
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.dataset import Dataset, Snapshot
@@ -23,7 +22,6 @@ from tfrecordfs.vfs.writes.outputs import Outputs
 from .indexing import open_dataset, summarise, update
 from .layout import note_layout
 
-_MANY_FILES = 50_000
 # The options that affect what is served, besides those of the view itself.
 _IN_THE_STATUS = {"exclude", "frozen", *options_of(Limits, ContentChecks)} - {"check_timeout"}
 
@@ -62,14 +60,6 @@ def prepared(
         note_layout(view, point)
         options = mount_options(dataset, found, settings, point, binding)
         del found  # else the daemon would hold its first catalog for ever
-        if options.totals.scanned_files > _MANY_FILES:
-            # What a scan leaves in use is scattered over the memory that it took, which therefore
-            # can't be given back. The same catalog, read from the index, is compact.
-            view.close()
-            del view
-            allocator.trim()
-            view = View(dataset, dataset.reload(), settings.view)
-        allocator.trim()
         yield view, options
 
 

@@ -207,7 +207,7 @@ class Daemon:
             "fingerprint": view.contents.fingerprint,
             "layout": view.contents.layout.hex(),
             "shards": self._shards(),
-            "records": view.contents.catalog.total("records"),
+            "records": view.contents.catalog.records,
             "open_files": len(self._filesystem.handles.open),
             "opens": stats.opens,
             "bytes_served": stats.bytes_served,

@@ -70,8 +70,8 @@ class Filesystem:
 
     def usage(self) -> tuple[int, int, int]:
         """Bytes, files, and the bytes that are free for the job's own files."""
-        catalog = self._view.contents.catalog
-        return catalog.total("size"), len(catalog.rows), self.free_bytes()
+        rows = self._view.contents.catalog.rows
+        return sum(row.size for row in rows.values()), len(rows), self.free_bytes()
 
     def free_bytes(self) -> int:
         return 0

@@ -5,10 +5,8 @@ import os
 from copy import copy
 from functools import cached_property
 from hashlib import blake2b
-from heapq import merge
 from typing import NamedTuple
 
-from tfrecordfs.index.base.columns import Texts
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.judge.names import is_found_by_listing
@@ -44,7 +42,6 @@ class Contents:
         self.roles, self.catalog = roles, roles.catalog
         self.sidecars = sidecars
         self._options = options
-        self._withheld_paths: dict[bool, Texts] = {}
 
     def with_catalog(self, catalog: Catalog) -> "Contents":
         """For a catalog that differs only in the attributes of a shard."""
@@ -75,8 +72,7 @@ class Contents:
         """Sorted. If `listed` is False, the names that only open when given exactly are added."""
         if (names := self.catalog.listing.children.get(folder)) is None:
             raise _not_found(folder)
-        prefix, withheld = join(folder, ""), self._withheld(listed)
-        return [name for name in names if prefix + name not in withheld]
+        return [name for name in names if self._has(join(folder, name), listed)]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -86,16 +82,18 @@ class Contents:
         """
         policy = self._options.other_files  # two of them serve the same files
         shape = "unlisted" if policy == "auto" else policy, self._options.encoding
-        digest, withheld = blake2b(repr(shape).encode(), digest_size=16), self._withheld(False)
-        for path, kind, map_blocks, file_crcs, size in self.catalog.identities():
-            if path not in withheld:
-                digest.update(os.fsencode(f"{path}\0{kind} {map_blocks} {file_crcs} {size}\0"))
+        digest = blake2b(repr(shape).encode(), digest_size=16)
+        for path, row in self.catalog.rows.items():
+            if self._serves(row, listed=False):
+                text = f"{path}\0{row.kind} {row.map_blocks} {row.file_crcs} {row.size}\0"
+                digest.update(os.fsencode(text))
         return digest.hexdigest()
 
     @cached_property
     def layout(self) -> bytes:
         """A digest of where the records are. Unlike the fingerprint, it ignores other files."""
-        text = "\0".join([self._options.encoding, *self.catalog.shard_maps()])
+        maps = sorted(p + row.map_blocks for p, row in self.catalog.rows.items() if row.map_blocks)
+        text = "\0".join([self._options.encoding, *maps])
         return blake2b(os.fsencode(text), digest_size=16).digest()
 
     def shows(self, path: str, listed: bool) -> bool:
@@ -123,16 +121,12 @@ class Contents:
             return False
         return self.shows(row.path, listed)
 
-    def _withheld(self, listed: bool) -> Texts:
-        if listed not in self._withheld_paths:
-            rows = map(self.catalog.rows.__getitem__, self.catalog.without_records())
-            hidden = (row.path for row in rows if not self._serves(row, listed))
-            shown = self._options.other_files == "show" or not listed
-            folders = () if shown else self.roles.temporary_folders
-            self._withheld_paths[listed] = Texts(
-                merge(hidden, sorted({*folders, *self.catalog.failures}))
-            )
-        return self._withheld_paths[listed]
+    def _has(self, path: str, listed: bool) -> bool:
+        if row := self.catalog.rows.get(path):
+            return self._serves(row, listed)
+        is_unlisted = listed and self._options.other_files != "show"
+        is_left_out = is_unlisted and path in self.roles.temporary_folders
+        return not (is_left_out or path in self.catalog.failures)
 
 
 def _not_found(path: str) -> OSError:

@@ -145,7 +145,7 @@ class InSource(Overlay):
             found, files = place.stat(), self._view.contents.catalog.listing.files
             inner = (os.lstat(os.fspath(place) + each) for each in place.all_below())
             inodes = {each.st_ino for each in (found, *inner)}
-            for path in files.passing("inode", inodes.__contains__):
+            for path in (path for path, each in files.items() if each.inode in inodes):
                 is_fixed = self.is_fixed(self._links.with_aliases(path))
                 if is_fixed and os.stat(self._tree.locate(path)).st_dev == found.st_dev:
                     return True

@@ -51,11 +51,10 @@ class Corrector:
     def find(self, roles: Roles) -> Corrections:
         catalog, found = roles.catalog, Corrections([], {}, {}, {}, [], [], {}, {})
         self._add_indexes(roles, found)
-        others = [*chain(catalog.without_records(), catalog.failures)]
-        for path in sorted(names.named(names.TFDS_INFO, others) - roles.leftovers):
-            self._add_tfds(roles, path, found)
-        for path in sorted(names.named(names.SAVED_METADATA, others) - roles.leftovers):
-            if path in catalog.rows:
+        for path in sorted({*catalog.without_records(), *catalog.failures} - roles.leftovers):
+            if (name := split(path)[1]) == names.TFDS_INFO:
+                self._add_tfds(roles, path, found)
+            elif name == names.SAVED_METADATA and path in catalog.rows:
                 self._add_saved(catalog, path, found)
         return found
 
