@@ -20,7 +20,7 @@ else:
         return getattr(errors, name, None) or getattr(api, name)
 
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Error",
     "FuseUnavailable",
