@@ -168,11 +168,12 @@ class Verdicts:
         return Verdict(path, role, failure, skips, why, [finding])
 
     def _missing_shards(self) -> list[Finding]:
-        context, promised, found = self.context, set(self.corrections.missing), []
+        context, listed, found = self.context, set(self.corrections.missing), []
+        promised = listed.copy()
         sets = [each.paths for each in self.roles.sets] if context.is_whole else []
         for paths, more in series.gaps(self.source, sets):
             promised.update(paths)
-            if more and not context.is_left_out(paths[-1]):
+            if more and not (paths[-1] in listed or context.is_left_out(paths[-1])):
                 one = self._scales.of_absent(name := set_of(paths[-1]))
                 loss = one._replace(records=one.records * more, absent=one.absent * more)
                 problem = f"This series lacks {count(more, 'more shard')} than are named here."

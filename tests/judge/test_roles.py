@@ -155,6 +155,14 @@ def test_many_long_series_are_counted_and_few_of_their_shards_named(data):
     assert found.totals.missing_shards == 20 * 999_999 and len(found.missing) < 6000
 
 
+def test_a_long_series_that_tfds_lists_is_counted_once_and_repair_names_few(tmp_path, data):
+    files = {"toy-train.tfrecord-00000-of-01500": CLEAN, "dataset_info.json": info([20] * 1500)}
+    totals = indexed(write(data, files)).report.totals
+    assert (totals.missing_shards, totals.lost_records) == (1499, 1499 * 20)
+    planned = cli("repair", data, "--from", write(tmp_path / "copy", files), "--dry-run", code=3)
+    assert len(planned.stdout.splitlines()) < 50 and "1,479 more" in planned.stdout
+
+
 @pytest.mark.parametrize(
     ("shard_at", "index_at"),
     [

@@ -26,6 +26,7 @@ from tfrecordfs.tools.output.progress import Meter
 from tfrecordfs.tools.output.terminal import Terminal, tell
 from tfrecordfs.tools.steps.indexing import open_dataset, update
 
+_MOST_SHOWN = 20  # of the shards that can't be repaired
 _ONLY_REMOVES = (
     "{}: the repair only takes out {} that the copy does not have. If that copy was itself cleaned "
     "of damage, as an export is, those bytes were records, and you should keep the original."
@@ -63,7 +64,7 @@ def repair(args: Namespace, settings: Settings) -> None:
     replicas = [Replica(folder, "--from", settings.given.get("jobs")) for folder in folders]
     settings, out = settings.without_stores().but(rescan=not args.quick), Terminal(sys.stdout)
     is_text = not (args.json or settings.quiet)
-    outcomes = []
+    outcomes, hopeless, most = [], 0, sys.maxsize if settings.verbose else _MOST_SHOWN
     with open_dataset(args.source, settings) as dataset:
         tree = dataset.tree
         if single := next((each for each in replicas if each.is_one_file and not tree.only), None):
@@ -77,7 +78,8 @@ def repair(args: Namespace, settings: Settings) -> None:
                 replacer.begin(path for path in paths if not planner.is_in_a_copy(path))
             for outcome in _repair_each(tree, found, planner, replacer, settings.quiet):
                 outcomes.append(outcome)
-                if is_text:
+                hopeless += outcome.state == "damaged"
+                if is_text and (outcome.state != "damaged" or hopeless <= most):
                     _say_outcome(outcome, args.dry_run, out)
         doubts = dict(planner.targets.doubts())
     outcomes.sort(key=lambda each: each.path)
@@ -86,6 +88,8 @@ def repair(args: Namespace, settings: Settings) -> None:
         rest = {"dry_run": args.dry_run, "originals": originals.folder, "doubts": doubts}
         print(json.dumps({"format": 1, "source": tree.source, "shards": shards, **rest}))
     elif is_text:
+        if hopeless > most:
+            out.say(f"... and {hopeless - most:,} more can't be repaired, which -v lists")
         for path in out.some([*doubts], None if settings.verbose else 10, 0, "such shard"):
             out.say(
                 f"{quote(path)}: left alone; {doubts[path]}. If that is right, copy it by hand."
