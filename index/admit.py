@@ -12,7 +12,8 @@ Such an open scans the file again, and `admit_file` proposes one of these:
 |                                    | those, or the index is frozen                             |
 | has other records                  | the new ones, but see `_require_new_version`              |
 
-Nothing here depends on what any reader has opened. Any thread may call.
+A log, or a file that the job itself has written again, is always proposed as it is. Nothing here
+depends on what any reader has opened. Any thread may call.
 """
 
 from collections.abc import Callable, Mapping
@@ -98,7 +99,7 @@ def _held(
 ) -> Row | None:
     """A row that keeps a file's old records and offsets, or None if it may be served as it is."""
     promised, row = old.promised(found.row.path), new.catalog.rows[found.row.path]
-    if row.path in new.roles.logs:  # no job trains on it
+    if row.path in new.roles.logs or dataset.is_rewritten_by_job(promised):
         return None
     try:
         change = Change(promised, row, dataset.map_block)

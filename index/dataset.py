@@ -123,6 +123,10 @@ class Dataset:
         skips = chain.from_iterable(map(map_blocks.skips, blocks))
         return sorted(skips, key=attrgetter("decompressed", "offset"))
 
+    def is_rewritten_by_job(self, old: Row) -> bool:
+        """Whether a file is a job's own, and is newer than its row. Any change was then meant."""
+        return self.options.made_at(old.path) > old.verified
+
     def mark_suspect(self, row: Row) -> bool:
         """Have the next run scan a shard, although it looks unchanged. Returns whether it will."""
         return False
@@ -319,7 +323,9 @@ class LiveDataset(Dataset):
 
     def _index_again(self, old: Row, size: int, checks: Mapping[str, CheckResult]) -> Row | Failure:
         run, path = Run(self._commit_or_warn), old.path
-        found = self._run("scanning", [ScanJob(path, size, old)], run)[path]
+        found = self._run(
+            "scanning", [ScanJob(path, size, old, accept=self.is_rewritten_by_job(old))], run
+        )[path]
         checking = Checking([found] if isinstance(found, Row) and self.options.checks else [], {})
         if rows := checking.unchecked():
             checking.check(rows, learn(checks.values()), partial(self._run, run=run))

@@ -21,12 +21,11 @@ class Substitutions(NamedTuple):
 
     shard: str
     records: Sequence[int]
-    donor_shard: str
-    donor_records: Sequence[int]
+    donors: Sequence[int]
 
     def each(self) -> Iterator[Substitution]:
-        for record, donor in zip(self.records, self.donor_records, strict=True):
-            yield Substitution(self.shard, record, self.donor_shard, donor)
+        for record, donor in zip(self.records, self.donors, strict=True):
+            yield Substitution(self.shard, record, self.shard, donor)
 
 
 class Stats:
@@ -81,7 +80,7 @@ class Stats:
         records, of_donors = array("I", donors), array("I", donors.values())
         with self._lock:
             self.substituted_records += len(donors)
-            self.stand_ins.append(Substitutions(shard, records, shard, of_donors))
+            self.stand_ins.append(Substitutions(shard, records, of_donors))
 
     def substituted_in(self, shard: str) -> set[int]:
         return {n for group in self.stand_ins if group.shard == shard for n in group.records}

@@ -17,7 +17,7 @@ from . import padding
 from .layout import Layout, StandIns
 
 _LEAST_REACH = 16  # records, among which donors are first looked for
-_MOST_CACHED = 8 << 20  # bytes of segments
+_MOST_CACHED = 8  # segments, or large records
 
 Sized = tuple[int, int]  # a record's size, with its framing, and then its number
 
@@ -28,14 +28,16 @@ class Donors:
         self._records = records
         self._read = read
         self._cached: dict[int, dict[int, memoryview]] = {}  # the survivors, by segment and record
-        self._cached_bytes = 0
         self._barren: set[int] = set()  # segments in which no record survives
 
     def know(self, number: int, data: Bytes, lost: Collection[int]) -> None:
         """Take a segment's bytes from whoever has just recovered all but its `lost` records."""
         view, places = memoryview(data), self._records.places(number)
         self._barren.discard(number)
-        self._cache(number, {n: view[start:stop] for n, start, stop in places if n not in lost})
+        self._cached.pop(number, None)
+        if len(self._cached) == _MOST_CACHED:
+            del self._cached[next(iter(self._cached))]
+        self._cached[number] = {n: view[start:stop] for n, start, stop in places if n not in lost}
 
     def choose(self, layout: Layout, number: int, lost: Collection[int]) -> StandIns | None:
         """A donor for each of the `lost` records of one segment, or None if any can have none."""
@@ -126,15 +128,12 @@ class Donors:
         """None unless the record survives as it was indexed."""
         number = self._records.holding(record)
         if number not in self._cached and number not in self._barren:
-            self._load(number)
+            if found := self._survivors(number):
+                self.know(number, *found)
+            else:
+                self._barren.add(number)
         framed = self._cached.get(number, {}).get(record)
         return None if framed is None else framed[HEADER:-FOOTER]
-
-    def _load(self, number: int) -> None:
-        if found := self._survivors(number):
-            self.know(number, *found)
-        else:
-            self._barren.add(number)
 
     def _survivors(self, number: int) -> tuple[Bytes, Collection[int]] | None:
         """A segment's bytes, or a large record's, and the records that are lost from them."""
@@ -151,15 +150,3 @@ class Donors:
         left.take_from(bytes(data))
         # If each record looks right although the segment does not, one is of another file.
         return (left.data, left.missing) if 0 < len(left.missing) < len(left.places) else None
-
-    def _cache(self, number: int, records: dict[int, memoryview]) -> None:
-        """The oldest segments go first. The newest stays, however large its record is."""
-        self._forget(number)
-        size = sum(map(len, records.values()))
-        while self._cached and self._cached_bytes + size > _MOST_CACHED:
-            self._forget(next(iter(self._cached)))
-        self._cached[number] = records
-        self._cached_bytes += size
-
-    def _forget(self, number: int) -> None:
-        self._cached_bytes -= sum(map(len, self._cached.pop(number, {}).values()))

@@ -72,7 +72,7 @@ def test_frozen_reads_no_shard_to_mount(faulty, frozen, mount):
 
 
 def test_shards_that_differ_are_reported_and_never_served_raw(data, frozen, mount):
-    early = mount(data, *frozen)
+    early, published = mount(data, *frozen), (data / "a-1").read_bytes()
     write(data, {"a-1": shard(PAYLOADS) + b"junk", "a-2": spoil(PAYLOADS, 0), "labels": b"edited"})
     (data / "z/b.gz").unlink()
     point = mount(data, *frozen)
@@ -88,8 +88,7 @@ def test_shards_that_differ_are_reported_and_never_served_raw(data, frozen, moun
     mount(data, *frozen, "-q")
     assert "Not served: a-1, a-2, labels" in mount.result.stderr and not mount.result.stdout
     mount(data, *frozen, "--max-loss", 30, code=3)
-    with raises_eio():
-        (early / "a-1").read_bytes()
+    assert (early / "a-1").read_bytes() == published
 
 
 def test_a_folder_where_the_index_has_a_shard(data, frozen, mount):

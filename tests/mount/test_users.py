@@ -8,7 +8,7 @@ import sys
 import namespace
 import pytest
 from driver import cli, report, status
-from kit import examples, needs_root, parse, rot, shard, spoil, without, write
+from kit import examples, needs_root, rot, shard, spoil, without, write
 
 pytestmark = needs_root
 
@@ -130,36 +130,20 @@ def test_a_path_swapped_after_indexing(data, tmp_path, mount, target):
         (point / "a").read_bytes()  # root's read must not open the way
 
 
-@pytest.mark.parametrize("privacy", [None, "mode", "acl", "link"])
-def test_a_stand_in_never_comes_from_a_more_private_shard(data, tmp_path, mount, privacy):
-    write(
-        data,
-        {"part-0": shard(examples(1, 99)), "part-1": shard(donors := examples(5, 9, first=50))},
-    )
-    if privacy == "mode":
-        (data / "part-1").chmod(0o600)
+@pytest.mark.parametrize("privacy", [None, "folder", "mode", "acl", "link"])
+def test_a_private_replica_heals_nothing_for_others(data, tmp_path, mount, privacy):
+    replica = write(tmp_path / "replica", {"a": CLEAN})
+    if privacy in ("folder", "mode"):
+        (replica if privacy == "folder" else replica / "a").chmod(0o700)
     elif privacy == "acl":
-        subprocess.run(["setfacl", "-m", f"u:{BOB}:-", data / "part-1"], check=True)
+        subprocess.run(["setfacl", "-m", f"u:{BOB}:-", replica / "a"], check=True)
     elif privacy == "link":
         (tmp_path / "vault").mkdir(0o700)
-        (data / "part-1").symlink_to((data / "part-1").rename(tmp_path / "vault/part-1"))
-    point = mount(data, "--allow-other")
-    rot(data / "part-0", 20)
-    run([], "cat", point / "part-0")
-    result = run(user(BOB), "cat", point / "part-0")
-    if privacy:
-        assert result.stdout == b"" and b"Input/output error" in result.stderr
-    else:
-        assert parse(result.stdout)[0].startswith(donors[0])
-
-
-@pytest.mark.parametrize("mode", [0o755, 0o700])
-def test_a_private_replica_heals_nothing_for_others(data, tmp_path, mount, mode):
-    write(tmp_path / "replica", {"a": CLEAN}).chmod(mode)
-    options = ["--allow-other", "--replica", tmp_path / "replica", "--on-damage", "fail"]
+        (replica / "a").symlink_to((replica / "a").rename(tmp_path / "vault/a"))
+    options = ["--allow-other", "--replica", replica, "--on-damage", "fail"]
     point = mount(write(data, {"a": CLEAN}), *options)
     rot(data / "a", 20)
-    assert run(user(BOB), "cat", point / "a").stdout == (CLEAN if mode == 0o755 else b"")
+    assert run(user(BOB), "cat", point / "a").stdout == (b"" if privacy else CLEAN)
 
 
 def test_only_the_owner_or_root_controls_a_mount(data, tmp_path, mount):

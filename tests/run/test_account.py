@@ -57,17 +57,21 @@ def test_the_receipt_has_the_losses_and_every_stand_in_with_its_donor(source, mo
     for each in found["substitutions"]:
         donor = seen[first[each["donor_shard"]] + each["donor_record"]]
         assert seen[first[each["shard"]] + each["record"]] == donor
-        assert f"by record {each['donor_record']} of {each['donor_shard']}" in log
+        assert f"{each['record']} by record {each['donor_record']}" in log
     *_, warning, last = said.splitlines()
     assert "pass --exact 'validation-*'" in warning
     assert last == f"tfrecordfs: 1 record dropped, 2 records substituted. Log: {found['log']}"
 
 
 def test_the_receipt_has_more_stand_ins_than_status_lists(source):
-    write(source, {f"many-{n}": shard(examples(11_000, 8, first=20_000 * n)) for n in (1, 2)})
-    size = (source / "many-1").stat().st_size
-    zero = f"import os; os.pwrite(os.open('{source}/many-1', os.O_WRONLY), bytes({size}), 0)"
-    command = [sys.executable, "-c", f"{zero}; open('{{}}/many-1', 'rb').read()"]
+    payloads = examples(22_000, 8, first=20_000)
+    path = write(source, {"many": shard(payloads)}) / "many"
+    zero = (
+        f"import os; at = os.stat('{path}'); "
+        f"os.pwrite(os.open('{path}', os.O_WRONLY), bytes({start_of(payloads, 11_000)}), 0); "
+        f"os.utime('{path}', ns=(at.st_atime_ns, at.st_mtime_ns))"
+    )
+    command = [sys.executable, "-c", f"{zero}; open('{{}}/many', 'rb').read()"]
     cli("run", source, "--max-stand-ins=60", "--receipt=receipt", "--", *command)
     assert sorted(each["record"] for each in receipt()["substitutions"]) == list(range(11_000))
 

@@ -288,13 +288,13 @@ def test_api_says_why_a_path_is_no_shard(data, name, why):
         tfrecordfs.open_shard(data, name, exclude="hidden")
 
 
-def test_api_finds_a_donor_in_another_shard(data):
-    payloads, donors = examples(1, 5) + PAYLOADS, examples(2, 1)
-    write(data, {"part-0": shard(payloads), "part-1": shard(donors)})
+def test_api_limits_stand_ins_by_the_whole_set(data):
+    payloads = examples(40, 100, first=1000)
+    write(data, {"part-0": shard(payloads), "part-1": shard(examples(3000))})
     with tfrecordfs.open_shard(data, "part-0", on_damage="substitute") as records:
-        rot(data / "part-0", 14)
-        assert records[0].startswith(donors[0]) and records[1:] == PAYLOADS
-    assert tfrecordfs.build_index(data).totals.records == 22
+        rot(data / "part-0", 0, bytes(len(shard(payloads[:30]))))
+        assert set(records[:30]) == set(payloads[30:]) and records[30:] == payloads[30:]
+    assert tfrecordfs.build_index(data).totals.records == 3010
 
 
 def test_api_an_unusable_file_is_an_empty_shard(data):

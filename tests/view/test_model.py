@@ -1,10 +1,12 @@
 """The scanner and the view against a naive model, under seeded random damage."""
 
 import io
+import os
 import random
 import struct
-from contextlib import closing
-from itertools import pairwise
+import zlib
+from contextlib import closing, suppress
+from itertools import accumulate, pairwise
 
 import pytest
 from inprocess import indexed, read, scanned_alone, view_of
@@ -117,6 +119,22 @@ def damaged_after_compressing(rng, encoding):
     )
 
 
+def before_the_damage(content, encoding, written):
+    """The records that zlib itself gives before anything goes wrong."""
+    plain, inflater = b"", None
+    with suppress(zlib.error):
+        for at in range(0, len(content), 16):
+            piece = content[at : at + 16]
+            while piece:
+                if inflater is None or inflater.eof:
+                    inflater = zlib.decompressobj(31 if encoding == "gzip" else 15)
+                plain += inflater.decompress(piece)
+                piece = inflater.unused_data
+    good = len(os.path.commonprefix([plain, shard(written)]))
+    ends = accumulate(len(frame(payload)) for payload in written)
+    return written[: sum(end <= good for end in ends)]
+
+
 @pytest.mark.parametrize("encoding", ["gzip", "zlib"])
 def test_damaged_compressed_bytes_give_a_subsequence_of_what_was_written(data, encoding):
     rng = random.Random(encoding)
@@ -125,13 +143,15 @@ def test_damaged_compressed_bytes_give_a_subsequence_of_what_was_written(data, e
     with view_of(data, encoding="none") as view:
         files = view.reload().files
         for name, (written, content) in cases.items():
-            assert is_subsequence(parse(read(view, name)), written), name
             piped = b"".join(Pipe(io.BytesIO(content)).chunks(lambda _: None))
-            assert is_subsequence(parse(piped), written), name
+            least = before_the_damage(content, encoding, written)
+            for found in map(parse, (read(view, name), piped)):
+                assert is_subsequence(found, written) and found[: len(least)] == least, name
     assert sum(any(skip.reason == "copy" for skip in file.skipped) for file in files) > 8
     for file in files:
         lost = len(cases[file.path][0]) - file.records
-        assert file.uncounted_loss or file.lost_records == lost or not file.skipped, file
+        assert file.skipped or not lost, file
+        assert file.uncounted_loss or file.lost_records == lost, file
 
 
 @pytest.mark.parametrize("span", [64, 1000])

@@ -58,8 +58,8 @@ def test_a_layout_leaves_out_what_was_skipped(data):
 def test_a_version_keeps_nothing_after_its_last_reader(data):
     with view_of(write(data, {"a": shard(PAYLOADS)})) as view:
         with closing(view.open("a")) as first:
-            assert read(view, "a") == shard(PAYLOADS) and first.version.shared.readers == 1
-        assert first.version.shared is None
+            assert read(view, "a") == shard(PAYLOADS) and first.version.damage.readers == 1
+        assert first.version.damage is None
 
 
 @pytest.mark.slow

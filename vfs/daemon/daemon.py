@@ -169,7 +169,7 @@ class Daemon:
     def _stand_ins(self) -> Reply:
         """All of them, as the fields of `Substitutions`."""
         groups = self._view.stats.stand_ins
-        return {"groups": [(a, list(b), c, list(d)) for a, b, c, d in groups]}
+        return {"groups": [(shard, [*records], [*donors]) for shard, records, donors in groups]}
 
     def _shards(self) -> dict[str, int]:
         catalog = self._view.contents.catalog

@@ -12,13 +12,17 @@ from typing import NamedTuple, Protocol
 from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.base.mounts import Storage
 from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.layout.layout import StandIns
 from tfrecordfs.index.records.framing import Bytes
+from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.vfs.read.disk_cache import DiskCache, Kept
 from tfrecordfs.vfs.read.readers import Loader, Unservable
 from tfrecordfs.vfs.stats import Stats
 
+from .allowance import Allowance
 from .damage import DamageState
 from .origin import Origin
+from .outages import Outages
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +81,9 @@ class Recovery(NamedTuple):
     steps: Sequence[Step]
     stats: Stats
     disk: DiskCache
+    outages: Outages
+    allowance: Allowance
+    announce: Callable[[Row, StandIns], None]
 
 
 class CheckedLoader(Loader):

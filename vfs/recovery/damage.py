@@ -12,6 +12,7 @@ class DamageState:
     def __init__(self, layout: Layout, delivery: Delivery) -> None:
         self.layout = layout  # another takes its place whenever records get stand-ins
         self.delivery = delivery
+        self.readers = 0
         self.lock = threading.Lock()  # held while stand-ins are chosen or copied
         self.kept: dict[int, Kept] = {}  # the finished segments that have stand-ins
         self.unannounced: list[StandIns] = []  # those that are not yet counted and logged

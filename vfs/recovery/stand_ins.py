@@ -6,40 +6,25 @@ With no room there, it is put together again for each read. Any thread may load.
 """
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
-from typing import NamedTuple
 
 from tfrecordfs.index.layout.donors import Donors
-from tfrecordfs.index.layout.layout import StandIns
 from tfrecordfs.index.records.framing import Bytes
-from tfrecordfs.index.storage.rows import Row
-from tfrecordfs.vfs.read.disk_cache import DiskCache
 from tfrecordfs.vfs.read.readers import Loader, Unservable
 
-from .allowance import Allowance
-from .chain import Lost, OpenShard
-from .outages import Outages
-
-
-class Mending(NamedTuple):
-    """What the open shards of a view share."""
-
-    allowance: Allowance
-    outages: Outages
-    disk: DiskCache
-    announce: Callable[[Row, StandIns], None]
+from .chain import Lost, OpenShard, Recovery
 
 
 class StandInLoader(Loader):
-    def __init__(self, below: Loader, shard: OpenShard, mending: Mending) -> None:
+    def __init__(self, below: Loader, shard: OpenShard, recovery: Recovery) -> None:
         """`below` loads the records as they were indexed, or raises `Lost`."""
         self._origin, self._damage = shard
         assert self._damage.layout.records is not None
         self.starts, self.sequential = below.starts, below.sequential
         self._is_served = False
         self._below = below
-        self._mending = mending
+        self._recovery = recovery
         self._records = self._damage.layout.records
         self._donors = Donors(self._records, self._read_for_donors)  # under the damage's lock
         self._lock = threading.Lock()  # held while a large record is checked
@@ -59,7 +44,7 @@ class StandInLoader(Loader):
         self._is_served = True
         with suppress(IndexError):  # another thread has taken the last
             while self._damage.unannounced:
-                self._mending.announce(self._damage.layout.row, self._damage.unannounced.pop(0))
+                self._recovery.announce(self._damage.layout.row, self._damage.unannounced.pop(0))
 
     def would_wait(self, number: int) -> bool:
         return self._below.would_wait(number)
@@ -72,6 +57,7 @@ class StandInLoader(Loader):
 
     def close(self) -> None:
         self._below.close()
+        del self._donors  # it refers back to us, and would wait for the garbage collector
 
     def _check_large_record(self, number: int, parts: range) -> None:
         """A record can't be replaced once part of it is out, so all of it is checked first.
@@ -120,7 +106,7 @@ class StandInLoader(Loader):
 
     def _assign(self, number: int, missing: Collection[int]) -> None:
         """Give stand-ins to all the missing records of a segment, or to none."""
-        damage, allowance = self._damage, self._mending.allowance
+        damage, allowance = self._damage, self._recovery.allowance
         layout = damage.layout
         if not (needs := set(missing) - damage.replaced(number)):
             return
@@ -149,7 +135,7 @@ class StandInLoader(Loader):
             return memoryview(data)[start:stop]
 
         for each in parts:
-            if kept := self._mending.disk.keep(part(each)):
+            if kept := self._recovery.disk.keep(part(each)):
                 damage.kept[each] = kept
         return bytes(part(number))
 
@@ -161,5 +147,5 @@ class StandInLoader(Loader):
         while True:
             with suppress(OSError):
                 return self._origin.read(offset, size)
-            if not self._mending.outages.outlast(self._origin.path, offset, size):
+            if not self._recovery.outages.outlast(self._origin.path, offset, size):
                 return b""

@@ -40,7 +40,7 @@ from tfrecordfs.vfs.recovery.origin import Origin
 from tfrecordfs.vfs.recovery.outages import Outages, SourceOut
 from tfrecordfs.vfs.recovery.pass_through import PassThrough
 from tfrecordfs.vfs.recovery.probe import doubtful_segments
-from tfrecordfs.vfs.recovery.stand_ins import Mending, StandInLoader
+from tfrecordfs.vfs.recovery.stand_ins import StandInLoader
 from tfrecordfs.vfs.stats import Stats
 
 from .access import no_more_private
@@ -48,7 +48,7 @@ from .contents import Item
 from .failures import Failures
 from .options import ViewOptions, served_encoding
 from .sidecars import OffsetIndex, OffsetIndexLoader
-from .version import Shared, Version
+from .version import Version
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +139,7 @@ class Opener:
         self._options = options = owner.options
         self._cache = SegmentCache(prefetch)
         self._storage_of = cache(storage_of)
-        self._lock = threading.Lock()  # over each version's `shared`; never held for I/O
+        self._lock = threading.Lock()  # over what a version's readers share; never held for I/O
         # The chain of recovery, in the order that the steps are tried.
         advice = dataset.to_get_new_version
         steps: list[Step] = [
@@ -147,8 +147,9 @@ class Opener:
             FromCopies(dataset.tree, options.replicas, self._may_lend, owner.outages, advice),
             WaitForSource(owner.outages),
         ]
-        self._recovery = Recovery(steps, owner.stats, self._cache.disk)
-        self._mending = Mending(owner.allowance, owner.outages, self._cache.disk, owner.announce)
+        self._recovery = Recovery(
+            steps, owner.stats, self._cache.disk, owner.outages, owner.allowance, owner.announce
+        )
 
     def close(self) -> None:
         self._cache.close()
@@ -192,12 +193,10 @@ class Opener:
         storage, origin = self._storage(file), self._origin(version, file)
         if file and storage.is_streaming:
             file.expect_reads_in_order()
-        shared, damage = self._join(version, layout)
-        shard = OpenShard(origin, damage)
-        loader = CheckedLoader(
-            shard, storage, self._recovery, partial(self._leave, version, shared)
-        )
-        top, source, reader = self._stack(shard, loader, shared.trailer)
+        damage = self._join(version, layout)
+        shard, leave = OpenShard(origin, damage), partial(self._leave, version, damage)
+        loader = CheckedLoader(shard, storage, self._recovery, leave)
+        top, source, reader = self._stack(shard, loader, version.trailer)
         with ExitStack() as on_failure:
             on_failure.callback(reader.close)
             if check or (check is None and self._options.allows_stand_ins(row.path)):
@@ -212,9 +211,8 @@ class Opener:
 
     def _layout(self, row: Row) -> Layout:
         encoding, read_block = served_encoding(row, self._options), self._dataset.reader_for(row)
-        return layout_of(
-            row, encoding, read_block, mendable=self._options.allows_stand_ins(row.path)
-        )
+        mendable = self._options.allows_stand_ins(row.path)
+        return layout_of(row, encoding, read_block, mendable=mendable)
 
     def _stack(
         self, shard: OpenShard, loader: CheckedLoader, trailer: Trailer | None
@@ -227,7 +225,7 @@ class Opener:
             if layout.record_map is None:
                 source = SegmentReader(self._cache, loader, feeds_a_stream=True)
                 top = InflatingLoader(source, layout.row, layout.records)
-            top = StandInLoader(top, shard, self._mending)
+            top = StandInLoader(top, shard, self._recovery)
         records = SegmentReader(self._cache, top, observe)
         return top, source or records, WrappingReader(records, trailer) if trailer else records
 
@@ -270,29 +268,23 @@ class Opener:
     def _storage(self, file: SourceFile | None) -> Storage:
         return self._storage_of(file.as_opened.st_dev) if file else Storage()
 
-    def _join(self, version: Version, layout: Layout) -> tuple[Shared, DamageState]:
+    def _join(self, version: Version, layout: Layout) -> DamageState:
         with self._lock:
-            shared = version.shared = version.shared or Shared()
-            shared.readers += 1
-            shared.damage = shared.damage or DamageState(
-                layout, Delivery(version.size, version.delivered)
-            )
-            if layout.wrap != "none":
-                shared.trailer = shared.trailer or Trailer(layout.wrap)
-            return shared, shared.damage
+            if version.damage is None:
+                version.damage = DamageState(layout, Delivery(version.size, version.delivered))
+            if layout.wrap != "none" and version.trailer is None:
+                version.trailer = Trailer(layout.wrap)
+            version.damage.readers += 1
+            return version.damage
 
-    def _leave(self, version: Version, shared: Shared) -> None:
+    def _leave(self, version: Version, damage: DamageState) -> None:
         """After its last reader, a version keeps only what could not be made again."""
         with self._lock:
-            shared.readers -= 1
-            if not shared.readers:
-                if shared.damage and shared.damage.is_clean():
-                    version.delivered = shared.damage.delivery.kept()
-                    shared.damage = None
-                if not shared.damage and not shared.trailer:
-                    version.shared = None
+            damage.readers -= 1
+            if not damage.readers and damage.is_clean():
+                version.delivered, version.damage = damage.delivery.kept(), None
 
-    def _may_lend(self, lender: SourceFile, borrower: SourceFile | None) -> bool:
+    def _may_lend(self, replica: SourceFile, source: SourceFile | None) -> bool:
         if not self._options.allow_other:
             return True
-        return borrower is not None and no_more_private(self._dataset.tree, lender.fd, borrower.fd)
+        return source is not None and no_more_private(self._dataset.tree, replica.fd, source.fd)

@@ -17,27 +17,27 @@ from tfrecordfs.vfs.recovery.damage import DamageState
 from .contents import Item
 
 
-class Shared:
-    """What the readers of one version of a shard have in common. `Opener` looks after it."""
-
-    __slots__ = ("damage", "readers", "trailer")
-
-    def __init__(self) -> None:
-        self.readers = 0
-        self.damage: DamageState | None = None
-        self.trailer: Trailer | None = None
-
-
 class Version:
     """There may be one for each of 100,000 files, so it holds as little as it can."""
 
-    __slots__ = ("_packed_stat", "accepted", "delivered", "is_folder", "path", "shared", "size")
+    __slots__ = (
+        "_packed_stat",
+        "accepted",
+        "damage",
+        "delivered",
+        "is_folder",
+        "path",
+        "size",
+        "trailer",
+    )
 
     def __init__(self, item: Item) -> None:
         self.path = item.path
         self.size = item.size
         self.is_folder = item.row is None
-        self.shared: Shared | None = None
+        # `Opener` looks after these three, which the readers of a shard have in common.
+        self.damage: DamageState | None = None
+        self.trailer: Trailer | None = None
         self.delivered = b""  # `Delivery.kept`, while the version has no readers
         self.accepted: Signature | None = None  # the source's, after damage that replicas heal
         self._packed_stat = marshal.dumps(tuple(item.stat))  # a third of the tuple's size
@@ -70,8 +70,3 @@ class Version:
         """The same for a path in every mount, on every host."""
         digest = blake2b(os.fsencode(self.path), digest_size=8).digest()
         return int.from_bytes(digest, "little") >> 1 | 2 if self.path else 1
-
-    @property
-    def damage(self) -> DamageState | None:
-        shared = self.shared
-        return shared.damage if shared else None
