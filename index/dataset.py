@@ -160,6 +160,10 @@ class Dataset:
             self.keeper(self._kept)(MapBlock(name, self.map_block(row, name)))
         self.store.close()
 
+    def give_to(self, pid: int) -> None:
+        """Both sides of a fork call this, with the process that is to use the index."""
+        self.store.give_to(pid)
+
     def close(self) -> None:
         self.store.close()
         self.tree.close()

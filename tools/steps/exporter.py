@@ -56,7 +56,7 @@ class Export:
                 self._write_all()
         except ReadFailed as error:
             advice = "Run it again, which scans that file afresh; finished files are kept."
-            if self.view.dataset.options.frozen:
+            if self.view.dataset.is_frozen:
                 advice = "Run `tfrecordfs publish --rescan`, and then export again."
             raise error.as_error(self.view.tree.root, advice) from None
         except OSError as error:

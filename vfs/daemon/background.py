@@ -37,7 +37,7 @@ def detach(view: View, options: MountOptions, ends_with_parent: bool = False) ->
         _be_daemon(view, options._replace(log=path), log_fd, telling, ends_with_parent)
     os.close(telling)
     os.close(log_fd)
-    view.dataset.store.give_to(pid)
+    view.dataset.give_to(pid)
     view.dataset.close()
     try:
         with open(listening, "rb") as pipe:
@@ -65,7 +65,7 @@ def _be_daemon(
 
     code, daemon = 1, None
     try:
-        view.dataset.store.give_to(os.getpid())
+        view.dataset.give_to(os.getpid())
         if ends_with_parent:
             _end_with_parent(options.point, lambda: bool(daemon and daemon.lingers))
         for target, fd in enumerate((os.open(os.devnull, os.O_RDONLY), log_fd, log_fd)):
