@@ -243,7 +243,7 @@ class Opener:
         if file is None:
             doubtful += range(len(layout.extents))[:1]
         # A bucket would begin a download for the probe, even if the kernel has the shard cached.
-        elif layout.replaceable and layout.records and not storage.is_uncached:
+        elif layout.replaceable and layout.records and not storage.is_streaming:
             doubtful += doubtful_segments(layout.records, file)
         if layout.can_count_on_stand_ins and not (whole or doubtful or layout.row.stand_ins):
             return
