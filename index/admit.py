@@ -12,8 +12,9 @@ Such an open scans the file again, and `admit_file` proposes one of these:
 |                                    | those, or the index is frozen                             |
 | has other records                  | the new ones, but see `_require_new_version`              |
 
-A log, or a file that the job itself has written again, is always proposed as it is. Nothing here
-depends on what any reader has opened. Any thread may call.
+A log, or a file that the job itself has written again, is always proposed as it is. Readers
+matter in one way only: the stand-ins that they were given count toward the limit on those. Any
+thread may call.
 """
 
 from collections.abc import Callable, Mapping

@@ -129,7 +129,7 @@ class Roles:
     def is_other_data(self, path: str) -> bool:
         """A shard of ArrayRecord, Parquet or Riegeli. Its own reader has to find it."""
         row = self.catalog.rows.get(path)
-        is_one = row and diagnosis_of(row.content).dataset and ends_with_place(path)
+        is_one = row and diagnosis_of(row.content).dataset and names.is_shard_name(path)
         return bool(is_one) or names.names_other_format(path)
 
     def should_be_shard(self, row: Row) -> bool:

@@ -290,8 +290,5 @@ class WorkingStore(_FolderStore):
                 self._kept.remove(file)
             if file.is_at_its_path():  # else another process has already set it aside
                 kept = quote(location.set_aside(self.folder, "damaged"))
-                cause = error.cause.removeprefix("the index ")
-                where = quote(self.folder)
-                log.warning(
-                    "The index in %s %s; rebuilding it. It is kept as %s.", where, cause, kept
-                )
+                said = "%s: %s; rebuilding it. The old one is kept as %s."
+                log.warning(said, quote(self.folder), error.cause, kept)

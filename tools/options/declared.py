@@ -74,7 +74,12 @@ class ContentChecks(TypedDict, total=False):
     ]
     check_image: Annotated[
         Texts,
-        Option("drop records whose KEY is no image that TensorFlow decodes", "KEY", repeats=True),
+        Option(
+            "drop records whose KEY won't decode. It accepts any format that tf.io.decode_image "
+            "does: to hold a set to one format, add --check-schema",
+            "KEY",
+            repeats=True,
+        ),
     ]
 
 

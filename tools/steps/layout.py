@@ -44,5 +44,8 @@ def note_layout(view: View, point: str) -> None:
 def _treatments(view: View) -> dict[str, str]:
     """For each shard: the encoding that was asked for, and if it is damaged, what is left of it."""
     catalog, encoding = view.contents.catalog, view.options.encoding
-    whole = {path: encoding for path, row in catalog.rows.items() if row.map_blocks}
-    return whole | {row.path: f"{encoding} {row.map_blocks}" for row in catalog.lossy()}
+    return {
+        path: f"{encoding} {row.map_blocks}" if row.skips or row.lost else encoding
+        for path, row in catalog.rows.items()
+        if row.is_shard
+    }
