@@ -78,7 +78,9 @@ def test_salvage(tf1, tf2, data, mount, encoding, content, kept, reason, fails_o
     assert (file["encoding"], file["records"]) == (encoding, len(kept))
     assert reason in [skip["reason"] for skip in file["skipped"]] if reason else not file["skipped"]
     if reason in ("bad_deflate", "unclosed_stream"):
-        assert file["uncounted_loss"] and re.search("about|unknown number", mount.result.stdout)
+        assert file["uncounted_loss"] and re.search(
+            "at least|about|unknown number", mount.result.stdout
+        )
 
 
 def test_an_intact_stream_is_served_as_it_is_and_checked(tf, data, mount):

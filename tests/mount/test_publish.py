@@ -95,7 +95,8 @@ def test_a_folder_where_the_index_has_a_shard(data, frozen, mount):
     (data / "a-1").unlink()
     point = mount(write(data, {"a-1/inner": CLEAN}), *frozen)
     assert os.listdir(point / "a-1") == [] and (point / "a-0").read_bytes() == CLEAN
-    assert report(data, *frozen)["sets"][0]["shards"] == 2
+    found = report(data, *frozen)
+    assert found["sets"][0]["shards"] == 1 and found["totals"]["lost_records"] >= 50
 
 
 def test_other_records_of_the_same_size_are_not_served(data, frozen, mount):

@@ -19,7 +19,6 @@ from kit import (
     shard,
     start_of,
     uncache,
-    wait_for,
     without,
     write,
 )
@@ -227,18 +226,22 @@ def test_records_that_are_no_protobuf_get_stand_ins_of_equal_length(data, mount,
     assert parse(read(point / NAME)) == [payloads[1], *payloads[1:]]
 
 
-def test_a_read_that_hangs_blocks_no_other_shard(data, faulty, mount, binding):
+@pytest.mark.parametrize("call", ["open", "read"])
+def test_a_call_that_hangs_blocks_no_other_shard(data, faulty, mount, binding, call):
     source, inject = faulty
     write(data, {NAME: CLEAN, "stuck-0": CLEAN * 14})
     point = mount(source)
+    opened = [(point / "stuck-0").open("rb") for _ in range(14 if call == "read" else 0)]
     inject({"name": "stuck-0", "fault": "stall", "seconds": 600})
+    dd = ["dd", "bs=2M", "of=/dev/null", *([] if opened else [f"if={point}/stuck-0"])]
     stuck = [
-        subprocess.Popen(["dd", f"if={point}/stuck-0", "bs=2M", f"skip={n}", "of=/dev/null"])
-        for n in range(14)
+        subprocess.Popen([*dd, f"skip={n}"], stdin=opened[n] if opened else None) for n in range(14)
     ]
     try:
-        wait_for(lambda: status(point)["open_files"] == 14)
-        time.sleep(0.2)
+        for file in opened:
+            file.close()
+        time.sleep(0.5)
+        assert status(point)["open_files"] == len(opened)
         stuck.append(subprocess.Popen(["cmp", point / NAME, data / NAME]))
         assert stuck[-1].wait(30) == 0
         stuck.pop()

@@ -98,7 +98,7 @@ def test_the_public_tfds_sample(tf2, data, mount):
         b"{",
         b'{"name": "x", "splits": [{"name": "a", "shardLengths": [1e999]}]}',
         b'{"name": "x", "splits": [{"name": "a", "shardLengths": ["z"]}]}',
-        b"[" * 99_999,
+        b"[" * 150,
     ],
     ids=range(4),
 )

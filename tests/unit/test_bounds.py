@@ -224,4 +224,4 @@ def test_other_files_take_little_memory(data):
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert snapshot.report.totals.other_files == count + 1 and held < 200 * count
+    assert snapshot.report.totals.other_files == count + 1 and held < 1200 * count

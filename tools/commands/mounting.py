@@ -130,7 +130,7 @@ def status(args: Namespace, settings: Settings) -> None:
         if value:
             out.say(f"{label:<14}{value}", hang=14)
     for each in out.some(state["substitutions"], None if settings.verbose else 20, 2, "stand-in"):
-        donor = f"record {each['donor_record']} of {quote(each['donor_shard'])}"
+        donor = f"record {each['donor_record']}"
         out.say(f"{quote(each['shard'])} record {each['record']}, replaced by {donor}", 2)
     hit = [*state["dropped_by_shard"], *(each["shard"] for each in state["substitutions"])]
     for line in about_evaluation(state["source"], hit, "was damaged under this mount"):

@@ -1,18 +1,23 @@
 """The clean tree: lookup, list and open. The mount, `export`, `cat` and the API all read this.
 
-These are all the things that can change what an open returns:
+These are all the things that can change which bytes an open returns:
 
 1. **A reload** lists the source again, or under --frozen reads the published index again.
-2. **The open itself** scans the file again, if its size, mtime or inode has changed, if a reader
-   has found it rewritten, or if it fails the check that `opener` makes.
-3. **A read** gives a stand-in to a record that it finds lost (`recovery.stand_ins`). That moves no
-   byte, and lasts until the file gets a new version.
+2. **The open itself** scans the file again, if it is gone, if its signature has changed, if a
+   reader has found it rewritten, if it fails the check that `opener` makes, or if the index has
+   lost its map blocks. If replicas can make up for what it has lost, it stays as it was.
+3. **A stand-in** is given to a record that a read, or the check at an open, finds lost
+   (`recovery.stand_ins`). That moves no byte, and lasts until the file gets a new version.
 
 The first two only propose. `index.admit` decides, as it does at the mount, and `View._take` alone
 puts its answer into effect. After a refusal the old version still opens, and its reads give EIO
 where its bytes can't be had. A file that is open keeps its version in every case. A sidecar that is
 corrected follows its shards, an open log goes on with what its writer adds (`read.growing`), and
 `writes` lays a job's own files over all of this.
+
+Two more things can delay an open or make it fail. It waits while the source is out. And for
+another user, the source is opened with that user's rights. Those say nothing of a version that has
+been replaced, so after a refusal such a user gets EIO.
 
 Paths are relative, and the top folder is "". Looking at names and attributes touches neither the
 source nor the index. Any thread may call. docs/architecture.md gives the order of the locks.
