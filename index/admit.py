@@ -155,4 +155,4 @@ def _dropped(before: Catalog, new: Snapshot) -> dict[str, int]:
             dropped[row.path] = max(0, old.records - row.records, counted)
     for old in filter(None, map(before.rows.get, (*new.report.missing, *new.catalog.failures))):
         dropped[old.path] = old.records
-    return dropped
+    return {path: records for path, records in dropped.items() if path not in new.roles.logs}

@@ -100,17 +100,12 @@ class Dataset:
     def snapshot(self, scanned: Catalog) -> Snapshot:
         """Judges a catalog. What the judge needs of the source and the index is read here."""
         tree, options = self.tree, self.options
-
-        def is_left_out(path: str) -> bool:
-            is_there = path not in scanned.rows and os.path.isfile(tree.place(path))
-            return tree.excludes(path) or is_there
-
         roles = Roles(scanned, options.made_at)
         corrections = self.corrector.find(roles)
         lossy = [row for row in roles.catalog.lossy() if row.skips]
         known = self._skips = {row.map_blocks: self._skips_of(row) for row in lossy}
         skips = {row.path: known[row.map_blocks] for row in lossy}
-        context = Context(tree.source, not tree.only, is_left_out, options.how_to_accept)
+        context = Context(tree.source, tree.excludes, options.how_to_accept)
         verdicts = Verdicts(roles, corrections, skips, context)
         return Snapshot(
             roles.catalog, corrections, Report(verdicts, options.limits, options.checks)

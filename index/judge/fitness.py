@@ -56,7 +56,7 @@ def all_findings(verdicts: Verdicts, more: Iterable[Finding], allow_empty: bool)
 
 
 def _no_records(verdicts: Verdicts) -> Iterator[Finding]:
-    if not (verdicts.catalog.records or any(e.loss.skipped for e in verdicts.findings)):
+    if not (verdicts.has_records or any(e.loss.skipped for e in verdicts.findings)):
         problem = "There are no TFRecord records here."
         if found := max(verdicts, key=lambda each: each.row.size, default=None):
             what = found.explanation.diagnosis or "an empty shard"
@@ -163,7 +163,7 @@ def against_index(verdicts: Verdicts, published: Mapping[str, Row]) -> Iterator[
                 problem = "It has other bytes than the index describes: {} here, and {} there."
                 fix = "Copy it again from the dataset that the index was made of."
                 yield Finding(Code.DIFFERS_FROM_INDEX, path, problem.format(*sizes), fix)
-        elif path in theirs and context.is_whole and not context.is_left_out(path):
+        elif path in theirs and verdicts.catalog.listing.is_whole and not context.is_excluded(path):
             problem, fix = "It is in the index, and is missing here.", f"Copy it again. {IF_MEANT}"
             if path not in catalog.failures:
                 yield Finding(Code.MISSING_SHARD, path, problem, fix)

@@ -78,9 +78,10 @@ def _require_records(verdicts: Verdicts) -> None:
     if empty := starved(bad, [each.paths[0] for each in sets if each.records]):
         cause = f"{count(len(empty), 'set')} with no records: {some_names(empty)}"
         first = verdicts[bad[empty[0]]]
-    elif not verdicts.catalog.records:
+    elif not verdicts.has_records:
         cause = "there are no TFRecord records here"
-        if not (found := next(chain(verdicts.faulted.values(), verdicts), None)):
+        shards = (verdicts[each.paths[0]] for each in sets)
+        if not (found := next(chain(verdicts.faulted.values(), shards, verdicts), None)):
             advice = "Check the path and --exclude, or pass --allow-empty."
             raise LossError(verdicts.source, cause, advice)
         first = found

@@ -51,8 +51,16 @@ def ends_with_place(path: str) -> bool:
     return (place := place_of(path)) is not None and not place.ending
 
 
-def gaps(source: str, sets: Sequence[list[str]]) -> Iterator[tuple[list[str], int]]:
-    """For each series with gaps: the paths that it promises and lacks, and how many more it lacks.
+class Gaps(NamedTuple):
+    """The paths that a series promises and lacks."""
+
+    first: list[str]
+    more: int  # how many follow those
+    rest: Iterator[str]  # the ones that follow, which may be too many to keep
+
+
+def gaps(source: str, sets: Sequence[list[str]]) -> Iterator[Gaps]:
+    """Those of each series that has any.
 
     The members of a series may have endings of their own, such as a hash, or be in several folders.
     So those with one stem and total are taken together, unless a number would then occur twice.
@@ -71,14 +79,17 @@ def gaps(source: str, sets: Sequence[list[str]]) -> Iterator[tuple[list[str], in
                 parts.setdefault(place.series, {})[int(place.digits)] = place.digits
     room = _MOST_NAMED
     for (_, total), parts in found.items():
-        for (before, after), present in _joined(parts).items():
-            low = 1 if total in present and 0 not in present else 0
-            width = min(map(len, present.values()))
-            absent = (n for n in range(low, low + total) if n not in present)
-            named = islice(absent, max(1, min(room, _MOST_NAMED_OF_ONE)))
-            if paths := [f"{before}{n:0{width}}{after}" for n in named]:
+        for series, present in _joined(parts).items():
+            absent = _absent(series, total, present)
+            if paths := list(islice(absent, max(1, min(room, _MOST_NAMED_OF_ONE)))):
                 room -= len(paths)
-                yield paths, max(0, total - len(present) - len(paths))
+                yield Gaps(paths, max(0, total - len(present) - len(paths)), absent)
+
+
+def _absent(series: tuple[str, str], total: int, present: dict[int, str]) -> Iterator[str]:
+    (before, after), width = series, min(map(len, present.values()))
+    low = 1 if total in present and 0 not in present else 0
+    return (f"{before}{n:0{width}}{after}" for n in range(low, low + total) if n not in present)
 
 
 def _within_limit(source: str, path: str) -> Place | None:

@@ -61,8 +61,7 @@ class Context(NamedTuple):
     """What the judge is told of the run."""
 
     source: str
-    is_whole: bool  # else the source is one file, which is no series
-    is_left_out: Callable[[str], bool]  # whether an absent file was excluded, or not asked about
+    is_excluded: Callable[[str], bool]
     how_to_accept: str  # what to do about a shard that was meant to shrink
 
 
@@ -88,7 +87,7 @@ class Verdicts:
         self.missing: list[str] = []  # the shards that a series or TFDS promises in vain
         self.unnamed = 0  # how many more of those there are than can be named
         self.findings = [each for found in self.faulted.values() for each in found.findings]
-        self.findings += self._missing_shards()
+        self.findings += self._missing_shards() if catalog.listing.is_whole else []
         self.shortfalls = list(self._shortfalls())
         self.findings += self.shortfalls
 
@@ -103,6 +102,12 @@ class Verdicts:
     def of_data(self) -> list[Finding]:
         """The findings that count toward the limits, which are all but those of logs."""
         return [each for each in self.findings if each.path not in self.roles.logs]
+
+    @property
+    def has_records(self) -> bool:
+        """Those of logs count only in a source that has no shard, not even an empty one."""
+        sets = self.roles.sets
+        return any(each.records for each in sets) if sets else bool(self.catalog.records)
 
     @cached_property
     def shard_bytes(self) -> int:
@@ -168,12 +173,13 @@ class Verdicts:
         return Verdict(path, role, failure, skips, why, [finding])
 
     def _missing_shards(self) -> list[Finding]:
-        context, listed, found = self.context, set(self.corrections.missing), []
-        promised = listed.copy()
-        sets = [each.paths for each in self.roles.sets] if context.is_whole else []
-        for paths, more in series.gaps(self.source, sets):
+        is_excluded, listed = self.context.is_excluded, set(self.corrections.missing)
+        promised, found = listed.copy(), []
+        for paths, unnamed, rest in series.gaps(self.source, [e.paths for e in self.roles.sets]):
             promised.update(paths)
-            if more and not (paths[-1] in listed or context.is_left_out(paths[-1])):
+            # The rest are worth going through only if --exclude has reached this far.
+            more = sum(not is_excluded(e) for e in rest) if is_excluded(paths[-1]) else unnamed
+            if more and paths[-1] not in listed:
                 one = self._scales.of_absent(name := set_of(paths[-1]))
                 loss = one._replace(records=one.records * more, absent=one.absent * more)
                 problem = f"This series lacks {count(more, 'more shard')} than are named here."
@@ -181,7 +187,7 @@ class Verdicts:
                 self.unnamed += more
         for path in sorted(promised - self.catalog.failures.keys()):
             row = self.catalog.rows.get(path)
-            if not ((row and row.is_shard) or context.is_left_out(path)):
+            if not ((row and row.is_shard) or is_excluded(path)):
                 loss, fix = self._scales.of_absent(path), f"{RESTORE} {IF_MEANT}"
                 found.append(Finding(Code.MISSING_SHARD, path, "It is missing.", fix, loss))
                 self.missing.append(path)

@@ -60,9 +60,20 @@ class Change:
             moved.append(segment._replace(offset=offset))
         withheld = Skip(0, new.kept - old.kept, Reason.NOT_INDEXED, new.encoding != "none")
         totals = pack_all([*moved, withheld], emit)._asdict()
-        row = new._replace(**totals, kind=old.kind, lost=new.lost_if_keeping(old.kept))
-        return row._replace(
-            examined=True, lost_records=new.lost_records + new.records - old.records
+        # The same records are served as before, so the loss stays what it was.
+        skipped, absent = new.lost_if_keeping(old.kept), max(old.absent, old.known_size - old.size)
+        lost = old.lost - old.repeated + absent
+        return new._replace(
+            **totals,
+            kind=old.kind,
+            lost=skipped,
+            repeated=max(0, skipped - lost),
+            absent=max(0, lost - skipped),
+            known_size=0,
+            known_records=old.known_records,
+            examined=True,
+            lost_records=old.lost_records,
+            exact=(old.exact or not old.skips) and not old.known_size,
         )
 
     def with_stand_ins(self, file: ByteSource, emit: Emit) -> Row | None:

@@ -23,6 +23,7 @@ class Listing(NamedTuple):
     children: dict[str, list[str]]  # the names of each folder's files and folders, sorted
     failures: dict[str, str]  # what could not be looked at, and why
     links: dict[str, str]  # those of the folders that are links, with their real paths
+    is_whole: bool = True  # else only some files were asked about
 
     def special_files(self) -> set[str]:
         """FIFOs, sockets and devices."""
@@ -55,7 +56,7 @@ def _list_files(tree: Tree, paths: Collection[str]) -> Listing:
             if is_link or not isinstance(error, FileNotFoundError):
                 failures[path] = cause_of(error)
     top = Stat.of(os.stat(tree.reach(tree.root)))
-    return Listing(files, {"": top}, {"": sorted(files)}, failures, {})
+    return Listing(files, {"": top}, {"": sorted(files)}, failures, {}, is_whole=False)
 
 
 class _Walk:

@@ -53,8 +53,10 @@ _ARRAY = {
     "retry": False,
     "verified": 0,
 }
+# The names that format 2 took for those of a saved dataset's shards, and the ones that surely are.
 _TAKEN_FOR_SAVED = re.compile(r"(\d{8}\.snapshot|chunk_\d+_\d+_\d+)\Z")
-_SURELY_SAVED = re.compile(r"(\d{8}\.shard/\d{8}\.snapshot|chunks/chunk(_(0|[1-9]\d*)){3})\Z")
+_SURELY_SAVED = re.compile(r"\d{8}\.shard/\d{8}\.snapshot\Z")
+_PROBABLY_SAVED = re.compile(r"chunks/chunk(_(0|[1-9]\d*)){3}\Z")
 
 
 def upgrade_marker(folder: str) -> None:
@@ -153,12 +155,12 @@ def _from_format_2(values: dict[bytes, Fields]) -> dict[bytes, Fields]:
             del values[suffix]  # it is about an earlier version of the file
     if row.get("kind") == "shard" and _TAKEN_FOR_SAVED.search(row["path"]):
         # A name alone made it a saved dataset's, and may have cost it good records.
-        if _SURELY_SAVED.search(row["path"]):
-            row["saved"] = True
-        elif row.get("skips") and row.get("examined"):
-            row["retry"] = True
-        else:
-            row["examined"] = False
+        is_sure = bool(_SURELY_SAVED.search(row["path"]))
+        row["saved"] = is_sure or bool(_PROBABLY_SAVED.search(row["path"]))
+        if not is_sure:  # a working index looks again
+            row |= (
+                {"retry": True} if row.get("skips") and row.get("examined") else {"examined": False}
+            )
     return values
 
 

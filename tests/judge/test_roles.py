@@ -183,3 +183,16 @@ def test_offset_indexes_of_one_name_are_paired_in_linear_time(
     pairs = [(index.path, shard.path) for index, shard, _ in indexed(data).corrections.indexes]
     assert pairs == [(index_at.format(each), shard_at.format(each)) for each in folders]
     assert len(compared) <= 2 * len(folders)
+
+
+@pytest.mark.parametrize(
+    ("excluded", "missing"), [("t-01999*", 1999), ("t-01*", 1000), ("t-0[12]*", 0)]
+)
+def test_excluding_some_missing_shards_leaves_the_rest_counted(data, excluded, missing):
+    write(data, {f"t-{n:05}-of-03000": shard(PAYLOADS[:1]) for n in range(1000)})
+    assert indexed(data, exclude=[excluded]).report.totals.missing_shards == missing
+
+
+def test_a_log_does_not_make_up_for_empty_shards(data):
+    write(data, {"train.tfrecord": b"", "events.out.tfevents.1.host": CLEAN})
+    assert "no TFRecord records here (train.tfrecord" in cli("index", data, code=3).stderr

@@ -21,9 +21,11 @@ FULL = {
     "suspect": shard(EXAMPLES),
     "unfinished": shard(EXAMPLES * 20),
 }
+# Format 2 took these for a saved dataset's by their names, and kept only 7 records of each.
+CHUNKS = dict.fromkeys(["a_chunk_2024_01_15", "chunks/chunk_2024_11_15"], spoil(PAYLOADS, 7))
 
 
 def make(folder, files):
-    for path in write(folder, files).iterdir():
+    for path in write(folder, files).rglob("*"):
         os.utime(path, ns=(0, 1_700_000_000_000_000_000))
     return folder

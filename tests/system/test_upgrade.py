@@ -129,6 +129,11 @@ def test_an_old_file_under_a_new_marker_is_converted(data, stored, monkeypatch, 
     assert (catalog.scanned, catalog.records) == (1, 26 + 27)
 
 
+def test_shards_that_format_2_misjudged_by_name_get_their_records_back(data, stored):
+    fixture_sources.make(data, fixture_sources.CHUNKS)
+    assert report(data, "--index", stored(2, "index-chunks"))["totals"]["records"] == 2 * 59
+
+
 def test_the_lost_records_of_format_1_are_estimated(data, stored):
     fixture_sources.make(data, BASIC)
     with dataset_of(data, stored(1, "published"), frozen=True) as dataset:

@@ -334,3 +334,44 @@ def test_a_frozen_view_serves_a_shard_again_once_it_is_mended(data, tmp_path, ho
         assert parse(inflate(found, "gzip")) == without(PAYLOADS, 10) if how == "rot" else not found
         write(data, {NAME: content})
         assert read(view, NAME) == content
+
+
+@pytest.mark.parametrize("late", [b"junk", shard(SET[3])], ids=["junk", "valid"])
+def test_a_missing_shard_counts_until_a_reload_serves_it(data, late):
+    missing = write_set(data, "none") / NAME.replace("1-", "3-")
+    missing.unlink()
+    with view_of(data, max_loss=30) as view:
+        missing.write_bytes(late)
+        os.truncate(data / NAME, start_of(PAYLOADS, 10))
+        with raises_eio():
+            read(view, NAME)
+
+
+@pytest.mark.parametrize("limits", [{"max_loss": 0}, {"exact": ["*"]}], ids=["max_loss", "exact"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_records_that_are_gained_and_withheld_are_no_loss(data, tmp_path, frozen, limits):
+    index = published(write_sidecars(write_set(data, "none")), tmp_path / "published")
+    with view_of(data, index if frozen else None, frozen=frozen, **limits) as view:
+        (data / NAME).write_bytes(shard(PAYLOADS + SET[0][:5]))
+        assert parse(read(view, NAME)) == PAYLOADS
+
+
+def test_a_loss_still_counts_while_its_repair_is_withheld(data):
+    write(write_sidecars(write_set(data, "none")), {NAME: spoil(PAYLOADS, *range(10, 30))})
+    (data / f"{NAME}.idx").unlink()
+    other = NAME.replace("1-", "2-")
+    with view_of(data, max_loss=14, max_stand_ins=100) as view:
+        replace(data / NAME, shard(PAYLOADS))
+        assert parse(read(view, NAME)) == without(PAYLOADS, *range(10, 30))
+        replace(data / other, spoil(SET[2], *range(10, 30)))
+        with raises_eio():
+            read(view, other)
+        view.reload()
+        assert parse(read(view, other)) == without(SET[2], *range(10, 30))
+
+
+def test_what_a_log_loses_is_not_counted_as_dropped(data):
+    log = "events.out.tfevents.1.host"
+    with view_of(write(write_set(data), {log: shard(PAYLOADS)}), max_loss=0) as view:
+        os.truncate(data / log, start_of(PAYLOADS, 10) + 20)
+        assert parse(read(view, log)) == PAYLOADS[:10] and not view.stats.dropped_records
