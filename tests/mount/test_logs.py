@@ -52,3 +52,9 @@ def test_cat_compresses_a_log_if_it_is_asked_to(data):
     write(data, {LOG: shard(EVENTS[:9])})
     output = cli("cat", data / LOG, "--encoding", "gzip", text=False).stdout
     assert inflate(output, "gzip") == shard(EVENTS[:9])
+
+
+def test_run_does_not_deny_the_loss_of_a_log_that_is_cut_under_it(data):
+    write(data, {"train": shard(EVENTS[:1]), LOG: shard(EVENTS[:9])})
+    script = f'truncate -s -20 "{data}/{LOG}" && cat {{}}/{LOG} > /dev/null'
+    assert "No training record was lost." in cli("run", data, "--", "sh", "-c", script).stderr

@@ -100,7 +100,7 @@ class Account:
             nothing = "No record was lost"
             if not self.fields["complete"]:
                 nothing = "What it served is not known"
-            elif (self.fields["totals"] or {}).get("lost_log_records"):
+            elif (self.fields["totals"] or {}).get("logs"):  # their losses are not counted here
                 nothing = "No training record was lost"
             yield f"{', '.join(events(state)) or nothing}." + (f" Log: {quote(log)}" if log else "")
 
