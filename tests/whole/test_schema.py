@@ -152,6 +152,6 @@ def test_on_a_cluster(tmp_path, many, cluster):
 
 def test_the_help_and_the_report_say_what_check_image_accepts(data):
     text = " ".join(subprocess.check_output([COMMAND, "mount", "--help"], text=True).split())
-    assert "accepts any format that tf.io.decode_image does" in text
+    assert "accepts any format that tf.io.decode_image does" in text and "95% of their" in text
     output = cli("index", write(data, {"a": shard([example(x=PNG)])}), "--check-image", "x", code=3)
     assert "To hold each set to one format, add --check-schema." in output.stdout

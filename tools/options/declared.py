@@ -52,7 +52,9 @@ class Limits(TypedDict, total=False):
 class ContentChecks(TypedDict, total=False):
     check_schema: Annotated[
         Switch,
-        Option("drop records whose keys, types, lengths or image format differ from their set's"),
+        Option(
+            "drop records whose keys, types, lengths or image format differ from 95%% of their set"
+        ),
     ]
     check_with: Annotated[
         Text,
