@@ -155,12 +155,15 @@ def _from_format_2(values: dict[bytes, Fields]) -> dict[bytes, Fields]:
             del values[suffix]  # it is about an earlier version of the file
     if row.get("kind") == "shard" and _TAKEN_FOR_SAVED.search(row["path"]):
         # A name alone made it a saved dataset's, and may have cost it good records.
-        is_sure = bool(_SURELY_SAVED.search(row["path"]))
-        row["saved"] = is_sure or bool(_PROBABLY_SAVED.search(row["path"]))
-        if not is_sure:  # a working index looks again
-            row |= (
-                {"retry": True} if row.get("skips") and row.get("examined") else {"examined": False}
-            )
+        if _SURELY_SAVED.search(row["path"]):
+            row["saved"] = True
+        else:
+            # The guess serves a published index. A working one looks again.
+            row["saved"] = bool(_PROBABLY_SAVED.search(row["path"]))
+            if row.get("skips") and row.get("examined"):
+                row["retry"] = True
+            else:
+                row["examined"] = False
     return values
 
 
