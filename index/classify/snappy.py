@@ -8,7 +8,7 @@ block's inflated size before that.
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tfrecordfs.index.records.framing import OVERHEAD, claimed_length
+from tfrecordfs.index.records.framing import HEADER, OVERHEAD, claimed_length
 from tfrecordfs.index.records.loops import walk_records
 from tfrecordfs.index.records.window import WINDOW, ByteSource, read
 
@@ -31,15 +31,18 @@ def intact_records(source: ByteSource, size: int) -> int:
     with suppress(ValueError):
         for block in _blocks(source, _PREFIXES["snappy"], size):
             pending += block
-            done, _, tags = walk_records(pending, len(pending))
-            del pending[:done]
-            records += len(tags)
-            if (
-                len(pending) >= (claimed_length(pending) or 0) + OVERHEAD
-            ):  # it is all there, and bad
-                return 0
+            if _has_a_record(pending):
+                done, _, tags = walk_records(pending, len(pending))
+                records, pending = records + len(tags), pending[done:]
+                if _has_a_record(pending):  # so that one is bad
+                    return 0
         return 0 if pending else records
     return 0
+
+
+def _has_a_record(data: bytearray) -> bool:
+    """Whether the first record is all there, or its header is bad."""
+    return len(data) >= (claimed_length(data[:HEADER]) or 0) + OVERHEAD
 
 
 def _blocks(source: ByteSource, prefix: int, largest: int) -> Iterator[bytes]:

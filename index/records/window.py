@@ -26,8 +26,9 @@ class ByteSource(Protocol):
 
 def read(source: ByteSource, offset: int, size: int) -> bytearray:
     data = bytearray(size)
-    del data[source.read_into(memoryview(data), offset) :]
-    return data
+    done = source.read_into(memoryview(data), offset)
+    # A profiler, such as Dask's, may still hold a view of it, and then it can't be resized.
+    return data if done == size else data[:done]
 
 
 class Memory:

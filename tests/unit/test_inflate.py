@@ -33,3 +33,12 @@ def test_nothing_before_a_deflate_error_is_lost_and_the_next_member_is_found(see
     stream = Inflated(Memory(ruined + SECOND), "gzip", careful=True)
     output = read(stream, 0, 8 * MIB)
     assert output.startswith(naive_inflate(ruined)) and output.endswith(RECORDS)
+
+
+def test_a_short_read_works_while_a_profiler_holds_its_buffer():
+    class Sampled(Memory):
+        def read_into(self, buffer, offset):
+            self.held = buffer
+            return super().read_into(buffer, offset)
+
+    assert read(Sampled(b"abc"), 1, 100) == b"bc"
