@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from .sources.attributes import Stat
 from .sources.listing import Listing
-from .storage.rows import CheckResult, Row
+from .storage.rows import Amendment, CheckResult, Row
 
 
 class Failure(NamedTuple):
@@ -33,6 +33,7 @@ class History(NamedTuple):
     scanned: int = 0  # files that were read
     former: Mapping[str, Row] = {}  # the stored rows of files that are absent or have failed
     gone: Collection[str] = ()  # the absent files that are not merely out of sight
+    amendments: Mapping[str, Amendment] = {}  # those of earlier runs, which may no longer fit
 
 
 class Catalog:
@@ -47,7 +48,7 @@ class Catalog:
         """Each listed file has either a row or a failure."""
         self.listing = listing
         self.failures = failures
-        self.scanned, self.former, self.gone = history
+        self.scanned, self.former, self.gone, self.amendments = history
         self.checks = checks or {}
         self.unchecked = rows  # as they are stored
         self._checked = {path: rows[path] for path in sorted(rows)}
@@ -58,6 +59,12 @@ class Catalog:
         """The same, as the judge sees it. These rows replace those of any earlier call."""
         twin = copy(self)
         twin.rows, twin.failures = {**self._checked, **rows} if rows else self._checked, failures
+        return twin
+
+    def serving(self, rows: Mapping[str, Row]) -> "Catalog":
+        """The same, as a view has it: with these rows in place of those that were scanned."""
+        twin = copy(self)
+        twin.rows = {**self.rows, **rows} if rows else self.rows
         return twin
 
     def replacing(self, row: Row, found: Stat) -> "Catalog":

@@ -10,7 +10,7 @@ Nothing here knows what a view serves: that is for `admit`. Any thread may call,
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import chain
@@ -19,6 +19,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from .base.errors import Error, IndexDamaged, LossError, UsageError
+from .base.paths import Globs
 from .base.text import quote
 from .build.checking import Checking
 from .build.comparison import Comparison, compare, examine_jobs, scan_jobs
@@ -27,9 +28,15 @@ from .build.runners import runner_for
 from .build.schedule import Progress, Result, Run, Schedule
 from .catalog import Catalog, Failure, History
 from .content.schema import learn
+from .glimpses import Glimpser
+from .judge.kinds import Kinds
+from .judge.refusals import Refusals
 from .judge.roles import Roles
 from .judge.sidecars.corrections import Corrections, Corrector
-from .judge.verdicts import Context, Verdicts
+from .judge.verdicts import Amended, Context, Verdicts
+from .layout import amending
+from .layout.allowance import Allowance
+from .layout.amending import Amending, HasRoom
 from .options import IndexOptions
 from .records.segments import Skip
 from .report import Report
@@ -39,7 +46,17 @@ from .sources.tree import Cover, Tree
 from .storage import location, map_blocks
 from .storage.map_blocks import BlockReader, MapBlock
 from .storage.publish import publish
-from .storage.rows import CheckResult, Row, SuspectMark, Value, block_names, now
+from .storage.rows import (
+    Amendment,
+    CheckResult,
+    Row,
+    SuspectMark,
+    Terms,
+    Value,
+    block_names,
+    blocks_named_by,
+    now,
+)
 from .storage.stores import MemoryStore, PublishedStore, Store, WorkingStore
 
 log = logging.getLogger(__name__)
@@ -51,9 +68,11 @@ Blocks = list[memoryview]
 
 
 class Snapshot(NamedTuple):
-    catalog: Catalog
+    catalog: Catalog  # as it was scanned
     corrections: Corrections
     report: Report
+    amended: Mapping[str, Row]  # the rows that are served in place of some of the catalog's
+    unread: Collection[str]  # shards that have turned out not to be as they were scanned
 
     @property
     def roles(self) -> Roles:
@@ -64,17 +83,19 @@ class Dataset:
     # Which fields of a `Signature` must agree for a row to describe a file.
     _COMPARED: tuple[str, ...]
     is_frozen: bool  # whether only the records that the index already has may be served
-    # What the user can do about a shard that was rewritten, or has stand-ins, under a mount.
-    to_get_new_version: str
-    to_drop_stand_ins: str
+    to_get_new_version: str  # what the user can do about a shard that was rewritten under a mount
 
     def __init__(self, tree: Tree, store: Store, options: IndexOptions) -> None:
         self.tree = tree
         self.store = store
         self.options = options
         self.corrector = Corrector(tree, self.map_block)
+        self.glimpser = Glimpser(tree, self.map_block)
+        self.began = now()
+        self._saved: dict[str, Amendment] = {}  # those that the index has
+        self._terms: Terms | None = None
         self._in_memory = WeakValueDictionary[str, memoryview]()  # map blocks, by name
-        self._kept: Blocks = []
+        self._kept: dict[str, memoryview] = {}  # those that stay there for good
         self._skips: dict[str, list[Skip]] = {}  # those of the last snapshot, by their map blocks
 
     def update(
@@ -97,19 +118,58 @@ class Dataset:
         """
         raise NotImplementedError
 
-    def snapshot(self, scanned: Catalog) -> Snapshot:
-        """Judges a catalog. What the judge needs of the source and the index is read here."""
+    def snapshot(
+        self, scanned: Catalog, earlier: Iterable[Row] = (), has_room: HasRoom | None = None
+    ) -> Snapshot:
+        """Judges a catalog. What the judge needs of the source and the index is read here.
+
+        The shards that were served as the `earlier` rows keep those offsets, if stand-ins can.
+        """
         tree, options = self.tree, self.options
+        limits = options.under(self._terms).limits
         roles = Roles(scanned, options.made_at)
-        corrections = self.corrector.find(roles)
-        lossy = [row for row in roles.catalog.lossy() if row.skips]
+        catalog, context = roles.catalog, Context(tree.source, tree.excludes, options.how_to_accept)
+        corrections = self.corrector.find(roles, catalog, lambda _: True)
+        lossy = [row for row in catalog.lossy() if row.skips]
         known = self._skips = {row.map_blocks: self._skips_of(row) for row in lossy}
         skips = {row.path: known[row.map_blocks] for row in lossy}
-        context = Context(tree.source, tree.excludes, options.how_to_accept)
         verdicts = Verdicts(roles, corrections, skips, context)
-        return Snapshot(
-            roles.catalog, corrections, Report(verdicts, options.limits, options.checks)
-        )
+        kinds = Kinds(verdicts, limits, self.glimpser)
+
+        blocks = amending.Blocks(self.map_block, self._hold_block, self._holds_blocks_of)
+        plan = Amending(tree, blocks, verdicts, kinds)
+        for row in earlier:
+            plan.hold(row, has_room := has_room or self._allowance(roles))
+        plan.finish(options.on_damage != "fail")
+        catalog.amendments = plan.known
+        served = {path: each.applied_to(catalog.rows[path]) for path, each in plan.used.items()}
+        if served or plan.written or not all(map(kinds.keeps_counts, corrections.splits)):
+            anew = self.corrector.find(roles, catalog.serving(served), kinds.keeps_counts)
+            corrections = corrections._replace(tfds=anew.tfds, indexes=anew.indexes)
+            all_skips = {path: self._skips_of(row) for path, row in served.items()}
+            amended = Amended(plan.used, all_skips, plan.written)
+            verdicts = Verdicts(roles, corrections, skips, context, amended)
+        report = Report(Refusals(verdicts, kinds, limits, plan.troubles), options.checks)
+        return Snapshot(catalog, corrections, report, served, plan.unread)
+
+    def remember(self, found: Snapshot) -> None:
+        """Store what `snapshot` has had to read for, if the index can be written to."""
+
+    def _allowance(self, roles: Roles) -> HasRoom:
+        records = {each.name: each.records for each in roles.sets}
+        return Allowance(self.options.max_stand_ins, records.__getitem__).take
+
+    def _hold_block(self, block: MapBlock) -> None:
+        """No scan can bring back the map blocks of an amendment, so they stay in memory."""
+        if block.name not in self._kept:
+            self._kept[block.name] = self._in_memory.setdefault(block.name, memoryview(block.data))
+
+    def _holds_blocks_of(self, amendment: Amendment) -> bool:
+        for name in set(blocks_named_by(amendment._asdict())) - self._kept.keys():
+            if not (data := self.store.map_block(name)):
+                return False
+            self._hold_block(MapBlock(name, data))
+        return True
 
     def _skips_of(self, row: Row) -> list[Skip]:
         if known := self._skips.get(row.map_blocks):
@@ -152,7 +212,7 @@ class Dataset:
     def keep_only(self, row: Row) -> None:
         """Hold one shard's map blocks in memory, so that reading it needs no helper process."""
         for name in row.blocks:
-            self.keeper(self._kept)(MapBlock(name, self.map_block(row, name)))
+            self._hold_block(MapBlock(name, self.map_block(row, name)))
         self.store.close()
 
     def give_to(self, pid: int) -> None:
@@ -165,6 +225,8 @@ class Dataset:
 
     def _compare(self, only: Collection[str] | None) -> Comparison:
         stored, listing = self.store.load(lambda: list_source(self.tree, only), only)
+        self.glimpser.known.update(stored.glimpses)
+        self._saved = dict(stored.amendments)
         return compare(listing, stored, self._COMPARED)
 
     def _catalog(
@@ -183,7 +245,8 @@ class Dataset:
         rows, lacking = {**stored, **compared.unscanned, **new}, {*compared.absent, *failures}
         rows = {path: row for path, row in rows.items() if path not in lacking}
         former = {path: stored[path] for path in lacking if path in stored}
-        return Catalog(compared.listing, rows, failures, History(scanned, former, gone), checks)
+        history = History(scanned, former, gone, compared.stored.amendments)
+        return Catalog(compared.listing, rows, failures, history, checks)
 
     def _checking(self, compared: Comparison, results: Mapping[str, Result]) -> Checking:
         rows = self._catalog(compared, results).unchecked.values() if self.options.checks else ()
@@ -192,13 +255,18 @@ class Dataset:
 
 class FrozenDataset(Dataset):
     _COMPARED = ("size",)  # copies of the data on other hosts have other mtimes
-    to_get_new_version = to_drop_stand_ins = _REPUBLISH
+    to_get_new_version = _REPUBLISH
     is_frozen = True
 
     def update(
         self, progress: Progress | None = None, only: Collection[str] | None = None
     ) -> Snapshot:
         compared = self._compare(only)
+        exclude = self.options.under(self._terms).exclude
+        self._terms = compared.stored.terms
+        if set(exclude) != set(wanted := self.options.under(self._terms).exclude):
+            self.tree.excluded = Globs(wanted)
+            compared = compare(list_source(self.tree, only), compared.stored, self._COMPARED)
         known, failures = compared.stored.rows, {}
         for path in compared.changed:
             row, size = known.get(path), compared.listing.files[path].size
@@ -234,7 +302,6 @@ class LiveDataset(Dataset):
     _COMPARED = ("size", "mtime")
     is_frozen = False
     to_get_new_version = "open it again"
-    to_drop_stand_ins = "reload or mount again"
 
     def update(
         self, progress: Progress | None = None, only: Collection[str] | None = None
@@ -259,11 +326,25 @@ class LiveDataset(Dataset):
         self._commit_or_warn()
         return True
 
+    def remember(self, found: Snapshot) -> None:
+        new = [e for p, e in found.catalog.amendments.items() if self._saved.get(p) != e]
+        for amendment in new:
+            self._saved[amendment.path] = amendment
+            for name in blocks_named_by(amendment._asdict()):
+                self.store.put(MapBlock(name, self._kept[name].tobytes()))
+        values: list[Value] = [*new, *self.glimpser.take_unsaved()]
+        for value in values:
+            self.store.put(value)
+        if values:
+            self._commit_or_warn()
+
     def publish(self, catalog: Catalog, folder: str) -> int:
         """Write a catalog's index to a folder, for frozen mounts. Returns its size."""
         assert isinstance(self.store, WorkingStore)
         rows, source = catalog.unchecked, self.tree.source
-        values: list[Value] = [*rows.values(), *catalog.checks.values()]
+        values: list[Value] = [*rows.values(), *catalog.checks.values(), self.options.terms]
+        values += catalog.amendments.values()
+        values += (each for path, each in self.glimpser.known.items() if path in rows)
 
         def index_again(path: str) -> Row | Failure:
             return self._index_again(rows[path], rows[path].size, catalog.checks)
@@ -284,10 +365,12 @@ class LiveDataset(Dataset):
     def _update(
         self, run: Run, only: Collection[str] | None, options: IndexOptions, sweep: bool
     ) -> Snapshot:
-        """One pass, and a second if the index was damaged or deleted during the first."""
+        """One pass, and a second if the index was damaged, deleted or wrong during the first."""
         with suppress(IndexDamaged):
             snapshot = self._pass(run, only, options, sweep)
-            if self.store.is_as_loaded():
+            for path in snapshot.unread:
+                self.mark_suspect(snapshot.catalog.rows[path])
+            if self.store.is_as_loaded() and not snapshot.unread:
                 return snapshot
         return self._pass(run, only, options, sweep)
 
@@ -305,9 +388,11 @@ class LiveDataset(Dataset):
         checking.finish(partial(self._run, run=run))
         results |= checking.rescanned
         gone = [path for path in compared.absent if self._is_gone(path, listing)]
-        snapshot = self.snapshot(self._catalog(compared, results, checking.results, scanned, gone))
+        catalog = self._catalog(compared, results, checking.results, scanned, gone)
+        rotted = () if options.rescan else sorted(results.keys() - compared.changed)
+        self.remember(snapshot := self.snapshot(catalog, map(stored.as_served, rotted)))
         try:
-            snapshot.report.enforce()
+            snapshot.report.limits.enforce(snapshot.report.verdicts)
         except LossError:  # the storage may simply not be mounted, so nothing is forgotten
             return snapshot
         # The row of a shard that is missing from its series stays, as the evidence of what it held.

@@ -1,21 +1,22 @@
 """The verdicts as the public report has them. Its text and its JSON are both made from these."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from .base.errors import LossError
 from .base.paths import is_inside, split
 from .catalog import Failure
 from .content.checks import Checks
 from .content.schema import Schema, learn
 from .judge.findings import Code
-from .judge.limits import Limits
 from .judge.losses import Loss, total
+from .judge.refusals import Refusals
 from .judge.roles import Role
 from .judge.sets import set_of
-from .judge.verdicts import Verdict, Verdicts
-from .records.segments import Skip
+from .judge.verdicts import Verdict
+from .records.segments import Reason, Skip
 
 
 class FileReport(NamedTuple):
@@ -36,17 +37,19 @@ class FileReport(NamedTuple):
     repeated_bytes: int
     role: str
     set: str
+    stand_ins: int  # those of the lost records that keep their places
 
     @classmethod
     def of(cls, verdict: Verdict) -> "FileReport":
         row, loss = verdict.row, verdict.loss
+        withheld = sum(skip.length for skip in verdict.skips if skip.reason == Reason.OUT_OF_STEP)
         return cls(
             path=verdict.path,
             kind="unreadable" if row.kind == "absent" else row.kind,
             encoding="none" if isinstance(row, Failure) else row.outward_encoding,
             size=row.size,
             records=verdict.records,
-            kept_bytes=0 if isinstance(row, Failure) else row.kept,
+            kept_bytes=0 if isinstance(row, Failure) else row.kept - withheld,
             lost_bytes=loss.skipped,
             skipped=tuple(verdict.skips),
             uncounted_loss=not loss.exact,
@@ -56,6 +59,7 @@ class FileReport(NamedTuple):
             repeated_bytes=loss.repeated,
             role=verdict.role.value,
             set=verdict.set,
+            stand_ins=verdict.stand_ins,
         )
 
 
@@ -66,6 +70,8 @@ class SetReport(NamedTuple):
     encodings: tuple[str, ...]
     changed: bool  # it has fewer records than was intended, or may have
     lost_records: int
+    kind: str
+    reason: str  # why it has that kind, unless it is ordinary
 
 
 class ReportTotals(NamedTuple):
@@ -93,13 +99,15 @@ class ReportTotals(NamedTuple):
     logs: int
     log_records: int
     lost_log_records: int
+    stand_ins: int
 
 
 class Report:
     """The state of a source when it was indexed. It holds nothing open."""
 
-    def __init__(self, verdicts: Verdicts, limits: Limits, checks: Checks) -> None:
-        self.verdicts, self.limits, self.checks = verdicts, limits, checks
+    def __init__(self, refusals: Refusals, checks: Checks) -> None:
+        verdicts, self.kinds, self.limits, _ = self.refusals = refusals
+        self.verdicts, self.checks = verdicts, checks
         self.source, self.missing = verdicts.source, verdicts.missing
         self.loss = total(each.loss for each in verdicts.of_data)
         # The row of a shard that is missing from its series stays, as evidence of what it held.
@@ -107,8 +115,17 @@ class Report:
         self.gone = sorted(p for p in verdicts.catalog.gone if set_of(p) not in incomplete)
 
     def enforce(self) -> None:
-        """Raise LossError if more is lost than the options allow."""
-        self.limits.enforce(self.verdicts)
+        """Raise LossError unless the source may be served with these options."""
+        verdicts = self.verdicts
+        self.limits.weigh(self.source, verdicts.of_data, verdicts.shard_bytes)
+        if self.refusal:
+            raise self.refusal
+        self.limits.enforce(verdicts)
+
+    @cached_property
+    def refusal(self) -> LossError | None:
+        """Why the kinds of its sets or the default limit keep the source from being served."""
+        return self.refusals.error()
 
     @cached_property
     def files(self) -> list[FileReport]:
@@ -146,29 +163,31 @@ class Report:
 
     @cached_property
     def sets(self) -> list[SetReport]:
-        lost: Counter[str] = Counter()
+        lost, withheld = Counter[str](), Counter[str]()
         for finding in (each for each in self.verdicts.of_data if each.loss != Loss()):
             lost[set_of(finding.path)] += finding.loss.records
+            if finding.code == Code.OUT_OF_STEP:
+                withheld[set_of(finding.path)] += finding.loss.records
         return [
             SetReport(
                 name=each.name if each.paths[1:] else each.paths[0],
                 shards=len(each.paths),
-                records=each.records,
+                records=each.records - withheld[each.name],
                 encodings=tuple(sorted(each.encodings)),
                 changed=each.name in lost,
                 lost_records=lost[each.name],
+                kind=kind.value,
+                reason=reason,
             )
             for each in self.verdicts.roles.sets
+            for kind, reason in [self.kinds.of_set(each.name)]
         ]
 
     @cached_property
     def schemas(self) -> dict[str, Schema]:
         """What --check-schema has learned, by the name of each set."""
-        checks, members = self.verdicts.catalog.checks, defaultdict(list)
-        learned = sorted(learn(checks.values()).items())
-        for path in checks if learned else ():
-            members[set_of(path)].append(path)
-        return {name if members[name][1:] else members[name][0]: each for name, each in learned}
+        learned = sorted(learn(self.verdicts.catalog.checks.values()).items())
+        return {name if each.paths[1:] else each.paths[0]: each for name, each in learned}
 
     @cached_property
     def totals(self) -> ReportTotals:
@@ -179,6 +198,7 @@ class Report:
         log_records = sum(each.records for each in logs)
         rows = (row for row in catalog.rows.values() if row.path not in verdicts.roles.logs)
         scanned = Counter(row.kind for row in rows)
+        withheld = sum(each.amendment.withheld for each in data if each.amendment)
         return ReportTotals(
             files=len(catalog.rows) + len(catalog.failures),
             shards=scanned["shard"],
@@ -188,7 +208,7 @@ class Report:
             unindexed_files=kinds["unindexed"],
             other_files=scanned["other"],
             missing_shards=len(self.missing) + verdicts.unnamed,
-            records=catalog.records - log_records,
+            records=catalog.records - log_records - withheld,
             shard_bytes=verdicts.shard_bytes,
             lost_bytes=loss.skipped,
             skipped_ranges=sum(len(each.skips) for each in data),
@@ -202,12 +222,13 @@ class Report:
             logs=len(logs),
             log_records=log_records,
             lost_log_records=sum(each.loss.records for each in logs),
+            stand_ins=sum(each.stand_ins for each in data),
         )
 
     def damaged_paths(self) -> list[str]:
         """The files of which a better copy would give more records, missing ones included."""
         found = (e for e in self.worst if e.row.is_shard)
-        paths = (e.path for e in found if any(f.code != Code.BAD_CONTENT for f in e.findings))
+        paths = (each.path for each in found if each.is_damaged)
         return sorted({*paths, *self.missing})
 
     def to_json(self) -> dict[str, Any]:
@@ -225,9 +246,15 @@ class Report:
             "unfit_indexes": corrections.unfit_indexes,
             "unusable_tfds": list(corrections.unusable_tfds),
             "schemas": [
-                {"set": name, "records": each.records, "features": dict(each.features())}
+                {
+                    "set": name,
+                    "records": each.records,
+                    "features": dict(each.features()),
+                    "disagreements": [one.in_words for one in each.disagreements],
+                }
                 for name, each in self.schemas.items()
             ],
+            "refusal": self.refusal and f"{self.refusal.cause}. {self.refusal.advice}",
             "totals": self.totals._asdict(),
         }
 

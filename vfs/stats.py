@@ -40,7 +40,7 @@ class Stats:
         self.substituted_records = 0
         self.stand_ins: list[Substitutions] = []  # since the last reload
         self.dropped_by_shard: dict[str, int] = {}  # since the view was made
-        self.exact_failures: set[str] = set()  # shards of --exact that have given EIO
+        self.exact_failures: set[str] = set()  # shards that are not ordinary, and have given EIO
         self.opens = 0
         self.refused_write: dict[str, object] | None = None  # the first
         self.outages = 0
@@ -81,6 +81,14 @@ class Stats:
         with self._lock:
             self.substituted_records += len(donors)
             self.stand_ins.append(Substitutions(shard, records, of_donors))
+
+    def start_stand_ins(self, stored: Mapping[str, Mapping[int, int]]) -> None:
+        """At a mount or a reload, only the stored stand-ins remain. None is counted twice."""
+        told = {(each.shard, record) for each in self.stand_ins for record in each.records}
+        self.stand_ins = []
+        for shard, donors in stored.items():
+            self.substituted(shard, donors)
+            self.substituted_records -= sum((shard, record) in told for record in donors)
 
     def substituted_in(self, shard: str) -> set[int]:
         return {n for group in self.stand_ins if group.shard == shard for n in group.records}

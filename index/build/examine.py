@@ -14,16 +14,8 @@ from tfrecordfs.index.judge.names import may_be_saved
 from tfrecordfs.index.judge.sidecars import saved
 from tfrecordfs.index.records.framing import FOOTER, OVERHEAD
 from tfrecordfs.index.records.inflate import Inflated
-from tfrecordfs.index.records.segments import (
-    Reason,
-    Segment,
-    Skip,
-    drop_records,
-    join_skips,
-    load,
-    u32s,
-    whole_records,
-)
+from tfrecordfs.index.records.places import Gap, gaps_among, keep_only
+from tfrecordfs.index.records.segments import Reason, Segment, Skip, load, u32s
 from tfrecordfs.index.records.sifter import Sifter
 from tfrecordfs.index.records.tally import Stretch, Tally, measure, tally_of
 from tfrecordfs.index.records.window import WINDOW, Blocks, ByteSource, read
@@ -223,25 +215,17 @@ class _Shard:
 
     def _whole_elements(self, shape: saved.Shape) -> Iterator[Segment | Skip]:
         """The items, with skips in place of the records of broken elements."""
-        gaps, tags = [], bytearray()
-        for item in self._found():
-            if isinstance(item, Segment):
-                tags += item.tags
-            else:  # a ruined stream may have replayed any record after its first gap
-                gaps.append((len(tags), not (self.faults or measure(self._stream, item).breaks)))
-        keep = saved.records_to_keep(bytes(tags), gaps, shape)
-
-        def kept() -> Iterator[Segment | Skip]:
-            at, fetch = 0, partial(load, self._stream)
-            for whole in whole_records(self._found()):
-                if isinstance(whole, Skip):
-                    yield whole
-                    continue
-                dropped = [not each for each in keep[at : at + len(whole[0].tags)]]
-                at += len(dropped)
-                yield from drop_records(whole, dropped, Reason.BROKEN_ELEMENT, fetch)
-
-        return join_skips(kept(), Reason.BROKEN_ELEMENT)
+        segments = [item for item in self._found() if isinstance(item, Segment)]
+        # A ruined stream may have replayed any record after its first gap.
+        costs = (
+            (gap.offset, None if self.faults or measure(self._stream, gap).breaks else 1)
+            for gap in chain.from_iterable(map(self._gaps, self._blocks))
+        )
+        gaps = gaps_among(segments, costs)
+        if self.faults and gaps:
+            gaps.append(Gap(self.row.records, None))
+        keep = saved.records_to_keep(b"".join(each.tags for each in segments), gaps, shape)
+        return keep_only(self._found(), keep, Reason.BROKEN_ELEMENT, partial(load, self._stream))
 
     def _with_faults(self, tally: Tally, row: Row) -> Tally:
         """Add what could not be inflated. `absent` and `repeated` become bytes of the file."""

@@ -7,16 +7,24 @@ neither on the order of the work nor on who did it, and a new shard needs no oth
 
 The first reading of a shard takes its census. It is read again only if the census leaves open
 whether all its records keep the rules.
+
+Two things look like a fault and are none. A few images of a detection dataset may have more objects
+than the rest, or none. And a number in a name may tell two sets apart, as in `seq128` and `seq512`.
 """
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple, get_args
 
 from tfrecordfs.index.base.errors import Malformed
-from tfrecordfs.index.base.text import count, shorten
-from tfrecordfs.index.judge.sets import set_of
+from tfrecordfs.index.base.paths import split
+from tfrecordfs.index.base.text import count, quote, shorten, some_names
+from tfrecordfs.index.judge.sets import set_of, sets_by_number, shape_of
 from tfrecordfs.index.records.segments import Reason
 from tfrecordfs.index.storage.rows import CheckResult
 
@@ -30,6 +38,10 @@ _ORDER = get_args(Trait)
 # only make a fact seem rarer than it is, by at most 0.7% of a set in which it reaches 95%.
 _RARE = 8
 _MOST_COUNTED = 200_000
+_LEAST_TELLING = 8  # records; fewer may agree with each other by chance
+_FEW = 8  # objects in an image. Longer lists that agree are padded to their length.
+_OF_OBJECTS = re.compile(r"object|box", re.I)
+_READING = 2  # rises when the same rules come to drop other records
 
 
 class Fact(NamedTuple):
@@ -38,9 +50,30 @@ class Fact(NamedTuple):
     value: int | str
 
 
+class Disagreement(NamedTuple):
+    """Whole shards of one set differ in a trait."""
+
+    key: str
+    trait: Trait
+    shards: dict[int | str, list[str]]  # by their value, with the commonest first
+
+    @property
+    def in_words(self) -> str:
+        def side(value: int | str, paths: list[str]) -> str:
+            what = (
+                f"has {count(value, self.trait[:-1])}" if isinstance(value, int) else f"is {value}"
+            )
+            return f"{what} in {some_names(paths)}"
+
+        sides = [side(*each) for each in self.shards.items()]
+        return f"{quote(shorten(self.key, 100))} {', but '.join(sides[:3])}"
+
+
 class Schema(NamedTuple):
     records: int  # that it was learned from
     rules: list[Fact]
+    paths: list[str]
+    disagreements: list[Disagreement]
 
     def features(self) -> dict[str, dict[Trait, int | str]]:
         """The rules, by the key of their feature."""
@@ -62,29 +95,95 @@ class _Census(NamedTuple):
         except (ValueError, TypeError):
             raise Malformed("a census can't be read") from None
 
-    def open_rules(self, rules: Iterable[Fact]) -> str:
+    def open_rules(self, rules: Sequence[Fact]) -> str:
         """The rules that some record may break, as `CheckResult.enforced` has them."""
         doubted = [
             r for r in rules if self.facts.get(r, 0) < _concerned(r, self.facts, self.records)
         ]
-        return json.dumps(doubted, separators=(",", ":")) if doubted else ""
+        # Whether one list may differ depends on the rules of the others.
+        lists = [rule for rule in rules if rule.trait == "values" and rule not in doubted]
+        return json.dumps([_READING, doubted, lists], separators=(",", ":")) if doubted else ""
+
+
+@lru_cache(1024)
+def _own_rules(census: str) -> dict[tuple[str, Trait], int | str]:
+    """What a shard's records agree on among themselves."""
+    records, facts = _Census.of(CheckResult("", "", census=census))
+    rules = _rules(Counter(facts), records) if records >= _LEAST_TELLING else ()
+    return {(key, trait): value for key, trait, value in rules}
 
 
 def learn(results: Iterable[CheckResult]) -> dict[str, Schema]:
-    """The schema of each set, by `set_of`. Results that have no census add nothing."""
-    records: Counter[str] = Counter()
-    facts = defaultdict[str, Counter[Fact]](Counter)
-    for result in results:
-        if result.census:
-            census, name = _Census.of(result), set_of(result.path)
-            records[name] += census.records
-            facts[name].update(census.facts)
-    return {name: Schema(records[name], _rules(facts[name], records[name])) for name in facts}
+    """The schema of each set, by its name. Results that have no census add nothing."""
+    sets = defaultdict[str, list[CheckResult]](list)
+    for result in sorted(each for each in results if each.census):
+        sets[set_of(result.path)].append(result)
+    parts = (part for name, members in sets.items() for part in _apart(name, members).items())
+    return _without_varying_lists({name: _schema_of(members) for name, members in parts})
+
+
+def _schema_of(members: list[CheckResult]) -> Schema:
+    records, facts = 0, Counter[Fact]()
+    values = defaultdict[tuple[str, Trait], dict[int | str, list[str]]](dict)
+    for result in members:
+        census = _Census.of(result)
+        records += census.records
+        facts.update(census.facts)
+        for trait, value in _own_rules(result.census).items() if members[1:] else ():
+            values[trait].setdefault(value, []).append(result.path)
+    disagreements = [
+        Disagreement(*trait, dict(sorted(shards.items(), key=lambda each: -len(each[1]))))
+        for trait, shards in values.items()
+        if len(shards) > 1
+    ]
+    return Schema(records, _rules(facts, records), [each.path for each in members], disagreements)
+
+
+def _apart(name: str, members: list[CheckResult]) -> dict[str, list[CheckResult]]:
+    """A number parts a set if it does not count its shards, and if their records bear that out."""
+    if members[1:] and (traits := _disagreeing([members])):
+        for choices in zip(*(sets_by_number(each.path) for each in members), strict=False):
+            numbers = sorted({number for number, _ in choices})
+            parts = defaultdict[str, list[CheckResult]](list)
+            for (_, part), result in zip(choices, members, strict=True):
+                parts[part].append(result)
+            is_a_name = numbers[1:] and all(b - a > 1 for a, b in pairwise(numbers))
+            if is_a_name and _disagreeing(parts.values()) < traits:
+                return parts
+    return {name: members}
+
+
+def _disagreeing(sets: Iterable[list[CheckResult]]) -> set[tuple[str, Trait]]:
+    return {each[:2] for members in sets for each in _schema_of(members).disagreements}
+
+
+def _without_varying_lists(schemas: dict[str, Schema]) -> dict[str, Schema]:
+    """A list that varies in a set is read as such in the sets beside it, or named like it."""
+
+    def neighbourhoods(name: str) -> set[tuple[str, str]]:
+        return {("folder", split(name)[0]), ("shape", shape_of(name))}
+
+    varying = {
+        (place, key)
+        for name, schema in schemas.items()
+        for key, traits in schema.features().items()
+        if "values" not in traits and traits.get("kind") and schema.records >= _LEAST_TELLING
+        for place in neighbourhoods(name)
+    }
+
+    def holds(name: str, rule: Fact) -> bool:
+        near = neighbourhoods(name) if varying and rule.trait == "values" else ()
+        return not any((place, rule.key) in varying for place in near)
+
+    return {
+        name: schema._replace(rules=[rule for rule in schema.rules if holds(name, rule)])
+        for name, schema in schemas.items()
+    }
 
 
 def rules_for(path: str, schemas: Mapping[str, Schema]) -> list[Fact]:
-    schema = schemas.get(set_of(path))
-    return schema.rules if schema else []
+    names = (set_of(path), *(name for _, name in sets_by_number(path))) if schemas else ()
+    return next((schemas[name].rules for name in names if name in schemas), [])
 
 
 def is_current(result: CheckResult, schemas: Mapping[str, Schema]) -> bool:
@@ -150,12 +249,35 @@ class SchemaChecker:
 
 def _differences(shape: Shape, rules: Sequence[Fact]) -> Iterator[str]:
     """One sentence for each feature that breaks a rule. An empty list has no type or format."""
-    told = None
-    for key, trait, usual in rules:
-        found = shape.get((key, trait), None if trait == "kind" else usual)
-        if found != usual and key != told:
+    broken = [
+        (rule, found)
+        for rule in rules
+        if (found := shape.get(rule[:2], None if rule.trait == "kind" else rule.value))
+        != rule.value
+    ]
+    of_objects, told = _other_objects(shape, rules) if broken else (), None
+    for (key, trait, usual), found in broken:
+        if key != told and not (key in of_objects and trait in ("kind", "values")):
             told = key
             yield f"{shorten(key, 100)} {_difference(trait, found, usual)}"
+
+
+def _other_objects(shape: Shape, rules: Sequence[Fact]) -> list[str]:
+    """The keys of short lists that all differ by one factor, as those of an image's objects do.
+
+    Lists that are named for objects may also differ alone, or be left out when they are empty.
+    """
+    factors: dict[str, tuple[Fraction, int]] = {}
+    for key, trait, usual in rules:
+        is_absent = (key, "kind") not in shape and _OF_OBJECTS.search(key)
+        found = 0 if is_absent else shape.get((key, trait))
+        if trait == "values" and isinstance(found, int) and found != usual:
+            factors[key] = Fraction(found, int(usual)), int(usual)
+    named = [rule.key for rule in rules if rule.trait == "values" and _OF_OBJECTS.search(rule.key)]
+    are_together = len({factor for factor, _ in factors.values()}) == 1 and bool(shape)
+    if not are_together or min(usual for _, usual in factors.values()) > _FEW:
+        return []
+    return [*factors] if len(factors) > 1 or named == [*factors] else []
 
 
 def _difference(trait: Trait, found: int | str | None, usual: int | str) -> str:

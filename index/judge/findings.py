@@ -30,6 +30,7 @@ class Code(str, Enum):
     EMPTY_SHARD = "empty_shard"
     SEVERAL_MEMBERS = "several_members"
     BAD_CONTENT = "bad_content"
+    OUT_OF_STEP = "out_of_step"  # only a view has these, and `check` is about the raw files
     STALE_SERIES = "stale_series"
     IDENTICAL_SHARDS = "identical_shards"
     MIXED_ENCODINGS = "mixed_encodings"

@@ -1,4 +1,4 @@
-"""When a source is refused: the rules behind --max-loss, --exact and --allow-empty."""
+"""The rules behind --max-loss, --exact and --allow-empty. `refusals` has those of the kinds."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -26,12 +26,15 @@ class Limits(NamedTuple):
     exact: Sequence[str]
     allow_empty: bool
     how_to_accept: str  # what to do about a shard that was meant to shrink
+    allow_loss: Sequence[str] = ()
+    published_max_loss: float | None = None  # up to this, it replaces the default limit
+    all_ordinary: bool = False
 
     def enforce(self, verdicts: Verdicts) -> None:
-        """Raises LossError unless the source may be served."""
+        """Raises LossError if more is lost than these options allow."""
         self.weigh(verdicts.source, verdicts.of_data, verdicts.shard_bytes)
-        if not self.allow_empty:
-            _require_records(verdicts)
+        if not self.allow_empty and (error := lack_of_records(verdicts)):
+            raise error
 
     def weigh(self, source: str | None, findings: Sequence[Finding], shard_bytes: int) -> None:
         """Raises LossError if the findings add up to more than --exact or --max-loss allows.
@@ -66,7 +69,7 @@ def _names(findings: Sequence[Finding]) -> str:
     return some_names(list(dict.fromkeys(each.path for each in findings)))
 
 
-def _require_records(verdicts: Verdicts) -> None:
+def lack_of_records(verdicts: Verdicts) -> LossError | None:
     sets, is_output = verdicts.roles.sets, verdicts.roles.is_output
     # Pipelines write empty side outputs, and a job's own need hold no records at all.
     ruined = {e.path for e in verdicts.of_data if e.code != Code.EMPTY_SHARD}
@@ -83,13 +86,13 @@ def _require_records(verdicts: Verdicts) -> None:
         shards = (verdicts[each.paths[0]] for each in sets)
         if not (found := next(chain(verdicts.faulted.values(), shards, verdicts), None)):
             advice = "Check the path and --exclude, or pass --allow-empty."
-            raise LossError(verdicts.source, cause, advice)
+            return LossError(verdicts.source, cause, advice)
         first = found
     else:
-        return
+        return None
     cause += f" ({quote(first.path)}: {first.explanation.diagnosis or 'an empty shard'})"
     advice = "`tfrecordfs report` says more. Replace the data, or pass --exclude or --allow-empty."
-    raise LossError(verdicts.source, cause, advice)
+    return LossError(verdicts.source, cause, advice)
 
 
 def starved(bad: Mapping[str, str], good: Sequence[str]) -> list[str]:

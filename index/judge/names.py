@@ -107,6 +107,10 @@ def is_offset_index(path: str) -> bool:
     return path.lower().endswith(_OFFSET_INDEX)
 
 
+def is_npz(path: str) -> bool:
+    return path.lower().endswith(".npz")
+
+
 def stems_of(name: str) -> set[str]:
     """What the offset index of a shard may be called, without its ending."""
     shorter = os.path.splitext(name)[0]

@@ -5,7 +5,7 @@ around it. Nothing here does I/O or changes, so any thread may ask.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -77,6 +77,7 @@ class Roles:
     def __init__(self, scanned: Catalog, is_output: Callable[[str], object]) -> None:
         """`is_output` says whether a job has made a file, through a view."""
         self.is_output = is_output
+        self.arrays: Collection[str] = ()  # those with a row for each record; `Kinds` finds them
         self._scanned = scanned = scanned.recast({}, scanned.failures)
         rows, failures = scanned.rows, scanned.failures
         maybe_left = scanned.diagnosed("partial_download", "leftover")
@@ -100,7 +101,7 @@ class Roles:
             return Role.SHARD if row and row.kind == "shard" else Role.LOST_SHARD
         if names.is_litter(name):
             return Role.STRAY if folder in self.shard_folders else Role.OTHER
-        if names.is_metadata(name) or names.is_offset_index(name):
+        if names.is_metadata(name) or names.is_offset_index(name) or path in self.arrays:
             return Role.SIDECAR
         is_matched = folder in self.shard_folders and self.matches_glob(path)
         is_needed = is_matched and (names.is_found_by_listing(name) or self.is_other_data(path))

@@ -13,7 +13,8 @@ _DIGITS = re.compile(r"[0-9]+")
 _HASH = re.compile(r"(?<![0-9a-z])[0-9a-f]{8,}(?:-[0-9a-f]{4,})*(?![0-9a-z])", re.I)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _PURPOSE = re.compile(
-    r"(mini)?(train|training|val|valid|validation|eval|evaluation|test|testing|dev)(set)?|holdout",
+    r"(mini)?(train|training|val|valid|validation|eval|evaluation|test|testing|dev)(set)?"
+    r"|holdout|heldout|predict|predictions?|infer|inference|submission",
     re.I,
 )
 _ZERO_DIGITS = str.maketrans("123456789", "0" * 9)
@@ -31,6 +32,14 @@ def _name_of_set(name: str) -> str:
     return _DIGITS.sub("#", without_hashes(name))
 
 
+def sets_by_number(path: str) -> Iterator[tuple[int, str]]:
+    """Each number in its name, with the name of the set of the shards that share that number."""
+    folder, name = split(without_hashes(path))
+    for found in _DIGITS.finditer(name):
+        before, after = (_DIGITS.sub("#", e) for e in (name[: found.start()], name[found.end() :]))
+        yield int(found[0]), join(folder, before + found[0] + after)
+
+
 def without_hashes(path: str) -> str:
     """With # for each hash or UUID in the name. Digits alone may be a date, and stay."""
     folder, name = split(path)
@@ -44,15 +53,25 @@ def shape_of(path: str) -> str:
 
 
 def purposes_of(path: str) -> frozenset[str]:
-    """The words of a path that name validation or test data, and "train" for any that has that."""
+    """The words of a path that name a split. Any word with "train" in it counts as that."""
     words = ("train" if "train" in word else word for word in map(str.lower, _WORD.findall(path)))
     return frozenset(filter(_PURPOSE.fullmatch, words))
 
 
+def splits_of(path: str) -> frozenset[str]:
+    """The purposes of the nearest name that has any, with one spelling for each."""
+    nearest = next(filter(None, map(purposes_of, reversed(path.split("/")))), ())
+    return frozenset(word.removeprefix("mini")[:3] for word in nearest)
+
+
 def is_for_evaluation(path: str) -> bool:
-    """Whether a shard is named like validation or test data. The nearest name that tells counts."""
-    nearest = next(filter(None, map(purposes_of, reversed(path.split("/")))), None)
-    return nearest is not None and "train" not in nearest
+    """Whether a shard is named like data for evaluation or prediction."""
+    return bool(splits := splits_of(path)) and "tra" not in splits
+
+
+def family_of(name: str) -> str:
+    """The same for sets whose folders differ only in their numbers, as `day1` and `day2` do."""
+    return _DIGITS.sub("#", name)
 
 
 class Kin(NamedTuple):

@@ -12,7 +12,7 @@ from tfrecordfs.index.base.text import count
 from tfrecordfs.index.catalog import Failure
 from tfrecordfs.index.classify.diagnoses import diagnosis_of
 from tfrecordfs.index.records.segments import Reason, Skip
-from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.storage.rows import Amendment, Row
 
 from . import series
 from .findings import (
@@ -39,10 +39,11 @@ _REPUBLISH = "restore the file, or run `tfrecordfs publish` again"
 class Verdict(NamedTuple):
     path: str
     role: Role
-    row: Row | Failure  # the row names the records that are served, and a failure is left out
+    row: Row | Failure  # a failure is left out of the view
     skips: Sequence[Skip]
     explanation: Explanation
     findings: Sequence[Finding]
+    amendment: Amendment | None = None
 
     @property
     def set(self) -> str:
@@ -50,7 +51,18 @@ class Verdict(NamedTuple):
 
     @property
     def records(self) -> int:
-        return 0 if isinstance(self.row, Failure) else self.row.records
+        """The valid ones that are served."""
+        withheld = self.amendment.withheld if self.amendment else 0
+        return 0 if isinstance(self.row, Failure) else self.row.records - withheld
+
+    @property
+    def stand_ins(self) -> int:
+        return self.amendment.records - self.records if self.amendment else 0
+
+    @property
+    def is_damaged(self) -> bool:
+        """Whether the file is at fault, and not only the content or the twins of its records."""
+        return any(e.code not in (Code.BAD_CONTENT, Code.OUT_OF_STEP) for e in self.findings)
 
     @property
     def loss(self) -> Loss:
@@ -65,6 +77,14 @@ class Context(NamedTuple):
     how_to_accept: str  # what to do about a shard that was meant to shrink
 
 
+class Amended(NamedTuple):
+    """What the kinds of the sets make of the losses. A first round of verdicts decides that."""
+
+    amendments: Mapping[str, Amendment] = {}
+    skips: Mapping[str, Sequence[Skip]] = {}  # all those of the amended rows
+    written: Mapping[str, int] = {}  # how many records shards had, going by their twins
+
+
 class Verdicts:
     def __init__(
         self,
@@ -72,15 +92,17 @@ class Verdicts:
         corrections: Corrections,
         skips: Mapping[str, Sequence[Skip]],
         context: Context,
+        amended: Amended = Amended(),  # noqa: B008
     ) -> None:
         """`skips` has those of every shard that has any."""
         self.roles, self.catalog, self.corrections = roles, roles.catalog, corrections
         self.source = context.source
-        self._skips, self.context = skips, context
+        self._skips, self.context, self._amended = skips, context, amended
         self._scales = Scales(roles, corrections.stated)
         catalog = self.catalog
         failed = catalog.diagnosed("lfs_pointer", "html", "xml_error")
         doubted = {*(row.path for row in (*catalog.lossy(), *failed)), *catalog.failures}
+        doubted.update(amended.amendments)
         doubted.update(path for path in corrections.stated if path in catalog.rows)
         # The files that have findings, by path.
         self.faulted = {v.path: v for v in map(self._judge, sorted(doubted)) if v.findings}
@@ -119,15 +141,32 @@ class Verdicts:
 
     def written_records(self, path: str) -> int | None:
         """How many records a shard that has lost some should have, if that is known exactly."""
-        row, lost = self.catalog.rows.get(path), self._losses.get(path)
+        row, lost = self.catalog.rows.get(path), self.losses.get(path)
         return lost.records + (row.records if row else 0) if lost and lost.exact else None
 
     @cached_property
-    def _losses(self) -> dict[str, Loss]:
+    def losses(self) -> dict[str, Loss]:
+        """What each file itself has lost, whatever the kind of its set."""
         found = {each.path: each.loss for each in self.findings}
-        return found | {path: each.loss for path, each in self.faulted.items()}
+        return found | {path: self._judge_alone(path).loss for path in self.faulted}
 
     def _judge(self, path: str) -> Verdict:
+        verdict = self._judge_alone(path)
+        findings = [*verdict.findings]
+        if findings and (written := self._amended.written.get(path)) and not verdict.loss.exact:
+            lacking = written - verdict.records - sum(each.loss.records for each in findings[1:])
+            counted = findings[0].loss._replace(records=lacking, exact=True, cut=0)
+            findings[0] = findings[0]._replace(loss=counted)
+        amendment, skips = self._amended.amendments.get(path), verdict.skips
+        if amendment and amendment.withheld and isinstance(row := verdict.row, Row):
+            skips = self._amended.skips[path]
+            size = sum(skip.length for skip in skips if skip.reason == Reason.OUT_OF_STEP)
+            loss = Loss(amendment.withheld, skipped=row.lost_if_keeping(row.kept - size) - row.lost)
+            problem = f"{count(loss.records, 'valid record')} of it would be out of step."
+            findings.append(Finding(Code.OUT_OF_STEP, path, problem, RESTORE, loss))
+        return verdict._replace(skips=skips, findings=findings, amendment=amendment)
+
+    def _judge_alone(self, path: str) -> Verdict:
         role = self.roles.of(path)
         if failure := self.catalog.failures.get(path):
             return self._judge_failure(failure, role)
@@ -197,7 +236,8 @@ class Verdicts:
         """What metadata counts for several shards together, beyond the losses that they show."""
         for path, (written, shards) in self.corrections.shortfalls.items():
             rows = [row for row in map(self.catalog.rows.get, shards) if row]
-            lost = (each.loss.records for each in self.findings if each.path in shards)
+            own = (each for each in self.findings if each.code != Code.OUT_OF_STEP)
+            lost = (each.loss.records for each in own if each.path in shards)
             if (records := written - sum(row.readable_records for row in rows) - sum(lost)) > 0:
                 problem = (
                     f"The dataset lacks {count(records, 'record')} that its metadata counts, "

@@ -1,13 +1,15 @@
 """Chooses the records that stand in for lost ones, and copies them into place. One thread.
 
 A donor is one of the nearest surviving records of the same shard. Other shards may be held out from
-training, so they never give any. The choice depends only on which records are lost, and not on the
-time or on what has been read, so every host makes the same one.
+training, so they never give any, and nor does another slice of a TFDS split. The choice depends
+only on which records are lost, and not on the time or on what has been read, so every host makes
+the same one.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import chain, groupby, islice, zip_longest
+from functools import partial
+from itertools import chain, groupby, islice, takewhile, zip_longest
 
 from tfrecordfs.index.records.framing import FOOTER, HEADER, Bytes
 from tfrecordfs.index.restore.gathering import Gathering
@@ -44,13 +46,14 @@ class Donors:
         chosen: dict[int, int] = {}
         used = set(layout.stand_ins.get(number, {}).values())
         sized = list(self._sized(number))
-        for is_lost, records in groupby(sized, lambda record: record[1] in lost):
-            if is_lost:
+        fence_of = layout.slices.around
+        for fence, records in groupby(sized, lambda each: each[1] in lost and fence_of(each[1])):
+            if isinstance(fence, range):
                 run = list(records)
-                nearest = self._nearest(layout, number, sized, run)
-                if not self._meet(
-                    sorted(run), (e for e in nearest if e[1] not in lost), chosen, used
-                ):
+                near = self._nearest(layout, number, sized, run, fence)
+                apart = partial(layout.slices.apart, run[0][1])
+                donors = (each for each in near if each[1] not in lost)
+                if not self._meet(sorted(run), donors, apart, chosen, used):
                     return None
         return chosen
 
@@ -72,16 +75,22 @@ class Donors:
         return data
 
     def _meet(
-        self, needs: list[Sized], nearest: Iterator[Sized], chosen: dict[int, int], used: set[int]
+        self,
+        needs: list[Sized],
+        nearest: Iterator[Sized],
+        apart: Callable[[int], int],
+        chosen: dict[int, int],
+        used: set[int],
     ) -> bool:
         """Choose donors for a run of lost records, which are sorted by size.
 
-        The nearest records are tried first, and among them those that are not yet `used`. Each
-        takes the smallest place that it fits. They are used again before further ones are tried.
+        The nearest records are tried first, and among them those that are least `apart`, and then
+        those that are not yet `used`. Each takes the smallest place that it fits. They are used
+        again before further ones are tried.
         """
         reach = 2 * len(needs) + _LEAST_REACH
         while needs and (candidates := list(islice(nearest, reach))):
-            candidates.sort(key=lambda each: each[1] in used)
+            candidates.sort(key=lambda each: (apart(each[1]), each[1] in used))
             while needs and candidates:
                 fitting = []
                 for size, donor in candidates:
@@ -102,7 +111,7 @@ class Donors:
         return padded if padding.can_be_padded(payload) else None
 
     def _nearest(
-        self, layout: Layout, number: int, own: list[Sized], run: list[Sized]
+        self, layout: Layout, number: int, own: list[Sized], run: list[Sized], fence: range
     ) -> Iterator[Sized]:
         """The records round a run in one segment, from after and from before it in turn."""
 
@@ -117,7 +126,8 @@ class Donors:
         later = (own[at] for at in range(run[-1][1] + 1 - first, len(own)))
         after = chain(later, in_segments(range(number + 1, len(self._records)), 1))
         before = chain(earlier, in_segments(reversed(range(number)), -1))
-        for each in filter(None, chain.from_iterable(zip_longest(after, before))):
+        sides = (takewhile(lambda each: each[1] in fence, side) for side in (after, before))
+        for each in filter(None, chain.from_iterable(zip_longest(*sides))):
             if each[1] not in layout.stand_ins.get(self._records.holding(each[1]), ()):
                 yield each
 

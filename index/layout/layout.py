@@ -16,7 +16,7 @@ from itertools import repeat
 from operator import eq
 from typing import NamedTuple
 
-from tfrecordfs.index.judge.names import is_log
+from tfrecordfs.index.judge.sidecars.tfds import Slices
 from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.records.segments import Extent, u32s
 from tfrecordfs.index.records.window import WINDOW
@@ -25,6 +25,8 @@ from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.segment_map import Extents, SegmentMap
 
 StandIns = Mapping[int, int]  # for the number of each record that has one, that of its donor
+
+_LEAST_SLICE = 100  # records
 
 
 class Layout(NamedTuple):
@@ -38,6 +40,8 @@ class Layout(NamedTuple):
     replaceable: bool = False
     # By the segment that their records start in.
     stand_ins: Mapping[int, StandIns] = {}
+    stored: int = 0  # how many of them the row has
+    slices: Slices = Slices()  # a donor comes from the same one as the lost record
 
     @property
     def record_map(self) -> SegmentMap | None:
@@ -51,8 +55,13 @@ class Layout(NamedTuple):
 
     @property
     def can_count_on_stand_ins(self) -> bool:
-        """Records that are no protobuf can't be padded, so only those of one size have donors."""
+        """Records that are no protobuf can't be padded, so only those of one size have donors.
+
+        In a small slice, too many of the records are the smallest, for which no donor fits.
+        """
         row, records = self.row, self.records
+        if len(self.slices.around(0)) < _LEAST_SLICE:
+            return False
         if records is None or not (self.replaceable and row.opaque):
             return self.replaceable
         second = records.segments_with(0).stop
@@ -83,17 +92,12 @@ class Layout(NamedTuple):
         return self._replace(stand_ins={**self.stand_ins, **changed})
 
 
-def may_have_stand_ins(row: Row) -> bool:
-    """In a saved dataset, another record would be a wrong tensor, and in a log a wrong event."""
-    return not (row.saved or is_log(row.path))
-
-
 def layout_of(row: Row, encoding: Encoding, read_block: BlockReader, *, mendable: bool) -> Layout:
-    """For serving a shard in an encoding. If it is `mendable`, the options allow it stand-ins."""
+    """For serving a shard in an encoding. If it is `mendable`, it may get more stand-ins."""
     if row.encoding == "none":
         records = SegmentMap(row, read_block)
         # A wrapped stream ends in a checksum of all its records, so none of them may ever change.
-        replaceable = mendable and encoding == "none" and may_have_stand_ins(row)
+        replaceable = mendable and encoding == "none"
         layout = Layout(row, records, records, encoding, replaceable)
     else:
         whole_file = Extents()
@@ -102,7 +106,8 @@ def layout_of(row: Row, encoding: Encoding, read_block: BlockReader, *, mendable
         if row.intact and encoding == row.encoding:
             return Layout(row, whole_file)
         layout = Layout(row, whole_file, SegmentMap(row, read_block), encoding)
-    return layout.with_stand_ins(stand_ins_of(row, read_block))
+    stored = stand_ins_of(row, read_block)
+    return layout.with_stand_ins(stored)._replace(stored=len(stored))
 
 
 def stand_ins_of(row: Row, read_block: BlockReader) -> StandIns:

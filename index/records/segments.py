@@ -34,6 +34,7 @@ class Reason(str, Enum):
     TRAILING_DATA = "trailing_data"
     COPY = "copy"
     BROKEN_ELEMENT = "broken_element"
+    OUT_OF_STEP = "out_of_step"
     BAD_EXAMPLE = "bad_example"
     MISSING_FEATURE = "missing_feature"
     BAD_IMAGE = "bad_image"

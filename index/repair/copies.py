@@ -94,7 +94,7 @@ class Replica:
             raise UsageError(path, cause, advice) from None
         self.path = path
         self.is_one_file = self._tree.only is not None
-        self._options = IndexOptions(jobs=jobs, allow_empty=True)
+        self._options = IndexOptions(jobs=jobs, allow_empty=True, all_ordinary=True)
         self._witnesses: dict[str, tuple[Row, SegmentMap]] = {}
 
     def name_of(self, path: str) -> str:

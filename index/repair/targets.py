@@ -51,7 +51,7 @@ def on_any_mount(tree: Tree, name: str) -> tuple[int, str]:
 
 class Targets:
     def __init__(self, tree: Tree, found: Snapshot, replicas: Sequence[Replica]) -> None:
-        self._catalog, corrections, self._report = found
+        self._catalog, corrections, self._report = found.catalog, found.corrections, found.report
         self._verdicts = found.report.verdicts
         self._tree = tree
         self._replicas = replicas

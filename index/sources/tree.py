@@ -26,7 +26,7 @@ class Cover(NamedTuple):
 
 class Tree:
     def __init__(self, source: str, exclude: Iterable[str] = (), cover: Cover | None = None):
-        self._excluded = Globs(exclude)
+        self.excluded = Globs(exclude)
         self.cover = cover.point if cover else None
         self._beneath = os.open(cover.beneath, os.O_PATH | os.O_DIRECTORY) if cover else -1
         self.detours = cover.others if cover else {}
@@ -54,7 +54,7 @@ class Tree:
         self._beneath = -1
 
     def excludes(self, path: str) -> bool:
-        return path in self._excluded
+        return path in self.excluded
 
     def reach(self, real: str) -> str:
         """The path that opens `real` without going through our mount, here or in a helper."""

@@ -44,6 +44,7 @@ class Row(NamedTuple):
     lost: int = 0  # bytes of the file; in proportion, for bytes that were skipped after inflating
     file_crcs: str = ""  # compressed shards: the map block with a CRC for each MiB of the file
     stand_ins: str = ""  # the map block that lists its stand-ins, if it has any; see `layout`
+    keeps: str = ""  # if stand-ins keep the offsets of an earlier row: that row's `offsets`
     members: int = 0  # compressed shards: how many, or 0 if the compression itself is damaged
     listed_records: int = 0  # offset indexes: how many records they list
     listed_bytes: int = 0  # offset indexes: where the last of those records ends
@@ -91,7 +92,17 @@ class Row(NamedTuple):
     @property
     def identity(self) -> str:
         """The same for files with the same bytes, as far as their checksums tell."""
-        return blake2b(f"{self.map_blocks} {self.file_crcs}".encode(), digest_size=8).hexdigest()
+        return digest_of(self.map_blocks, self.file_crcs)
+
+    @property
+    def stamp(self) -> str:
+        """Tells this scan of the file, with its content checks, from any other."""
+        return digest_of(self.map_blocks, self.size, self.verified)
+
+    @property
+    def offsets(self) -> str:
+        """The same for rows whose records are served at the same offsets, stand-ins or not."""
+        return self.keeps or self.map_blocks
 
     @property
     def is_whole(self) -> bool:
@@ -170,8 +181,49 @@ class CheckResult(NamedTuple):
     enforced: str = ""  # the rules that its records were held to, of those that some may break
 
     def applied_to(self, row: Row) -> Row:
-        fields = self._asdict()
-        return row._replace(**{name: fields[name] for name in fields.keys() & row._fields})
+        return _applied(self._asdict(), row)
+
+
+class Amendment(NamedTuple):
+    """How a shard is served, where that differs from its scan; see `layout.amending`."""
+
+    path: str
+    basis: str  # the `stamp` of the row that it amends; it holds for no other
+    plan: str = ""  # a digest of all else that it follows from
+    withheld: int = 0  # valid records that are not served
+    map_blocks: str = ""  # this and the rest are as in `Row`
+    records: int = 0
+    kept: int = 0
+    skips: int = 0
+    stand_ins: str = ""
+    keeps: str = ""
+
+    @classmethod
+    def of(cls, row: Row, served: Row, plan: str = "", withheld: int = 0) -> "Amendment":
+        fields = {name: getattr(served, name) for name in cls._fields if name in row._fields}
+        return cls(basis=row.stamp, plan=plan, withheld=withheld, **fields)
+
+    def applied_to(self, row: Row) -> Row:
+        return _applied(self._asdict(), row)
+
+
+def _applied(fields: dict[str, Any], row: Row) -> Row:
+    return row._replace(**{name: fields[name] for name in fields.keys() & row._fields})
+
+
+class Glimpse(NamedTuple):
+    """What the judge has asked of a file's content; see `glimpses`."""
+
+    path: str
+    basis: str  # the `stamp` of the file's row
+    seen: str  # JSON
+
+
+class Terms(NamedTuple):
+    """What the publisher of an index allowed. There is one, and its path is empty."""
+
+    path: str
+    options: str  # a JSON object, with some fields of `IndexOptions`
 
 
 class SuspectMark(NamedTuple):
@@ -181,8 +233,12 @@ class SuspectMark(NamedTuple):
     time: int
 
 
-Value = Row | Checkpoint | CheckResult | SuspectMark
-V = TypeVar("V", Row, Checkpoint, CheckResult, SuspectMark)
+Value = Row | Checkpoint | CheckResult | Amendment | Glimpse | Terms | SuspectMark
+V = TypeVar("V", Row, Checkpoint, CheckResult, Amendment, Glimpse, Terms, SuspectMark)
+
+
+def digest_of(*parts: object) -> str:
+    return blake2b(" ".join(map(str, parts)).encode(), digest_size=8).hexdigest()
 
 
 def now() -> int:

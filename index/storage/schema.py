@@ -17,13 +17,13 @@ from tfrecordfs.index.base.errors import Malformed
 
 from . import migration, rows
 from .database import BLOCKS, FILES, Database, Transaction
-from .rows import Checkpoint, CheckResult, Row, SuspectMark, Value
+from .rows import Amendment, Checkpoint, CheckResult, Glimpse, Row, SuspectMark, Terms, Value
 
 Changes = dict[bytes, bytes | None]  # None deletes a key
 
 # A file's keys are a digest of its path and then a suffix. The results of content checks have the
-# digest of those checks as their suffix.
-_SCAN, _MARK = b"", b"?"
+# digest of those checks as their suffix, and an amendment has it after its own.
+_SCAN, _MARK, _AMENDMENT, _GLIMPSE, _TERMS = b"", b"?", b"=", b"~", b"+"
 _SUFFIX = slice(17, None)
 _KIND = b'"kind":'
 _PARSE_AT_ONCE = 1000
@@ -37,14 +37,23 @@ class Stored(NamedTuple):
     checks: Mapping[str, CheckResult] = {}  # of the one set of checks that was asked for
     suspects: frozenset[str] = frozenset()
     has_garbage: bool = False  # whether there may be map blocks that nothing names
+    amendments: Mapping[str, Amendment] = {}  # for the same checks
+    glimpses: Mapping[str, Glimpse] = {}
+    terms: Terms | None = None
+
+    def as_served(self, path: str) -> Row:
+        """A file's row, after its content checks and with its amendment."""
+        row = self.rows[path]
+        if (checked := self.checks.get(path)) and checked.basis == row.identity:
+            row = checked.applied_to(row)
+        amendment = self.amendments.get(path)
+        return amendment.applied_to(row) if amendment and amendment.basis == row.stamp else row
 
 
 class Unparsed(NamedTuple):
     """The values that the helper has read. Text is the quickest form to send back."""
 
-    scans: list[bytes]
-    checks: list[bytes]
-    marks: list[bytes]
+    values: dict[type, list[bytes]]  # those under `Row` may be checkpoints
     blocks: int  # how many map blocks there are
 
 
@@ -54,10 +63,12 @@ def block_key(name: str) -> bytes:
 
 def changes_for(value: Value, checks: bytes) -> Changes:
     """How to store a value. A file has either a row or a checkpoint, so they share a key."""
-    key, payload = _file_key(value.path), rows.encode(value)
-    if isinstance(value, Row | Checkpoint):
-        return {key + _SCAN: payload}
-    return {key + (_MARK if isinstance(value, SuspectMark) else checks): payload}
+    return {_file_key(value.path) + _suffixes(checks)[type(value)]: rows.encode(value)}
+
+
+def _suffixes(checks: bytes) -> dict[type, bytes]:
+    own = {Row: _SCAN, Checkpoint: _SCAN, SuspectMark: _MARK, Glimpse: _GLIMPSE, Terms: _TERMS}
+    return {**own, CheckResult: checks, Amendment: _AMENDMENT + checks}
 
 
 def marks_among(changes: Changes) -> list[bytes]:
@@ -68,33 +79,40 @@ def read(database: Database, checks: bytes, only: Collection[str] | None) -> Unp
     """Read the values of all files, or `only` those of some paths."""
 
     def read_values(txn: Transaction) -> Unparsed:
-        keys = [key for path in only or () for key in txn.keys(_file_key(path))]
+        keys = [key for path in ("", *(only or ())) for key in txn.keys(_file_key(path))]
         wanted = txn.scan(FILES) if only is None else ((key, txn.get(key) or b"") for key in keys)
         found = defaultdict(list)
         for key, payload in migration.current(txn, wanted):
             found[key[_SUFFIX]].append(payload)
-        results = found[checks] if checks else []
-        return Unparsed(found[_SCAN], results, found[_MARK], txn.count(BLOCKS))
+        kinds = _suffixes(checks).items()
+        values = {kind: found[suffix] if suffix or kind is Row else [] for kind, suffix in kinds}
+        return Unparsed(values, txn.count(BLOCKS))
 
     return database.transact(read_values)
 
 
 def interpret(found: Unparsed, unsaved_marks: list[bytes]) -> Stored:
     """The second half of loading, which runs in the caller's process. It may raise Malformed."""
+    values = found.values
     # A checkpoint has no kind. Within a JSON string, this text would have its quotes escaped.
-    scanned = rows.decode(Row, parse(each for each in found.scans if _KIND in each))
-    checkpoints = rows.decode(Checkpoint, parse(each for each in found.scans if _KIND not in each))
-    results = rows.decode(CheckResult, parse(found.checks))
+    scanned = rows.decode(Row, parse(each for each in values[Row] if _KIND in each))
+    checkpoints = rows.decode(Checkpoint, parse(each for each in values[Row] if _KIND not in each))
+    results = rows.decode(CheckResult, parse(values[CheckResult]))
+    amendments = rows.decode(Amendment, parse(values[Amendment]))
     suspects = frozenset(
         mark.path
-        for marks in (found.marks, unsaved_marks)
+        for marks in (values[SuspectMark], unsaved_marks)
         for mark in rows.decode(SuspectMark, parse(marks)).values()
         if (scan := scanned.get(mark.path)) and scan.verified < mark.time
     )
     digits = sum(len(row.map_blocks) + len(row.file_crcs) for row in scanned.values())
     digits += sum(len(each.map_blocks) for each in checkpoints.values())
     digits += sum(len(each.map_blocks) for each in results.values())
-    return Stored(scanned, checkpoints, results, suspects, found.blocks * rows.NAME_DIGITS > digits)
+    digits += sum(len(each.map_blocks) + len(each.stand_ins) for each in amendments.values())
+    has_garbage = found.blocks * rows.NAME_DIGITS > digits
+    glimpses = rows.decode(Glimpse, parse(values[Glimpse]))
+    terms = rows.decode(Terms, parse(values[Terms])).get("")
+    return Stored(scanned, checkpoints, results, suspects, has_garbage, amendments, glimpses, terms)
 
 
 def forget(database: Database, paths: Collection[str]) -> None:

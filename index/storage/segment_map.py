@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.records.framing import OVERHEAD
@@ -93,10 +93,11 @@ class SegmentMap(Extents):
     def record_offsets(self) -> "array[int]":
         return array("Q", (at for segment in self.segments() for at, _, _ in segment.records()))
 
-    def places_in(self, other: "SegmentMap") -> list[int] | None:
+    def places_in(self, other: "SegmentMap", but: Collection[int] = ()) -> list[int] | None:
         """For each segment, the number that its first record has in another map of the shard.
 
-        None means that these are not just some of the other's records, in their order.
+        None means that these are not just some of the other's records, in their order. The
+        segments whose numbers are in `but` are not looked for.
         """
         tags, lengths, offsets = bytearray(), bytearray(), other.record_offsets()
         for segment in other.segments():
@@ -107,7 +108,10 @@ class SegmentMap(Extents):
             return tags.startswith(segment.tags, at) and lengths.startswith(segment.lengths, 4 * at)
 
         places, at = [], 0
-        for segment in self.segments():
+        for number, segment in enumerate(self.segments()):
+            if number in but:
+                places.append(at)
+                continue
             # Most damage moves nothing, and a short segment could match at a wrong place by chance.
             # So its own offset is tried first.
             own = bisect_left(offsets, segment.offset, at)

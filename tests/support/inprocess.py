@@ -39,6 +39,7 @@ def scanned_alone(path, name="", emit=lambda _: None):
 def view_of(source, folder=None, **options):
     """With no folder the index is in memory, which is quicker."""
     serving = {name: options.pop(name) for name in ViewOptions._fields if name in options}
+    options |= {name: serving[name] for name in IndexOptions._fields if name in serving}
     serving.setdefault("wait", 0)
     serving["replicas"] = tuple(map(str, serving.get("replicas", ())))
     in_memory = closing(LiveDataset(Tree(str(source)), MemoryStore(), IndexOptions(**options)))

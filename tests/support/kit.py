@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import itertools
+import json
 import os
 import random
 import shutil
@@ -108,6 +109,23 @@ def texts(count):
     """Short Examples that compress well, so that deflate refers back to earlier ones."""
     rng, words = random.Random(count), [b"the", b"a", b"cat", b"sat", b"on", b"mat", b"dog"]
     return [example(id=n, text=b" ".join(rng.choices(words, k=40))) for n in range(count)]
+
+
+def labels(count, first=0):
+    """What goes with `examples`: records of another kind, with the same `id`."""
+    return [example(id=first + n, label=n % 10) for n in range(count)]
+
+
+def npy(rows):
+    """A NumPy array of so many bytes."""
+    text = b"{'descr': '|u1', 'fortran_order': False, 'shape': (%d,), }" % rows
+    return b"\x93NUMPY\1\0\x76\0" + text.ljust(117) + b"\n" + bytes(n % 256 for n in range(rows))
+
+
+def tfds_info(**lengths):
+    """The metadata of the dataset `toy`, from the counts of each split's shards."""
+    splits = [{"name": k, "shardLengths": list(map(str, v))} for k, v in lengths.items()]
+    return json.dumps({"name": "toy", "splits": splits}, indent=1).encode()
 
 
 def is_subsequence(part, whole):

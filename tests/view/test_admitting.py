@@ -26,7 +26,6 @@ from kit import (
 )
 
 from tfrecordfs.index.base.errors import IndexDamaged, LossError
-from tfrecordfs.index.storage.map_blocks import MapBlock
 from tfrecordfs.vfs.view import opener
 
 pytestmark = pytest.mark.usefixtures("pauses")
@@ -52,7 +51,6 @@ def rot_record(path, number):
 )
 def test_its_reader_gets_what_is_left(data, tmp_path, stored, served):
     with view_of(write_set(data, stored), tmp_path / "index", encoding=served) as view:
-        read(view, NAME)
         rot_record(data / NAME, 10)
         for _ in range(2):
             assert parse(inflate(read(view, NAME), served)) == without(PAYLOADS, 10)
@@ -126,7 +124,8 @@ def test_rot_after_the_open_is_eio_once(data):
         with closing(view.open("a")) as file, raises_eio():
             rot(data / "a", 2 * MIB + 5000)
             read_all(file)
-        assert len(parse(inflate(read(view, "a"), "gzip"))) == 29
+        assert len(set(found := parse(inflate(read(view, "a"), "gzip")))) == 29
+        assert len(found) == 30, "its reader may have a checkpoint, so the offsets stay"
 
 
 def test_a_frozen_view_scans_in_memory_and_takes_no_other_records(data, tmp_path):
@@ -134,7 +133,7 @@ def test_a_frozen_view_scans_in_memory_and_takes_no_other_records(data, tmp_path
     before = (index / "data.mdb").read_bytes()
     with view_of(data, index, frozen=True) as view:
         rot_record(data / NAME, 10)
-        assert parse(inflate(read(view, NAME), "gzip")) == without(PAYLOADS, 10)
+        assert without(parse(inflate(read(view, NAME), "gzip")), 10) == without(PAYLOADS, 10)
         other = NAME.replace("1-", "2-")
         rot(data / other, 0, compress(shard(SET[2][::-1]), "gzip", level=0))
         with raises_eio():
@@ -152,9 +151,11 @@ def write_sidecars(data):
 @pytest.mark.parametrize("served", ["gzip", "none"])
 @pytest.mark.parametrize("sidecar", ["dataset_info.json", f"{NAME}.idx"])
 @pytest.mark.parametrize("how", ["a record", "shifted", "cut"])
-def test_a_count_or_offsets_that_may_have_been_served_stay_true(data, served, sidecar, how):
+def test_a_count_or_offsets_that_may_have_been_served_stay_true(
+    data, tmp_path, served, sidecar, how
+):
     path = write_sidecars(write_set(data)) / NAME
-    with view_of(data, encoding=served, max_stand_ins=25) as view:
+    with view_of(data, tmp_path / "index", encoding=served, max_stand_ins=25) as view:
         told = read(view, sidecar)
         if how == "a record":
             rot_record(path, 10)
@@ -163,18 +164,18 @@ def test_a_count_or_offsets_that_may_have_been_served_stay_true(data, served, si
             rot(path, 0, compress(plain[:3000] + plain[3007:], "gzip", level=0))
         elif how == "cut":
             rot_record(path, 10)
-            os.truncate(path, 5000)
+            os.truncate(path, start_of(PAYLOADS, 45) + 60)
         found = parse(inflate(first := read(view, NAME), served))
         assert list(map(len, found)) == list(map(len, PAYLOADS)) and read(view, sidecar) == told
         listed = {each.record: each for each in view.stats.substitutions}
         assert without(found, *listed) == without(PAYLOADS, *listed)
-        assert len(listed) in {"cut": range(25, 35)}.get(how, [1])
+        assert len(listed) in {"cut": [6]}.get(how, [1])
         for number, each in listed.items():
             assert found[number].startswith(PAYLOADS[each.donor_record])
         assert read(view, NAME) == first and not view.stats.dropped_records
         view.reload()
-        assert parse(inflate(read(view, NAME), served)) == without(PAYLOADS, *listed)
-        assert read(view, sidecar) != told
+        assert len(parse(inflate(read(view, NAME), served))) == 50
+        assert read(view, "dataset_info.json") == (data / "dataset_info.json").read_bytes()
 
 
 @pytest.mark.slow
@@ -192,9 +193,11 @@ def test_offsets_are_kept_over_many_segments_when_bytes_are_lost(data, stored, s
 
 
 @pytest.mark.parametrize("why", ["past the limit", "gone", "fail", "other damage"])
-def test_a_count_that_cant_be_kept_is_refused_until_a_reload(data, why):
+def test_a_corrected_count_that_cant_be_kept_is_refused_until_a_reload(data, why):
     path = write_sidecars(write_set(data)) / NAME
-    with view_of(data, on_damage="fail" if why == "fail" else "substitute") as view:
+    with view_of(
+        data, allow_loss=["*"], on_damage="fail" if why == "fail" else "substitute"
+    ) as view:
         told, version = read(view, "dataset_info.json"), view.lookup(NAME)
         if why == "other damage":
             replace(path, compress(spoil(SET[2], 7), "gzip"))
@@ -212,11 +215,8 @@ def test_a_count_that_cant_be_kept_is_refused_until_a_reload(data, why):
 def test_a_layout_with_stand_ins_is_the_same_from_a_published_index(data, tmp_path):
     with view_of(write_sidecars(write_set(data)), tmp_path / "index") as view:
         rot_record(data / NAME, 10)
-        served, row, store = read(view, NAME), view.contents.catalog.rows[NAME], view.dataset.store
-        for name in row.blocks:
-            store.put(MapBlock(name, view.dataset.map_block(row, name)))
-        store.commit()
-        view.dataset.publish(view.contents.catalog, str(tmp_path / "published"))
+        served = read(view, NAME)
+        view.dataset.publish(view.dataset.update().catalog, str(tmp_path / "published"))
     with view_of(data, tmp_path / "published", frozen=True) as view:
         assert read(view, NAME) == served and len(parse(inflate(served, "gzip"))) == 50
 
@@ -285,7 +285,7 @@ def test_an_open_adds_its_loss_to_that_of_a_shard_that_only_the_index_remembers(
     known = indexed(data, tmp_path / "index").report.totals.shard_bytes
     percent = 100 * (large.stat().st_size + 1000) / known
     large.unlink()
-    with view_of(data, tmp_path / "index", max_loss=percent) as view:
+    with view_of(data, tmp_path / "index", max_loss=percent, rescan=True) as view:
         rot_record(data / NAME, 10)
         assert parse(inflate(read(view, NAME), "gzip")) == without(PAYLOADS, 10)
         os.truncate(data / NAME, 2000)
@@ -331,7 +331,7 @@ def test_a_frozen_view_serves_a_shard_again_once_it_is_mended(data, tmp_path, ho
         else:
             (data / NAME).unlink() if how == "deleted" else write(data, {NAME: bytes(len(content))})
         found = read(view, NAME)
-        assert parse(inflate(found, "gzip")) == without(PAYLOADS, 10) if how == "rot" else not found
+        assert len(set(parse(inflate(found, "gzip")))) == 49 if how == "rot" else not found
         write(data, {NAME: content})
         assert read(view, NAME) == content
 
@@ -360,7 +360,7 @@ def test_a_loss_still_counts_while_its_repair_is_withheld(data):
     write(write_sidecars(write_set(data, "none")), {NAME: spoil(PAYLOADS, *range(10, 30))})
     (data / f"{NAME}.idx").unlink()
     other = NAME.replace("1-", "2-")
-    with view_of(data, max_loss=14, max_stand_ins=100) as view:
+    with view_of(data, allow_loss=["*"], max_loss=14, max_stand_ins=100) as view:
         replace(data / NAME, shard(PAYLOADS))
         assert parse(read(view, NAME)) == without(PAYLOADS, *range(10, 30))
         replace(data / other, spoil(SET[2], *range(10, 30)))

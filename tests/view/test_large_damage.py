@@ -9,8 +9,8 @@ import pytest
 from inprocess import published, read, read_all, view_of
 from kit import MIB, examples, parse, raises_eio, replace, rot, shard, start_of, without, write
 
+from tfrecordfs.index.layout import allowance
 from tfrecordfs.vfs.read import disk_cache
-from tfrecordfs.vfs.recovery import allowance
 
 pytestmark = pytest.mark.usefixtures("pauses")
 

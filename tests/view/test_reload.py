@@ -105,13 +105,16 @@ def test_of_two_reloads_at_once_the_later_wins(data, monkeypatch):
         assert view.contents.names("") == ["a", "new"]
 
 
-def test_reload_drops_what_had_a_stand_in(data, tmp_path):
+def test_a_reload_keeps_a_stand_in_and_a_rescan_drops_it(data, tmp_path):
     with view_of(write(data, {"a": OLD}), tmp_path / "index") as view:
         heard = Recorder(view)
         rot(data / "a", 20)
-        assert len(parse(read(view, "a"))) == 50 and heard.changed == ["a"]
+        assert len(parse(served := read(view, "a"))) == 50 and heard.changed == ["a"]
         view.reload()
-        assert parse(read(view, "a")) == PAYLOADS[1:] and not view.suspects
+        assert read(view, "a") == served and not view.suspects
+        assert (view.stats.substituted_records, view.stats.dropped_records) == (1, 0)
+    with view_of(data, tmp_path / "index", rescan=True) as view:
+        assert parse(read(view, "a")) == PAYLOADS[1:]
 
 
 @pytest.mark.slow

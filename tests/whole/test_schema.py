@@ -155,3 +155,49 @@ def test_the_help_and_the_report_say_what_check_image_accepts(data):
     assert "accepts any format that tf.io.decode_image does" in text and "95% of their" in text
     output = cli("index", write(data, {"a": shard([example(x=PNG)])}), "--check-image", "x", code=3)
     assert "To hold each set to one format, add --check-schema." in output.stdout
+
+
+def detection(n, objects=1, prefix="image__object__", **changes):
+    lists = {prefix + key: [0.5] * objects for key in ("xmin", "xmax", "ymin", "ymax")}
+    lists |= {prefix + "label": [1] * objects, prefix + "corners": [0.5] * 4 * objects}
+    features = {"id": n, "image": PNG + bytes(n), **lists, **changes}
+    return example(**{key: value for key, value in features.items() if value is not None})
+
+
+@pytest.mark.parametrize("prefix", ["image__object__", ""])
+def test_images_with_more_objects_or_none_are_no_fault(data, prefix):
+    good = [detection(n, {3: 2, 9: 0, 20: 7}.get(n, 1), prefix) for n in range(200)]
+    bad = [detection(1, 1, prefix, **{prefix + "xmin": [0.1, 0.2]}), detection(2, 2, prefix, id=None)]
+    write(data, {"train": shard([*good, example(id=5, image=PNG), *bad])})
+    assert [record for _, record, _ in dropped(data)] == [200, 201, 202][bool(prefix) :]
+
+
+def test_long_lists_that_differ_together_are_still_a_fault(data):
+    payloads = [example(ids=[1] * (128 + (n == 5)), mask=[1] * (128 + (n == 5))) for n in range(99)]
+    assert [record for _, record, _ in dropped(write(data, {"a": shard(payloads)}))] == [5]
+
+
+def test_a_list_that_varies_in_the_set_beside_is_no_fault(data):
+    def tagged(every):
+        return shard(example(id=n, tags=[1] * (1 + (n % every == 0))) for n in range(100))
+
+    assert len(dropped(write(data, {"test.record": tagged(50)}))) == 2
+    assert not dropped(write(data, {"train.record": tagged(3)}))
+
+
+def test_a_number_that_counts_no_shards_tells_two_sets_apart(data):
+    def tokens(length, count):
+        return [example(id=n, ids=[1] * length) for n in range(count)]
+
+    write(data, {f"seq128-{n}": shard(tokens(128, 400)) for n in range(3)})
+    write(data, {"seq512-0": shard(tokens(512, 40) + tokens(128, 1))})
+    assert [(path, record) for path, record, _ in dropped(data)] == [("seq512-0", 40)]
+    assert [e["set"] for e in report(data, "--check-schema")["schemas"]] == ["seq128-#", "seq512-0"]
+
+
+def test_whole_shards_that_differ_are_pointed_out(data):
+    for number, magic in enumerate([PNG, PNG, b"\xff\xd8\xff"]):
+        write(data, {f"p-{number}": shard(example(image=magic + bytes(n)) for n in range(30))})
+    said = "differ from one another: image is PNG in p-0, p-1, but is JPEG in p-2."
+    assert said in cli("index", data, "--check-schema").stdout and not dropped(data)
+    assert said in cli("check", data, "--check-schema").stderr

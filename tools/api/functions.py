@@ -71,7 +71,7 @@ class Report(report.Report):
 def build_index(source: StrPath, **options: Unpack[IndexKeywords]) -> Report:
     """Bring the index up to date, as `tfrecordfs index` does, and return the report.
 
-    Loss raises nothing here. `Report.enforce()` applies `max_loss`, `exact` and `allow_empty`.
+    Loss raises nothing here. `Report.enforce()` raises what `mount` would.
     """
     with open_dataset(os.fspath(source), _settings(build_index, options)) as dataset:
         return Report(dataset.update().report)
@@ -83,8 +83,8 @@ def open_shard(
 ) -> Shard:
     """Open the shard `source`, or the shard at `path` in the folder `source`. Needs no FUSE.
 
-    Only that one file is looked at and indexed, however many the folder has, unless a stand-in
-    has to come from another shard, or `check_schema` needs the rest of its set.
+    Only that one file is looked at and indexed, however many the folder has, unless the limit on
+    stand-ins or `check_schema` needs the rest of its set. Lost records are dropped.
     """
     settings = _settings(open_shard, {**options, "on_damage": options.get("on_damage") or "fail"})
     name = None if path is None else os.fspath(path)

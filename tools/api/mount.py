@@ -3,7 +3,6 @@
 import atexit
 import logging
 import os
-import sys
 from collections.abc import Callable
 from contextlib import ContextDecorator, ExitStack, closing, suppress
 from pathlib import Path
@@ -107,15 +106,17 @@ class Mount(ContextDecorator):
 def _start(source: str, point: str, settings: Settings, cwd: str) -> tuple[int, str, list[str]]:
     """In a helper process, because forking the caller's, with its threads, would not be safe."""
     from tfrecordfs.tools.output.notes import about_losses_in_evaluation
+    from tfrecordfs.tools.steps.indexing import loss_in_a_line
     from tfrecordfs.tools.steps.serving import prepared
     from tfrecordfs.vfs.daemon import background
 
     def note(found: Snapshot) -> None:
+        warnings.extend(filter(None, [loss_in_a_line(found, settings)]))
         warnings.extend(about_losses_in_evaluation(found.report))
 
     os.chdir(cwd)
     warnings: list[str] = []
-    with prepared(source, point, settings, sys.stderr, note) as (view, options):
+    with prepared(source, point, settings, None, note) as (view, options):
         return *background.detach(view, options, ends_with_parent=True), warnings
 
 

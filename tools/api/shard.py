@@ -103,7 +103,9 @@ def open_by(recipe: Recipe) -> Shard:
     source, path, settings, map_blocks = recipe
     name = os.path.normpath(os.path.basename(source) if path is None else path)
     with ExitStack() as resources:
-        dataset = resources.enter_context(open_dataset(source, settings.but(allow_empty=True)))
+        dataset = resources.enter_context(
+            open_dataset(source, settings.as_raw_files().but(allow_empty=True))
+        )
         if path is None and dataset.tree.only is None:
             advice = "Pass the path of a shard in it as well."
             raise UsageError(source, "this is a folder", advice)

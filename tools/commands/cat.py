@@ -66,11 +66,11 @@ class _File:
                 self._held.enter_context(held_open(tree.locate(tree.only or "")))
         name = self.name
         # The limits are for all the files together.
-        settings = settings.but(exact=(), max_loss=None, allow_empty=True)
+        settings = settings.as_raw_files().but(exact=(), max_loss=None, allow_empty=True)
         self._dataset = LiveDataset(tree, MemoryStore(), settings.index_options())
         self._found = update(self._dataset, settings)
         verdicts = self._found.report.verdicts
-        ((self._path, _, row, skips, why, _),) = verdicts
+        ((self._path, _, row, skips, why, *_),) = verdicts
         if isinstance(row, Failure):
             raise Error(name, why.diagnosis, "Check its permissions and its storage.")
         self.expected, self.encoding, self.records = row.is_shard, row.outward_encoding, row.records
@@ -130,7 +130,7 @@ def cat(args: Namespace, settings: Settings) -> None:
         inputs = [_input(name, settings, opened) for name in args.shard]
         files = [each for each in inputs if isinstance(each, _File)]
         # A file on an object store is downloaded only once if it is read right after its scan.
-        has_limits = "max_loss" in settings.given or settings.view.exact
+        has_limits = "max_loss" in settings.given or settings.given.get("exact")
         early = [
             each.index(is_read_next=len(inputs) == 1)
             for each in files

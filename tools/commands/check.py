@@ -16,6 +16,7 @@ from tfrecordfs.index.judge.sidecars.audit import SidecarAudit
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.stores import PublishedStore
 from tfrecordfs.tools.options.settings import Settings
+from tfrecordfs.tools.output.notes import about_disagreements
 from tfrecordfs.tools.output.terminal import Terminal
 from tfrecordfs.tools.steps.indexing import open_dataset, update
 
@@ -26,7 +27,7 @@ _MOST_SHOWN = 20  # of one code
 
 def check(args: Namespace, settings: Settings) -> int:
     published = _published_rows(against) if (against := settings.given.get("against")) else None
-    settings = settings.without_stores().but(rescan=True)
+    settings = settings.without_stores().as_raw_files().but(rescan=True)
     with open_dataset(args.source, settings) as dataset:
         found = update(dataset, settings)
         verdicts, tree = found.report.verdicts, dataset.tree
@@ -39,6 +40,8 @@ def check(args: Namespace, settings: Settings) -> int:
     findings = [each for each in every if not each.is_doubt]
     for each in [each for each in every if each.is_doubt][:_MOST_SHOWN]:
         log.warning("%s: %s That may be meant.", quote(each.path), each.problem)
+    for line in about_disagreements(found.report)[:_MOST_SHOWN]:
+        log.warning("%s", line)
     source, totals, out = found.report.source, found.report.totals, Terminal(sys.stdout)
     kept = f"{count(totals.records, 'record')} in {count(totals.shards, 'shard')}"
     kept += f" ({amount(totals.shard_bytes)})"

@@ -16,6 +16,8 @@ from tfrecordfs.tools.output import render
 from tfrecordfs.tools.output.terminal import Terminal
 from tfrecordfs.tools.steps.indexing import (
     command_for,
+    describe,
+    enforce_given_limits,
     open_dataset,
     repair_command,
     say_age,
@@ -29,9 +31,9 @@ def index(args: Namespace, settings: Settings) -> None:
         found = update(dataset, settings)
         if args.json:
             print(json.dumps(found.report.to_json()))
-            found.report.enforce()
         else:
-            summarise(dataset, found, settings, sys.stdout)
+            describe(dataset, found, settings, sys.stdout)
+        enforce_given_limits(found)
 
 
 def report(args: Namespace, settings: Settings) -> None:
@@ -59,11 +61,10 @@ def report(args: Namespace, settings: Settings) -> None:
                 f"A repair from the replicas would {gain if records else f'make {shards} whole'}"
             )
             out.offer(purpose, repair_command(source, settings))
-        found.enforce()
-        if found.totals.records and not settings.quiet:
-            purpose = "Next, put this in front of your training command"
-            out.offer(purpose, command_for("run --in-place", source, settings, "--"))
-    found.enforce()
+    enforce_given_limits(snapshot)
+    if found.totals.records and not (args.json or is_list or settings.quiet or found.refusal):
+        purpose = "Next, put this in front of your training command"
+        out.offer(purpose, command_for("run --in-place", source, settings, "--"))
 
 
 def _repairable(dataset: Dataset, found: Snapshot, settings: Settings) -> dict[str, int]:

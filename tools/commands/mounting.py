@@ -18,7 +18,7 @@ from tfrecordfs.tools.options.option import as_flags
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.events import dropped, events, lost
 from tfrecordfs.tools.output.notes import about_evaluation
-from tfrecordfs.tools.output.terminal import Terminal
+from tfrecordfs.tools.output.terminal import Terminal, tell
 from tfrecordfs.vfs.daemon import control, mountpoint
 from tfrecordfs.vfs.fuse import requirements
 from tfrecordfs.vfs.preload import library
@@ -88,6 +88,8 @@ def reload(args: Namespace, settings: Settings) -> None:
         out.say(f"Reloaded, scanning {scanned}: {kept}, {amount(totals['lost_bytes'])} skipped.")
         if gone := reply["gone"]:
             out.say(f"Gone since the last run, which is no loss: {some_names(gone)}")
+    elif totals["lost_records"] or not totals["lost_records_exact"]:
+        tell(f"Reloaded, with {lost(totals)} lost.")
 
 
 def status(args: Namespace, settings: Settings) -> None:

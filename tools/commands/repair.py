@@ -62,7 +62,8 @@ def repair(args: Namespace, settings: Settings) -> None:
     if not (folders := settings.given.get("from_")):
         raise UsageError(None, "repair needs another copy", "Name it with --from DIR.")
     replicas = [Replica(folder, "--from", settings.given.get("jobs")) for folder in folders]
-    settings, out = settings.without_stores().but(rescan=not args.quick), Terminal(sys.stdout)
+    settings = settings.without_stores().as_raw_files().but(rescan=not args.quick)
+    out = Terminal(sys.stdout)
     is_text = not (args.json or settings.quiet)
     outcomes, hopeless, most = [], 0, sys.maxsize if settings.verbose else _MOST_SHOWN
     with open_dataset(args.source, settings) as dataset:

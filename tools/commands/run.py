@@ -56,7 +56,7 @@ def _run(source: str, settings: Settings, account: Account) -> int:
         tell(line)
     if account.state:
         return LossError.exit_code if account.state["exact_failures"] else code
-    is_in_doubt = settings.view.exact and not account.fields["complete"]
+    is_in_doubt = settings.given.get("exact") and not account.fields["complete"]
     return code or (LossError.exit_code if is_in_doubt else 0)
 
 

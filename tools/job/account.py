@@ -67,6 +67,7 @@ class Account:
             self.fields["losses"] = list(map(file_json, found.report.problems))
 
     def serving(self, view: View, served_by: str, is_preloaded: bool) -> None:
+        self.stand_ins = view.stats.stand_ins
         self.fields |= {"served_by": served_by, "preloaded": is_preloaded}
         if self._receipt:
             contents = view.contents
@@ -82,8 +83,9 @@ class Account:
     def _status(self) -> Reply:
         """If no daemon has given one, all that is known is what was lost at the start."""
         totals = self.fields["totals"]
-        lost = totals["lost_records"] if totals else 0
-        return self.state or {**_EVENTS, "totals_at_start": totals, "dropped_records": lost}
+        lost, kept = (totals["lost_records"], totals["stand_ins"]) if totals else (0, 0)
+        counts = {"dropped_records": lost - kept, "substituted_records": kept}
+        return self.state or {**_EVENTS, "totals_at_start": totals, **counts}
 
     def closing_lines(self, code: int, how_to_read: str, quiet: bool) -> Iterator[str]:
         """The warnings, and then the line that counts."""
@@ -91,7 +93,8 @@ class Account:
         hit = [*state["dropped_by_shard"], *(group.shard for group in self.stand_ins)]
         yield from about_evaluation(self.fields["source"], hit, "was damaged during the run")
         if failed := state["exact_failures"]:
-            yield f"--exact allows no loss, and {some_names(failed)} got damaged during the run."
+            names = some_names(failed)
+            yield f"No record may go missing from {names}, which got damaged during the run."
         if code and (refused := state.get("refused_write")):
             yield f"A write to {quote(refused['path'])} was refused. {_advice_on(refused)}"
         elif 0 < code < _DID_NOT_FAIL and state.get("opens") == 0 and state["binding"]:

@@ -40,11 +40,20 @@ class Indexing(TypedDict, total=False):
 
 class Limits(TypedDict, total=False):
     max_loss: Annotated[
-        Amount, Option("fail if more of the shards' bytes is lost", "PERCENT", percent)
+        Amount,
+        Option(
+            "fail if more of the shards' bytes is lost (default: 10%% or 1,000 records of a set)",
+            "PERCENT",
+            percent,
+        ),
     ]
     exact: Annotated[
         Texts,
         Option("matching shards may lose nothing, and get no stand-ins", "GLOB", repeats=True),
+    ]
+    allow_loss: Annotated[
+        Texts,
+        Option("matching sets simply drop what they have lost, however much", "GLOB", repeats=True),
     ]
     allow_empty: Annotated[Switch, Option("accept shards, sets or a source with no records")]
 

@@ -33,6 +33,10 @@ class Settings(NamedTuple):
     def excluding(self, *globs: str) -> "Settings":
         return self.but(exclude=[*self.given.get("exclude", ()), *globs])
 
+    def as_raw_files(self) -> "Settings":
+        """For commands that judge each file alone, whatever a job would read it with."""
+        return self.but(all_ordinary=True)
+
     def without_stores(self) -> "Settings":
         """Git LFS and DVC keep a second copy of every shard, which no trainer reads."""
         return self.excluding(".git", ".dvc")

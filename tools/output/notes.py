@@ -2,16 +2,18 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from tfrecordfs.index.base.paths import Globs
 from tfrecordfs.index.base.text import count, quote, some_names
 from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.index.judge.findings import Code
+from tfrecordfs.index.judge.kinds import Kind
 from tfrecordfs.index.judge.sets import glob_for_set, is_for_evaluation
 from tfrecordfs.index.report import Report
 
 _SERVING = "`tfrecordfs mount`, `run` or `export`"
+KINDS = {Kind.IN_STEP.value: "in step", Kind.TFDS.value: "of TFDS", Kind.EXACT.value: "exact"}
 
 
 def notes(report: Report, encoding: str, new_counts: bool) -> Iterator[list[str]]:
@@ -27,17 +29,26 @@ def notes(report: Report, encoding: str, new_counts: bool) -> Iterator[list[str]
     if report.leftovers:
         names = some_names(report.leftovers)
         yield [f"Left behind by a download or a writer, and not counted as data: {names}"]
-    changed = (each for each in report.sets if each.changed and new_counts)
-    yield [f"The set {quote(e.name)} has {count(e.records, 'valid record')}." for e in changed]
+    yield [
+        f"The set {quote(each.name)} has {count(each.records, 'valid record')}."
+        + (f" It is {KINDS[each.kind]}, as {each.reason}." if each.reason else "")
+        for each in report.sets
+        if each.changed and new_counts
+    ]
     yield about_losses_in_evaluation(report)
+    splits = defaultdict(list)
+    for each in corrections.splits:
+        splits[each.metadata].append(each)
     yield [
         f"{quote(path)} is served with corrected counts. The boundaries of slices such as "
         "train[:80%] move, so examples move between slices, such as from validation to train."
         for path in corrections.tfds
+        if not all(map(report.kinds.keeps_counts, splits[path]))
     ]
     unusable = corrections.unusable_tfds.items()
     yield [f"TFDS can't use {quote(path)} as it is: {why}." for path, why in unusable]
     yield list(_about_indexes(report))
+    yield about_disagreements(report)
     if report.checks.images and not report.checks.schema:
         yield [
             "--check-image accepts any format that tf.io.decode_image does, which may be more than "
@@ -58,10 +69,19 @@ def notes(report: Report, encoding: str, new_counts: bool) -> Iterator[list[str]
         ]
 
 
+def about_disagreements(report: Report) -> list[str]:
+    return [
+        f"Whole shards of {quote(name)} differ from one another: {each.in_words}."
+        for name, schema in report.schemas.items()
+        for each in schema.disagreements
+    ]
+
+
 def about_losses_in_evaluation(report: Report) -> list[str]:
-    exact = Globs(report.limits.exact)
-    lossy = (e for e in report.verdicts.of_data if e.loss.may_be_records and e.path not in exact)
-    paths = (each.path for each in lossy if each.code != Code.EMPTY_SHARD)
+    """Such a set is refused if the source has other data too, unless its loss is allowed."""
+    kinds, lossy = report.kinds, (e for e in report.verdicts.of_data if e.loss.may_be_records)
+    found = (each.path for each in lossy if each.code != Code.EMPTY_SHARD)
+    paths = (p for p in found if kinds.is_limited(p) and kinds.of(p).kind != Kind.EXACT)
     return about_evaluation(report.source, paths, "has lost records")
 
 

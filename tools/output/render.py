@@ -13,7 +13,7 @@ from tfrecordfs.index.records.segments import Reason, Skip
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.storage.rows import Row
 
-from .notes import notes
+from .notes import KINDS, notes
 from .terminal import Terminal
 
 REASONS = {
@@ -33,6 +33,7 @@ REASONS = {
     Reason.TRAILING_DATA: "junk or padding after the compressed stream",
     Reason.COPY: "copies of earlier records, which their writer did not put here",
     Reason.BROKEN_ELEMENT: "valid records that can't be put together into whole elements",
+    Reason.OUT_OF_STEP: "valid records whose partners are lost, or whose places are in doubt",
     Reason.BAD_EXAMPLE: "TensorFlow can't parse it",
     Reason.MISSING_FEATURE: "it lacks a feature",
     Reason.BAD_IMAGE: "its image won't decode",
@@ -80,7 +81,8 @@ def full(report: Report, out: Terminal, everything: bool) -> None:
     _section(out, title, list(map(_state, report.others())), None if everything else 10)
     sets = [
         f"{quote(each.name)}: {count(each.records, 'record')} in {count(each.shards, 'shard')}"
-        for each in sorted(report.sets, key=lambda each: not each.changed)
+        + (f"; {KINDS[each.kind]}, as {each.reason}" if each.reason else "")
+        for each in sorted(report.sets, key=lambda each: (not each.changed, not each.reason))
     ]
     _section(out, "Sets", sets, None if everything else 10)
     for name, schema in out.some([*report.schemas.items()], most, 0, "schema"):
@@ -141,13 +143,15 @@ def _section(out: Terminal, title: str, lines: list[str], most: int | None) -> N
 def _headline(report: Report, out: Terminal) -> None:
     totals = report.totals
     kept = f"{count(totals.records, 'record')} in {count(totals.shards, 'shard')}"
-    shards = (each for each in report.worst if each.role == Role.SHARD)
-    damaged = sum(each.findings[0].code != Code.BAD_CONTENT for each in shards)
+    shards = [each for each in report.worst if each.role == Role.SHARD]
+    damaged = sum(each.is_damaged for each in shards)
+    twins = sum(each.findings[0].code == Code.OUT_OF_STEP for each in shards)
     troubles = [
         f"{count(number, noun)} {'is' if number == 1 else 'are'} {state}"
         for number, noun, state in (
             (damaged, "shard", "damaged"),
-            (totals.damaged_shards - damaged, "shard", "affected by the content checks"),
+            (len(shards) - damaged - twins, "shard", "affected by the content checks"),
+            (twins, "shard", "shortened to stay in step"),
             (totals.unusable_files, "file", "unusable"),
             (totals.unreadable_files, "file", "unreadable"),
             (totals.unindexed_files, "file", "not in the index"),
@@ -174,9 +178,13 @@ def _verdict(report: Report) -> str:
     totals = report.totals
     if not (totals.lost_records or totals.loss_percent) and totals.records:
         return "No record is lost." if totals.lost_records_exact else "No loss can be counted."
-    share = f"{totals.loss_percent:.2f}" if totals.loss_percent >= 0.01 else "under 0.01"
-    lost = report.loss.in_words
-    return f"Lost: {lost} ({share}%)." if totals.loss_percent else f"Lost: {lost}."
+    return f"Lost: {loss_in_words(report)}."
+
+
+def loss_in_words(report: Report) -> str:
+    percent, stand_ins = report.totals.loss_percent, report.totals.stand_ins
+    share = f" ({percent:.2f}%)" if percent >= 0.01 else " (under 0.01%)" * bool(percent)
+    return report.loss.in_words + share + f", with {count(stand_ins, 'stand-in')}" * bool(stand_ins)
 
 
 def _state(file: Verdict) -> str:
@@ -184,13 +192,15 @@ def _state(file: Verdict) -> str:
     diagnosis = "; ".join(filter(None, (file.explanation.diagnosis, file.explanation.advice)))
     if row.kind != "shard":
         return f"{name}: {diagnosis}" + f" ({loss.in_words} lost)" * bool(loss.records)
-    state = f"{name}: {count(row.records, 'record')}"
+    state = f"{name}: {count(file.records, 'record')}"
     if file.skips or loss.may_be_records:
         state += " kept"
     if row.outward_encoding != "none":
         state += f" ({row.outward_encoding})"
     if loss.may_be_records:
         state += f", {loss.in_words} lost"
+    if file.stand_ins:
+        state += f", {count(file.stand_ins, 'stand-in')}"
     if file.skips:
         state += f", {amount(loss.skipped)} skipped in {count(len(file.skips), 'range')}"
     return f"{state}; {diagnosis}" if diagnosis else state

@@ -118,7 +118,8 @@ class Export:
             link = self.view.tree.real(item.path)
             return _Output(item, link, link)
         # A sidecar's bytes follow its shards', so any change to the view writes it again.
-        basis = item.row.map_blocks if item.sidecar is None else self.view.contents.fingerprint
+        own = item.row.map_blocks + item.row.stand_ins
+        basis = own if item.sidecar is None else self.view.contents.fingerprint
         return _Output(
             item, None, f"{item.size} {item.stat.mtime} {self.view.options.encoding} {basis}"
         )

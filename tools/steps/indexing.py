@@ -24,7 +24,15 @@ from tfrecordfs.tools.output.terminal import Terminal, tell
 
 log = logging.getLogger(__name__)
 
-_SHAPE_THE_REPORT = ("index", "frozen", "exclude", "exact", "max_loss", *options_of(ContentChecks))
+_SHAPE_THE_REPORT = (
+    "index",
+    "frozen",
+    "exclude",
+    "exact",
+    "allow_loss",
+    "max_loss",
+    *options_of(ContentChecks),
+)
 
 
 def open_dataset(
@@ -50,7 +58,7 @@ def update(opened: Dataset, settings: Settings, only: Collection[str] | None = N
     with closing(Meter(settings.quiet)) as meter:
         found = opened.update(None if settings.quiet else meter, only)
     paths = found.catalog.rows, found.catalog.failures
-    for glob in settings.view.exact if only is None and not opened.tree.only else ():
+    for glob in opened.options.exact if only is None and not opened.tree.only else ():
         if not any(map(Globs([glob]).__contains__, chain(*paths))):
             advice = "It is compared with names, and with paths from the top of the source."
             raise LossError(opened.tree.source, f"--exact {quote(glob)} matches no file", advice)
@@ -81,7 +89,15 @@ def _left_out(found: Snapshot) -> list[str]:
 
 
 def summarise(opened: Dataset, found: Snapshot, settings: Settings, stream: IO[str]) -> None:
-    """Print the short report, then raise LossError if the limits say so."""
+    """Print the short report, then raise LossError unless the source may be served."""
+    if not settings.quiet:
+        describe(opened, found, settings, stream)
+    found.report.enforce()
+    if settings.quiet:  # a refusal has named the loss itself
+        describe(opened, found, settings, stream)
+
+
+def describe(opened: Dataset, found: Snapshot, settings: Settings, stream: IO[str]) -> None:
     if not settings.quiet:
         out = Terminal(stream)
         render.summary(found.report, out, settings.view.encoding, settings.verbose)
@@ -91,7 +107,23 @@ def summarise(opened: Dataset, found: Snapshot, settings: Settings, stream: IO[s
         if settings.view.replicas and found.report.damaged_paths():
             command = repair_command(found.report.source, settings)
             out.offer("To see what a repair would bring back", f"{command} --dry-run", "dim")
-    elif left_out := _left_out(found):
-        details = command_for("report", found.report.source, settings)
-        tell(f"Not served: {some_names(left_out)}. To see why: {details}")
-    found.report.enforce()
+    elif line := loss_in_a_line(found, settings):
+        tell(line)
+
+
+def loss_in_a_line(found: Snapshot, settings: Settings) -> str:
+    """For those who get no report. It is empty if nothing is lost."""
+    report, left_out = found.report, _left_out(found)
+    parts = [f"Not served: {some_names(left_out)}."] if left_out else []
+    if lossy := [each.path for each in report.verdicts.of_data if each.loss.may_be_records]:
+        names = some_names(list(dict.fromkeys(lossy)))
+        parts.append(f"Lost: {render.loss_in_words(report)}, in {names}.")
+    details = f"To see why: {command_for('report', report.source, settings)}"
+    return " ".join([*parts, details]) if parts else ""
+
+
+def enforce_given_limits(found: Snapshot) -> None:
+    """For commands that serve nothing. They only say that the source would be refused."""
+    if refusal := found.report.refusal:
+        tell(f"`run` and `mount` will refuse this source: {refusal.cause}. {refusal.advice}")
+    found.report.limits.enforce(found.report.verdicts)

@@ -33,7 +33,7 @@ def note_layout(view: View, point: str) -> None:
                 before = json.load(note)
             note.truncate(0)
             note.write(digest + json.dumps(now).encode())
-        if moved := sorted(shard for shard in now if before.get(shard, now[shard]) != now[shard]):
+        if moved := sorted(s for s in now.keys() & before if _has_moved(before[s], now[s])):
             log.warning(
                 "Records have moved in %s since the last mount. If a job resumes from a checkpoint "
                 "of its iterator, start the epoch afresh. Other jobs are not affected.",
@@ -42,10 +42,15 @@ def note_layout(view: View, point: str) -> None:
 
 
 def _treatments(view: View) -> dict[str, str]:
-    """For each shard: the encoding that was asked for, and if it is damaged, what is left of it."""
-    catalog, encoding = view.contents.catalog, view.options.encoding
+    """For each shard: the encoding that was asked for, its offsets, and whether it is damaged."""
+    encoding, rows = view.options.encoding, view.contents.catalog.rows.values()
     return {
-        path: f"{encoding} {row.map_blocks}" if row.skips or row.lost else encoding
-        for path, row in catalog.rows.items()
+        row.path: f"{encoding} {row.offsets}" + " damaged" * bool(row.skips or row.lost)
+        for row in rows
         if row.is_shard
     }
+
+
+def _has_moved(before: str, now: str) -> bool:
+    old, new = before.split(" "), now.split(" ")
+    return old[0] != new[0] or (old[1:2] != new[1:2] and "damaged" in old + new)

@@ -31,10 +31,13 @@ def prepared(
     source: str,
     path: str,
     settings: Settings,
-    stream: IO[str],
+    stream: IO[str] | None,
     on_indexed: Callable[[Snapshot], None] = lambda found: None,
 ) -> Iterator[tuple[View, MountOptions]]:
-    """What can fail at once is tried first, so that nobody waits for a scan to learn of it."""
+    """What can fail at once is tried first, so that nobody waits for a scan to learn of it.
+
+    With no `stream` for the summary, it is for the caller to tell of any loss.
+    """
     if settings.view.writes and settings.view.allow_other:
         cause = "--writes can't be used with --allow-other, as others would write as you"
         raise UsageError(None, cause, "Leave one of them out.")
@@ -55,7 +58,8 @@ def prepared(
             )
         real_replicas(dataset.tree, settings.view.replicas)
         on_indexed(found := update(dataset, settings))
-        summarise(dataset, found, settings, stream)
+        if stream:
+            summarise(dataset, found, settings, stream)
         view = View(dataset, found, settings.view)
         note_layout(view, point)
         options = mount_options(dataset, found, settings, point, binding)

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.base.mounts import Storage
 from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.layout.allowance import Allowance
 from tfrecordfs.index.layout.layout import StandIns
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.storage.rows import Row
@@ -19,7 +20,6 @@ from tfrecordfs.vfs.read.disk_cache import DiskCache, Kept
 from tfrecordfs.vfs.read.readers import Loader, Unservable
 from tfrecordfs.vfs.stats import Stats
 
-from .allowance import Allowance
 from .damage import DamageState
 from .origin import Origin
 from .outages import Outages

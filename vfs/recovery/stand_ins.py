@@ -9,6 +9,7 @@ import threading
 from collections.abc import Collection
 from contextlib import suppress
 
+from tfrecordfs.index.base.text import count
 from tfrecordfs.index.layout.donors import Donors
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.vfs.read.readers import Loader, Unservable
@@ -110,12 +111,15 @@ class StandInLoader(Loader):
         layout = damage.layout
         if not (needs := set(missing) - damage.replaced(number)):
             return
-        total = layout.count_stand_ins() + len(needs)
+        total = layout.count_stand_ins() - layout.stored + len(needs)
         damage.unmended.add(number)
-        allowance.require(layout.row, total)
+        past = f"{count(total, 'record')} damaged, past the limit on stand-ins (--max-stand-ins)"
+        if not allowance.has_room(layout.row, total):
+            raise Unservable(past)
         if (chosen := self._donors.choose(layout, number, needs)) is None:
             raise Unservable(f"record {min(needs)} is damaged, and no stand-in fits")
-        allowance.take(layout.row, total)
+        if not allowance.take(layout.row, total):
+            raise Unservable(past)
         damage.unmended.discard(number)
         at, places = self.starts[number], self._records.places(number)
         damage.delivery.replace(

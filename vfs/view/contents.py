@@ -38,8 +38,11 @@ class Item(NamedTuple):
 
 
 class Contents:
-    def __init__(self, roles: Roles, sidecars: dict[str, Sidecar], options: ViewOptions) -> None:
-        self.roles, self.catalog = roles, roles.catalog
+    def __init__(
+        self, roles: Roles, catalog: Catalog, sidecars: dict[str, Sidecar], options: ViewOptions
+    ) -> None:
+        """`catalog` has the rows as they are served."""
+        self.roles, self.catalog = roles, catalog
         self.sidecars = sidecars
         self._options = options
 
@@ -85,14 +88,14 @@ class Contents:
         digest = blake2b(repr(shape).encode(), digest_size=16)
         for path, row in self.catalog.rows.items():
             if self._serves(row, listed=False):
-                text = f"{path}\0{row.kind} {row.map_blocks} {row.file_crcs} {row.size}\0"
+                text = f"{path}\0{row.kind} {row.offsets} {row.file_crcs} {row.size}\0"
                 digest.update(os.fsencode(text))
         return digest.hexdigest()
 
     @cached_property
     def layout(self) -> bytes:
         """A digest of where the records are. Unlike the fingerprint, it ignores other files."""
-        maps = sorted(p + row.map_blocks for p, row in self.catalog.rows.items() if row.map_blocks)
+        maps = sorted(p + row.offsets for p, row in self.catalog.rows.items() if row.offsets)
         text = "\0".join([self._options.encoding, *maps])
         return blake2b(os.fsencode(text), digest_size=16).digest()
 

@@ -19,7 +19,9 @@ from typing import NamedTuple, Protocol
 from tfrecordfs.index.base.mounts import Storage, storage_of
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.dataset import Dataset
+from tfrecordfs.index.judge.kinds import Kinds
 from tfrecordfs.index.judge.names import is_log
+from tfrecordfs.index.layout.allowance import Allowance
 from tfrecordfs.index.layout.layout import Layout, StandIns, layout_of
 from tfrecordfs.index.records.window import WINDOW
 from tfrecordfs.index.sources.file import SourceFile
@@ -30,7 +32,6 @@ from tfrecordfs.vfs.read.growing import GrowingReader
 from tfrecordfs.vfs.read.gzip_wrap import Trailer, WrappingReader
 from tfrecordfs.vfs.read.inflating import InflatingLoader
 from tfrecordfs.vfs.read.readers import Constant, Loader, Reader, Unservable
-from tfrecordfs.vfs.recovery.allowance import Allowance
 from tfrecordfs.vfs.recovery.chain import CheckedLoader, OpenShard, Recovery, Step
 from tfrecordfs.vfs.recovery.damage import DamageState
 from tfrecordfs.vfs.recovery.delivery import Delivery, WholeRecords
@@ -72,6 +73,11 @@ class Owner(Protocol):
     def forget(self, version: Version, start: int, stop: int) -> bool: ...
 
     def announce(self, row: Row, stand_ins: StandIns) -> None: ...
+
+    def may_drop(self, path: str) -> bool: ...
+
+    @property
+    def kinds(self) -> Kinds: ...
 
 
 class Inside(NamedTuple):
@@ -199,7 +205,7 @@ class Opener:
         top, source, reader = self._stack(shard, loader, version.trailer)
         with ExitStack() as on_failure:
             on_failure.callback(reader.close)
-            if check or (check is None and self._options.allows_stand_ins(row.path)):
+            if check or (check is None and self._owner.may_drop(row.path)):
                 self._check(shard, source, loader, storage, bool(check))
             on_failure.pop_all()
         if isinstance(top, StandInLoader):
@@ -211,8 +217,10 @@ class Opener:
 
     def _layout(self, row: Row) -> Layout:
         encoding, read_block = served_encoding(row, self._options), self._dataset.reader_for(row)
-        mendable = self._options.allows_stand_ins(row.path)
-        return layout_of(row, encoding, read_block, mendable=mendable)
+        kinds = self._owner.kinds
+        mendable = self._options.on_damage != "fail" and kinds.allows_stand_ins(row.path)
+        layout = layout_of(row, encoding, read_block, mendable=mendable)
+        return layout._replace(slices=kinds.slices_of(row.path))
 
     def _stack(
         self, shard: OpenShard, loader: CheckedLoader, trailer: Trailer | None

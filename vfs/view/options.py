@@ -1,9 +1,7 @@
 """How a view is served, and what that means for one file."""
 
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from tfrecordfs.index.base.paths import Globs
 from tfrecordfs.index.judge.names import is_log
 from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.storage.rows import Row
@@ -21,14 +19,7 @@ class ViewOptions(NamedTuple):
     allow_other: bool = False
     wait: float = 600.0  # seconds, for a source that is out
     max_stand_ins: float = 1.0  # percent of a set's records
-    exact: Sequence[str] = ()  # the patterns of the shards that may have no stand-ins
     writes: str | None = None  # the real path of the folder that keeps the job's files
-
-    def is_exact(self, path: str) -> bool:
-        return path in Globs(self.exact)
-
-    def allows_stand_ins(self, path: str) -> bool:
-        return self.on_damage != "fail" and not self.is_exact(path)
 
 
 def served_encoding(row: Row, options: ViewOptions) -> Encoding:

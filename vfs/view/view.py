@@ -35,13 +35,14 @@ from itertools import islice
 from typing import Protocol
 from weakref import WeakValueDictionary
 
-from tfrecordfs.index.admit import Rescan, Served, admit, admit_file
+from tfrecordfs.index.admit import Readers, Rescan, Served, admit, admit_file
 from tfrecordfs.index.base.errors import IndexDamaged, LossError, cause_of
 from tfrecordfs.index.base.paths import join
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.dataset import Dataset, Snapshot
-from tfrecordfs.index.judge.sets import is_for_evaluation
+from tfrecordfs.index.judge.kinds import Kind, Kinds
+from tfrecordfs.index.layout.allowance import Allowance
 from tfrecordfs.index.layout.holding import Change
 from tfrecordfs.index.layout.layout import StandIns, stand_ins_of
 from tfrecordfs.index.report import Report
@@ -50,7 +51,6 @@ from tfrecordfs.index.sources.file import SourceFile, retry
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.vfs import errands
 from tfrecordfs.vfs.read.readers import Unservable
-from tfrecordfs.vfs.recovery.allowance import Allowance
 from tfrecordfs.vfs.recovery.outages import GONE, REFUSED, Outages
 from tfrecordfs.vfs.stats import Stats
 
@@ -94,21 +94,23 @@ class View:
         self.tree = dataset.tree
         self.options = options._replace(replicas=real_replicas(self.tree, options.replicas))
         self.stats = Stats()
-        self._served = admit(None, snapshot)
+        self._served = admit(snapshot)
         self.contents = self._contents_of(self._served, {})
         # Shards that are served with damage. A value is new with each mark; see `_take`.
         self.suspects: dict[str, object] = {}
-        self.failures = Failures(self.stats, self._mark_suspect)
+        self.failures = Failures(self.stats, self._note_failure)
         self.outages = Outages(dataset.tree, self._catalog, options.wait, self.stats)
         self.allowance = Allowance(options.max_stand_ins, self.records_in_set)
         self._opener = Opener(self, prefetch)
         self._listeners: list[Listener] = []
         self._versions: dict[str, Version] = {}  # the current one of each path that was looked up
+        self._opened: set[str] = set()  # the paths that a reader has had since the last reload
         self._reloading = threading.Lock()
         self._turns = WeakValueDictionary[str, threading.Lock]()  # by path: at scanning it again
         self._changing = threading.Lock()  # from reading `_served` to replacing it
         self._lock = threading.RLock()  # keeps `contents` and `_versions` in step; never for I/O
         dataset.store.keep_open()
+        self.stats.start_stand_ins(self._stored_stand_ins())
 
     def close(self) -> None:
         self._opener.close()
@@ -147,34 +149,45 @@ class View:
             marks = self.suspects.copy()
             found = self.dataset.reload()
             with self._changing:
-                served = admit(self._served, found)
+                served = admit(found, self._served, self._is_open)
                 self.dataset.store.keep_open()
+                self._opened = set(filter(self._is_open, self._opened.copy()))
                 self._take(served, marks)
-                self.stats.stand_ins = []  # no version that has one is served any longer
+                self.stats.start_stand_ins(self._stored_stand_ins())
             return found.report
 
     # For open files
+
+    @property
+    def kinds(self) -> Kinds:
+        return self._served.kinds
+
+    def may_drop(self, path: str) -> bool:
+        """Whether an open that finds the shard damaged could serve what is left of it."""
+        position = self.kinds.position_of(path)
+        is_late = position is not None and not self._opened.isdisjoint(position.paths)
+        is_exact = self.kinds.of(path).kind == Kind.EXACT
+        return not (self.options.on_damage == "fail" or is_exact or is_late)
 
     def records_in_set(self, name: str) -> int:
         return sum(each.records for each in self._served.roles.sets if each.name == name)
 
     def announce(self, row: Row, stand_ins: StandIns) -> None:
-        """Count and log new stand-ins, and have their shard marked."""
+        """Count and log the stand-ins that a reader has needed, and have their shard marked."""
+        self._tell_of(row, stand_ins)
+        self._mark_suspect(row.path)
+
+    def _tell_of(self, row: Row, stand_ins: StandIns) -> None:
         self.stats.substituted(row.path, stand_ins)
         listed = [
             f"{n} by record {donor}" for n, donor in nsmallest(_MOST_LOGGED, stand_ins.items())
         ]
         log.warning(
-            "%s: damaged since it was indexed. Serving stand-ins for %s (%s). To drop them, %s.",
+            "%s: damaged since it was indexed. Serving stand-ins for %s (%s).",
             quote(row.path),
             count(len(stand_ins), "record"),
             ", ".join(listed) + ", ..." * (len(stand_ins) > _MOST_LOGGED),
-            self.dataset.to_drop_stand_ins,
         )
-        if is_for_evaluation(row.path):
-            said = "%s is named like validation or test data. To refuse stand-ins, pass --exact."
-            log.warning(said, quote(row.path))
-        self._mark_suspect(row.path)
         for listener in self._listeners:
             listener.bytes_changed(row.path)
 
@@ -194,7 +207,11 @@ class View:
             try:
                 for _ in range(_MOST_RENEWALS):
                     if not was_written and (found := self._checked(version, item, file)):
-                        return found
+                        if self._hands_out(version):
+                            return found
+                        found.close()
+                        version, item = self._current(path)
+                        continue
                     request = Request(path, file, open_source, was_written)
                     version, item, file = self._renew(version, request)
                     was_written = False
@@ -204,7 +221,22 @@ class View:
                 log.error("%s %s, and can't be served as it is now: %s.", quote(path), what, cause)
             if was_written and caller:
                 raise OSError(errno.EIO, "the file has changed")
+            if not self._hands_out(version):
+                raise OSError(errno.EIO, "its twins have changed")
             return self._opener.open(version, item, None if was_written else file, check=False)
+
+    def _hands_out(self, version: Version) -> bool:
+        """Notes that a reader gets a version. False if its twins have been changed meanwhile."""
+        if not self.kinds.position_of(version.path):
+            self._opened.add(version.path)
+            return True
+        with self._changing:
+            if is_current := self.is_current(version):
+                self._opened.add(version.path)
+            return is_current
+
+    def _is_open(self, path: str) -> bool:
+        return bool((v := self._versions.get(path)) and (damage := v.damage) and damage.readers)
 
     def _checked(self, version: Version, item: Item, file: SourceFile | None) -> File | None:
         try:
@@ -230,7 +262,8 @@ class View:
             if not (request.was_written and self._is_healed_by_replicas(version, item, found)):
                 with self._changing:
                     self._current(path)  # a reload may have removed it
-                    served = admit_file(self.dataset, self._served, found, self._require_room)
+                    readers = Readers(self._opened.__contains__, self.allowance.has_room)
+                    served = admit_file(self.dataset, self._served, found, readers)
                     self._take(served, marks, path)
                     version, new = self._current(path)
                 self._say_what_changed(item.row, served.catalog.rows[path])
@@ -252,10 +285,9 @@ class View:
                 return True
         return False
 
-    def _require_room(self, row: Row, stand_ins: int) -> None:
-        if not self.options.allows_stand_ins(row.path):
-            raise Unservable("a sidecar counts on its lost records, and it may have no stand-ins")
-        self.allowance.require(row, stand_ins)
+    def _stored_stand_ins(self) -> dict[str, StandIns]:
+        rows = (row for row in self._served.altered.values() if row.stand_ins)
+        return {row.path: stand_ins_of(row, self.dataset.map_block) for row in rows}
 
     def _say_what_changed(self, old: Row | None, new: Row) -> None:
         assert old
@@ -264,7 +296,7 @@ class View:
             self.allowance.note(new, len(stand_ins))
             told = self.stats.substituted_in(new.path)
             if untold := {n: donor for n, donor in stand_ins.items() if n not in told}:
-                self.announce(new, untold)
+                self._tell_of(new, untold)
         elif new.is_shard and (new.verified, new.records) != (old.verified, old.records):
             kept, lost = count(new.records, "record"), amount(new.lost)
             log.warning("%s was indexed again: %s, %s skipped.", quote(new.path), kept, lost)
@@ -301,10 +333,14 @@ class View:
                 self._versions[path] = Version(item)
             return self._versions[path], item
 
+    def _note_failure(self, path: str) -> None:
+        """A job that ignores the error loses the rest of the shard, so its places shift."""
+        if self._served.roles.is_data(path) and self.kinds.of(path).kind != Kind.ORDINARY:
+            self.stats.exact_failures.add(path)
+        self._mark_suspect(path)
+
     def _mark_suspect(self, path: str) -> None:
         row = self.contents.catalog.rows.get(path)
-        if row and row.is_shard and self.options.is_exact(path):
-            self.stats.exact_failures.add(path)
         if row and row.is_shard and self.dataset.mark_suspect(row):
             self.suspects[path] = object()
 
@@ -312,20 +348,23 @@ class View:
         sidecars = plan_sidecars(
             served.catalog, served.corrections, self.options, self.dataset.map_block, earlier
         )
-        return Contents(served.roles, sidecars, self.options)
+        return Contents(served.roles, served.catalog, sidecars, self.options)
 
     def _take(self, served: Served, marks: dict[str, object], changed: str | None = None) -> None:
-        """Serve what was admitted, in which all may differ, or one `changed` file and sidecars.
+        """Serve what was admitted, in which all may differ, or one `changed` file, its twins
+        and sidecars.
 
         A version that it leaves as it was stays, and so the kernel keeps its cached pages. `marks`
         are the suspects from before the scan. One that was marked again since is still suspect.
         """
-        old = self.contents
+        old, before = self.contents, self._served
         if served.roles is self._served.roles:
-            new, sidecars = old.with_catalog(served.catalog), set[str]()
+            new, others = old.with_catalog(served.catalog), set[str]()
         else:
             new = self._contents_of(served, old.sidecars)
-            sidecars = {*old.sidecars, *new.sidecars}
+            altered = {*before.altered, *served.altered}
+            others = {*old.sidecars, *new.sidecars}
+            others.update(p for p in altered if old.catalog.rows.get(p) != new.catalog.rows.get(p))
 
         def outdated_among(paths: Iterable[str]) -> list[str]:
             versions = filter(None, map(self._versions.get, paths))
@@ -335,7 +374,7 @@ class View:
         known = [] if changed else [*self._versions]
         outdated = outdated_among(known)
         with self._lock:
-            rest = {changed, *sidecars} if changed else islice(self._versions, len(known), None)
+            rest = {changed, *others} if changed else islice(self._versions, len(known), None)
             outdated += outdated_among(rest)
             for path in outdated:
                 del self._versions[path]
@@ -346,11 +385,14 @@ class View:
                     del self.suspects[path]
             for listener in self._listeners:
                 listener.versions_replaced(outdated)
-        self.stats.dropped(served.dropped)
+        if served.roles is not before.roles:
+            self.stats.dropped(served.dropped_since(before))
 
 
 def _is_outdated(version: Version, old: Contents, new: Contents) -> bool:
-    if (damage := version.damage) and (damage.rewritten or damage.layout.stand_ins):
+    if (damage := version.damage) and (
+        damage.rewritten or damage.layout.count_stand_ins() > damage.layout.stored
+    ):
         return True
     try:
         return not old.item(version.path).is_same_as(new.item(version.path))

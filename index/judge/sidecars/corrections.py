@@ -1,6 +1,7 @@
 """Finds the sidecars that are wrong about the view. The report and the view share the result."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
@@ -26,6 +27,8 @@ _SAMPLE_RECORDS, _SAMPLE_BYTES = 50, 16 << 10
 
 
 class Corrections(NamedTuple):
+    splits: list[tfds.Split]
+    indexed: set[str]  # the shards that have an offset index
     missing: list[str]  # shards that TFDS lists, and that are not to be had
     stated: dict[str, int]  # how many records metadata gives the shards that may have lost some
     tfds: dict[str, bytes]  # each dataset_info.json with wrong counts, put right
@@ -48,33 +51,40 @@ class Corrector:
         self._first_sizes: dict[str, list[int]] = {}  # by the names of a shard's map blocks
         self._record_starts: dict[tuple[str, int], bool] = {}  # by those, and an offset
 
-    def find(self, roles: Roles) -> Corrections:
-        catalog, found = roles.catalog, Corrections([], {}, {}, {}, [], [], {}, {})
-        self._add_indexes(roles, found)
+    def find(
+        self, roles: Roles, catalog: Catalog, keeps_counts: Callable[[tfds.Split], bool]
+    ) -> Corrections:
+        """`catalog` has the rows that the sidecars are to describe."""
+        found = Corrections([], set(), [], {}, {}, {}, [], [], {}, {})
+        self._add_indexes(roles, catalog, found)
         for path in sorted({*catalog.without_records(), *catalog.failures} - roles.leftovers):
             if (name := split(path)[1]) == names.TFDS_INFO:
-                self._add_tfds(roles, path, found)
+                self._add_tfds(roles, path, self._audit(roles, catalog, path, keeps_counts), found)
             elif name == names.SAVED_METADATA and path in catalog.rows:
                 self._add_saved(catalog, path, found)
         return found
 
-    def _add_tfds(self, roles: Roles, path: str, found: Corrections) -> None:
-        catalog, folder = roles.catalog, split(path)[0]
+    def _audit(
+        self, roles: Roles, catalog: Catalog, path: str, keeps_counts: Callable[[tfds.Split], bool]
+    ) -> tfds.Audit:
         content = self._head(catalog, path, tfds.LARGEST + 1)
         try:
-            audit = tfds.audit(path, content, catalog.rows, catalog.listing.children)
+            return tfds.audit(path, content, catalog, keeps_counts)
         except Error as error:
-            if folder not in roles.folders_above_shards:
-                return  # other programs use this name too
+            if split(path)[0] not in roles.folders_above_shards:
+                return tfds.Audit([], [], {}, [])  # other programs use this name too
             raise Error(join(self._tree.root, path), error.cause, error.advice) from None
+
+    def _add_tfds(self, roles: Roles, path: str, audit: tfds.Audit, found: Corrections) -> None:
+        found.splits.extend(audit.splits)
         found.missing.extend(audit.missing)
         found.stated.update(audit.stated)
         if audit.renumbered:
             records, shards = zip(*audit.renumbered, strict=True)
             found.shortfalls[path] = sum(records), set(chain(*shards))
-        if audit.fault and folder in roles.shard_folders:
+        if audit.fault and split(path)[0] in roles.shard_folders:
             found.unusable_tfds[path] = audit.fault
-        if audit.corrected and path in catalog.rows:  # else it is not served at all
+        if audit.corrected and path in roles.catalog.rows:  # else it is not served at all
             found.tfds[path] = audit.corrected
 
     def _add_saved(self, catalog: Catalog, path: str, found: Corrections) -> None:
@@ -97,12 +107,12 @@ class Corrector:
             else:
                 found.stated[shards[0].path] = written
 
-    def _add_indexes(self, roles: Roles, found: Corrections) -> None:
-        catalog = roles.catalog
+    def _add_indexes(self, roles: Roles, catalog: Catalog, found: Corrections) -> None:
         for index, unchecked in pairing.pair(pairing.indexes_in(catalog), roles.shards()):
             shard = catalog.rows[unchecked.path]
+            found.indexed.add(shard.path)
             listed = index.listed_records, index.listed_bytes
-            if not shard.skips and listed == (shard.records, shard.kept):
+            if not (shard.skips or shard.stand_ins) and listed == (shard.records, shard.kept):
                 continue
             is_a_part = self._stops_at_a_record(index, shard)
             if is_a_part and not shard.skips:

@@ -4,10 +4,11 @@
     RUN/00000000.shard/00000000.snapshot, or from a distributed snapshot, chunks/chunk_0_0_100
 
 An *element* of the dataset is stored as one record for each of its tensors, and nothing marks where
-an element starts. So dropping a single record would pair every later tensor with the wrong others.
+an element starts. So its tensors are in step, as twins are, and an element is kept or lost whole.
 """
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from typing import NamedTuple
 from tfrecordfs.index.base.paths import join
 from tfrecordfs.index.judge import names
 from tfrecordfs.index.records import protobuf
+from tfrecordfs.index.records.places import IN_DOUBT, Gap, locate
 from tfrecordfs.index.records.window import read
 from tfrecordfs.index.sources.file import SourceFile
 
@@ -72,34 +74,28 @@ def shape_of(path: str, location: str) -> Shape | None:
     return Shape(0, None)
 
 
-def records_to_keep(tags: bytes, gaps: Sequence[tuple[int, bool]], shape: Shape) -> bytearray:
-    """For each valid record, 1 if it belongs to a whole element in its right place, and else 0.
+def records_to_keep(tags: bytes, gaps: Sequence[Gap], shape: Shape) -> list[bool]:
+    """For each valid record, whether it belongs to a whole element whose place is known.
 
-    `tags` has a byte for each valid record. A gap is the number of those before it, and whether it
-    looks like exactly one record. Lost bytes can leave a gap that only looks so. Therefore records
-    after a gap are kept only if all the gaps together add up to the count that there should be.
+    `tags` has a byte for each valid record.
     """
-    valid, width = len(tags), shape.width or 1
-    surplus = valid - (shape.records or valid)
-    compared = min(surplus, _COMPARED)
-    if surplus > 0 and tags[:compared] == tags[surplus:][:compared]:
-        if all(before <= surplus for before, _ in gaps):  # a second download has brought it all
-            return bytearray(surplus).ljust(valid, b"\1")
-        gaps = [(min(surplus, gaps[0][0]), False)]
-    written = valid + len(gaps)
-    adds_up = written == shape.records if shape.records else shape.width and not written % width
-    places = bytearray()  # for each record as it was written: whether it is valid
-    if adds_up and all(is_one_record for _, is_one_record in gaps):
-        for lost, (before, _) in enumerate(gaps):
-            places += b"\1" * (before + lost - len(places)) + b"\0"
-        places = places.ljust(written, b"\1")
-    else:
-        places += b"\1" * (gaps[0][0] if gaps else valid)
-    keep = bytearray()
-    for at in range(0, len(places), width):
-        present = sum(places[at : at + width])
-        keep += bytes([present == width]) * present
-    return keep.ljust(valid, b"\0")
+    valid, width, written = len(tags), shape.width or 1, shape.records
+    surplus = valid - (written or valid)
+
+    def starts_anew(at: int) -> bool:
+        return 0 < at < valid and tags.startswith(tags[at:][: min(at, _COMPARED)])
+
+    if starts_anew(surplus) and all(gap.before <= surplus for gap in gaps):
+        return [False] * surplus + [True] * (valid - surplus)  # a second download has brought all
+    restarts = [at for at in (surplus, *(gap.before for gap in gaps)) if starts_anew(at)]
+    counted = valid + sum(gap.lost or 0 for gap in gaps)
+    if written is None and shape.width and all(gap.lost for gap in gaps) and not counted % width:
+        written = counted
+    if gaps and (restarts or written is None):  # nothing confirms the counts of the gaps
+        gaps, written = [Gap(min([gaps[0].before, *restarts]), None)], None
+    places = locate(valid, gaps, written)
+    present = Counter(place // width for place in places if place != IN_DOUBT)
+    return [place != IN_DOUBT and present[place // width] == width for place in places]
 
 
 def with_count(content: bytes, elements: int) -> bytes:

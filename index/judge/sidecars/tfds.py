@@ -1,17 +1,19 @@
-"""TFDS's `dataset_info.json`: which shards it lists, and the same file with true counts."""
+"""TFDS's `dataset_info.json`: its splits and their slices, and the file with other counts."""
 
 import json
 import os
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.base.text import amount, quote, shorten
+from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.judge.series import Place, place_of
 from tfrecordfs.index.records.framing import OVERHEAD
-from tfrecordfs.index.storage.rows import Row
 
 LARGEST = 32_000_000  # bytes
 DEEPEST = 200  # levels of JSON
@@ -21,7 +23,52 @@ _LONGEST_NAME = 255
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
+class Slices(NamedTuple):
+    """Where a job may cut the split that a shard is part of. By default it is part of none."""
+
+    start: int = 0  # the split's records before the shard
+    total: int = 0
+
+    def around(self, record: int) -> range:
+        """The shard's records in the same percent of the split, or tenth of a small one."""
+        if not self.total:
+            return range(1 << 62)
+        step = 1 if self.total >= 1000 else 10
+        percent = self._percent(record) // step * step
+        return range(self._edge(percent) - self.start, self._edge(percent + step) - self.start)
+
+    def apart(self, one: int, other: int) -> int:
+        """How many of the other usual cuts, such as `[:5000]` and `[:85%]`, part two records."""
+        if not self.total:
+            return 0
+        percents = self._percent(one), self._percent(other), (1, 5)
+        places = self.start + one, self.start + other, (10, 100, 1000)
+        return sum(a // unit != b // unit for a, b, units in (percents, places) for unit in units)
+
+    def _percent(self, record: int) -> int:
+        return bisect_right(range(101), self.start + record, key=self._edge) - 1
+
+    def _edge(self, percent: int) -> int:
+        return round(percent * self.total / 100)  # as TFDS rounds it
+
+
+class Split:
+    def __init__(self, metadata: str, paths: list[str], lengths: Sequence[int]) -> None:
+        """There are no `lengths` if the metadata is about other shards than these."""
+        self.metadata, self.paths, self.lengths = metadata, paths, lengths
+        self._numbers = {path: number for number, path in enumerate(paths)}
+        self._starts = list(accumulate(lengths, initial=0))
+
+    def length_of(self, path: str) -> int | None:
+        return self.lengths[self._numbers[path]] if self.lengths else None
+
+    def slices(self, path: str) -> Slices:
+        start = self._starts[self._numbers[path]] if self.lengths else 0
+        return Slices(start, self._starts[-1])
+
+
 class Audit(NamedTuple):
+    splits: list[Split]
     missing: list[str]  # listed with records, and not to be had
     stated: dict[str, int]  # the counts of the shards that are not intact with just that many
     # For each split whose files are numbered otherwise: its records, and those files.
@@ -50,17 +97,21 @@ def past_limit(path: str, what: str) -> Error:
 
 
 def audit(
-    path: str, content: bytes, rows: Mapping[str, Row], children: Mapping[str, Collection[str]]
+    path: str, content: bytes, catalog: Catalog, keeps_counts: Callable[[Split], bool]
 ) -> Audit:
-    """A file that is not what TFDS writes has nothing missing and nothing to correct."""
+    """A file that is not what TFDS writes has nothing missing and nothing to correct.
+
+    Nor is a split corrected whose shards are to be served with the counts that it has.
+    """
+    rows, children = catalog.rows, catalog.listing.children
     if len(content) > LARGEST:
         raise past_limit(path, amount(LARGEST))
-    found, is_changed = Audit([], {}, []), False
+    found, is_changed = Audit([], [], {}, []), False
     try:
         info = _parse(path, content)
         for each in list(_splits(path, info)):
             key = each.key("shardLengths", "shard_lengths")
-            stated = [int(length) for length in each.fields[key]]
+            lengths = stated = [int(length) for length in each.fields[key]]
             if not all(0 <= length < 1 << 48 for length in stated):
                 raise ValueError("it has an impossible count")
             paths = each.paths(len(stated))
@@ -68,24 +119,28 @@ def audit(
                 fault = f"it lists {len(stated):,} shards of {quote(each.fields['name'])}"
                 found = found._replace(fault=f"{fault}, and their names say {total:,}")
                 found.renumbered.append((sum(stated), paths := each.paths(total)))
-                stated = []
+                lengths = [row.written_records if (row := rows.get(p)) else 0 for p in paths]
+                lengths, stated = lengths if sum(lengths) == sum(stated) else [], []
+            found.splits.append(listed := Split(path, paths, lengths))
             shards = {p: row for p in paths if (row := rows.get(p)) and row.is_shard}
-            for shard, number in zip(paths, stated, strict=False):
+            for shard, number in zip(paths, lengths, strict=False):
                 row = shards.get(shard)
                 if not (row and row.intact and row.records == number):
                     found.stated[shard] = number
                 if number and not row:
                     found.missing.append(shard)
             counts = [shards[p].records if p in shards else 0 for p in paths]
+            if keeps_counts(listed):
+                counts = lengths
             if counts != stated and shards:
                 is_changed = True
                 each.fields[key] = list(map(str, counts))
                 payloads = sum(row.kept - OVERHEAD * row.records for row in shards.values())
                 each.fields[each.key("numBytes", "num_bytes")] = str(payloads)
     except ValueError as error:
-        return Audit([], {}, [], fault=shorten(str(error), 100))
+        return Audit([], [], {}, [], fault=shorten(str(error), 100))
     except (TypeError, KeyError, AttributeError, OverflowError):
-        return Audit([], {}, [])
+        return Audit([], [], {}, [])
     return found._replace(corrected=json.dumps(info).encode() + b"\n" if is_changed else None)
 
 
@@ -103,7 +158,8 @@ def _parse(path: str, content: bytes) -> Any:
 
 def _splits(path: str, info: dict[str, Any]) -> Iterator[_Split]:
     """Those that have TFRecord shards."""
-    if info.get("fileFormat", info.get("file_format", "tfrecord")) != "tfrecord":
+    others = info.get("alternativeFileFormats", info.get("alternative_file_formats", ()))
+    if "tfrecord" not in (info.get("fileFormat", info.get("file_format", "tfrecord")), *others):
         return
     room = MOST_SHARDS
     for fields in info["splits"]:

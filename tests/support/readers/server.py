@@ -82,6 +82,13 @@ def train(files, compression, is_protobuf):
     return drain((int(n), zlib.crc32(data)) for batch in batches for n, data in zip(*batch))
 
 
+def read_in_step(patterns, compression=""):
+    """The `id` of each record of some globs under `Dataset.zip`. It ignores errors, as people do."""
+    sets = (tf.data.TFRecordDataset(sorted(tf.io.gfile.glob(p)), compression) for p in patterns)
+    ids = (each.ignore_errors().map(lambda record: identify(record, True)) for each in sets)
+    return drain([int(each) for each in row] for row in tf.data.Dataset.zip(tuple(ids)))
+
+
 def decode_images(path, key):
     def shapes():
         for record in tf.data.TFRecordDataset(path):

@@ -1,12 +1,10 @@
-"""The limit on stand-ins. Any thread may call."""
+"""The limit on stand-ins for damage that comes after indexing. Any thread may call."""
 
 import threading
 from collections.abc import Callable, Iterable
 
-from tfrecordfs.index.base.text import count
 from tfrecordfs.index.judge.sets import set_of
 from tfrecordfs.index.storage.rows import Row
-from tfrecordfs.vfs.read.readers import Unservable
 
 # Whatever the share of its set, a shard may have stand-ins within any one of these three, as long
 # as they are no more than half of its records.
@@ -24,8 +22,8 @@ class Allowance:
         self._taken: dict[str, tuple[str, int]] = {}  # by shard: its set, and its stand-ins
         self._lock = threading.Lock()
 
-    def require(self, row: Row, stand_ins: int) -> None:
-        """Raise `Unservable` unless a shard may have this many in all."""
+    def has_room(self, row: Row, stand_ins: int) -> bool:
+        """Whether a shard may have this many in all."""
         own = set_of(row.path)
         others = [each for path, each in self._taken.copy().items() if path != row.path]
         few = max(FREE_RECORDS, FREE_SHARE * row.records, FREE_BYTES * row.records / row.kept)
@@ -33,15 +31,14 @@ class Allowance:
         if not is_allowed:
             in_set = stand_ins + sum(taken for name, taken in others if name == own)
             is_allowed = in_set <= self._records_in_set(own) * self._percent / 100
-        if not is_allowed or stand_ins + sum(taken for _, taken in others) > MOST_STAND_INS:
-            damaged = count(stand_ins, "record")
-            raise Unservable(f"{damaged} damaged, past the limit on stand-ins (--max-stand-ins)")
+        return is_allowed and stand_ins + sum(taken for _, taken in others) <= MOST_STAND_INS
 
-    def take(self, row: Row, stand_ins: int) -> None:
-        """As `require`, and then count them."""
+    def take(self, row: Row, stand_ins: int) -> bool:
+        """As `has_room`, and if so, count them."""
         with self._lock:
-            self.require(row, stand_ins)
-            self.note(row, stand_ins)
+            if has_room := self.has_room(row, stand_ins):
+                self.note(row, stand_ins)
+            return has_room
 
     def note(self, row: Row, stand_ins: int) -> None:
         self._taken[row.path] = set_of(row.path), stand_ins

@@ -1,0 +1,53 @@
+"""How many records were written to a shard, as far as that is known."""
+
+from collections.abc import Iterable, Sequence
+from math import inf
+from typing import NamedTuple
+
+from .losses import Loss
+
+
+class Count(NamedTuple):
+    least: int
+    likely: int
+    most: float  # what the size of its gaps makes plausible
+    is_cut: bool = False  # it has also lost its end, so it may have had any number more
+
+    @classmethod
+    def of(cls, records: int, loss: Loss) -> "Count":
+        """For a shard that has so many valid `records`."""
+        likely = records + loss.records
+        if loss.exact:
+            return cls(likely, likely, likely)
+        if not records:
+            return cls(0, likely, inf)
+        # The estimate goes by the bytes of the gaps, and some of those may be missing too.
+        slack = max(4 * loss.records + 16, records // 10)
+        return cls(records, likely, likely + slack, bool(loss.cut or loss.witness))
+
+    @property
+    def known(self) -> int | None:
+        return self.least if self.least == self.most else None
+
+    def uncut(self) -> "Count":
+        """With room for whatever came after its cut."""
+        return self._replace(most=inf) if self.is_cut else self
+
+    def meet(self, other: "Count") -> "Count | None":
+        """What is known of two shards that had the same number, or None if they can't have."""
+        least, most = max(self.least, other.least), min(self.most, other.most)
+        likely = int(min(max(self.likely, other.likely), most))
+        return Count(least, likely, most, self.is_cut and other.is_cut) if least <= most else None
+
+
+def together(counts: Iterable[Count]) -> Count:
+    least, likely, most, is_cut = zip(*counts, strict=True)
+    return Count(sum(least), sum(likely), sum(most), any(is_cut))
+
+
+class Counted(NamedTuple):
+    """A set, with its missing shards too, in the order in which a job reads them."""
+
+    name: str
+    paths: Sequence[str]
+    counts: Sequence[Count]

@@ -1,0 +1,216 @@
+"""The kind of each set, which decides what a lost record of it becomes.
+
+| kind     | a lost record                                                        |
+|----------|----------------------------------------------------------------------|
+| ordinary | It is dropped, or gets a stand-in if a reader may hold its offsets.  |
+| in step  | Its place is dropped from every twin, or from its whole element.     |
+| TFDS     | It gets a stand-in from the same slice, and the metadata stays.      |
+| exact    | It is refused.                                                       |
+
+Where several fit, the last wins. Any thread may ask.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from functools import cache, cached_property
+from typing import NamedTuple, Protocol
+
+from tfrecordfs.index.base.paths import Globs, split
+from tfrecordfs.index.base.text import count, quote, some_names
+from tfrecordfs.index.records.framing import OVERHEAD
+from tfrecordfs.index.storage.rows import Row
+
+from . import twins
+from .counts import Count, Counted
+from .limits import Limits
+from .losses import Loss
+from .roles import ShardSet
+from .sets import family_of, glob_for_set, in_order, is_for_evaluation, set_of
+from .sidecars import arrays
+from .sidecars.tfds import Slices, Split
+from .verdicts import Verdicts
+
+_ANOTHER_ORDER = 8  # the ratio of two sets' mean sizes of records
+
+
+class Kind(str, Enum):
+    """The values are public, as `kind` in the JSON report's sets."""
+
+    ORDINARY = "ordinary"
+    IN_STEP = "in_step"
+    TFDS = "tfds"
+    EXACT = "exact"
+
+
+class Ruling(NamedTuple):
+    kind: Kind = Kind.ORDINARY
+    reason: str = ""  # a clause about the set
+
+
+class Keys(NamedTuple):
+    """The feature keys of a shard's first records."""
+
+    always: frozenset[str]
+    ever: frozenset[str]
+
+
+class Glimpses(Protocol):
+    """What the judge has to know of the content of a few files."""
+
+    def keys(self, shard: Row) -> Keys | None:
+        """None if the shard can't be read."""
+
+    def lengths(self, array: Row) -> Sequence[int]:
+        """How many rows each NumPy array in a file has."""
+
+
+class Position(NamedTuple):
+    """The shards of twins that a job reads together."""
+
+    paths: list[str]
+    written: int | None  # how many records each had, if any of them tells
+
+
+class Kinds:
+    def __init__(self, verdicts: Verdicts, limits: Limits, glimpses: Glimpses) -> None:
+        self._verdicts, self._roles, self._glimpses = verdicts, verdicts.roles, glimpses
+        self._limits, self.missing = limits, verdicts.missing
+        self.named = Globs(limits.exact)
+        self._splits = {path: each for each in verdicts.corrections.splits for path in each.paths}
+        self._missing = defaultdict[str, list[str]](list)
+        absent = verdicts.catalog.failures.keys() - verdicts.catalog.listing.files.keys()
+        for path in (*verdicts.missing, *filter(self._roles.is_data, absent)):
+            self._missing[set_of(path)].append(path)
+        self._sets = {each.name: each for each in self._roles.sets}
+        found = arrays.beside_shards(self._roles)
+        folders = {split(row.path)[0] for row in found}
+        beside = (self._counted(name) for name in self._sets if split(name)[0] in folders)
+        self.arrays = arrays.pair(found, glimpses.lengths, beside)
+        self._roles.arrays = self.arrays.paths
+        self._twins = {} if limits.all_ordinary else self._find_twins()
+
+    def of(self, path: str) -> Ruling:
+        """For a shard, even a missing one. --exact may name only some shards of a set."""
+        if path in self.named:
+            return Ruling(Kind.EXACT, "--exact names it")
+        name, row = set_of(path), self._roles.catalog.rows.get(path)
+        if self.is_limited(path) and (why := self._why_exact(name)):
+            return Ruling(Kind.EXACT, why)
+        if self.is_limited(path) and (listed := self._splits.get(path)):
+            return Ruling(Kind.TFDS, f"{quote(listed.metadata)} counts its records")
+        if row and row.saved:
+            return Ruling(Kind.IN_STEP, "it is a saved dataset, with a record for each tensor")
+        if found := self._twins.get(name):
+            others = [self.label(each.name) for each in found.sets[:5] if each.name != name]
+            return Ruling(Kind.IN_STEP, f"it has a record for each one of {some_names(others)}")
+        return Ruling()
+
+    def of_set(self, name: str) -> Ruling:
+        paths = self._sets[name].paths
+        named = [path for path in paths if path in self.named] if self.named else []
+        if named and len(named) < len(paths):
+            return Ruling(Kind.EXACT, f"--exact names {count(len(named), 'shard')} of it")
+        return self.of(next((path for path in paths if path in self._splits), paths[0]))
+
+    def label(self, name: str) -> str:
+        """A set as users see it."""
+        paths = self._sets[name].paths if name in self._sets else ()
+        return paths[0] if len(paths) == 1 else glob_for_set(name)
+
+    def is_limited(self, path: str) -> bool:
+        """Whether the defaults hold for its set, which --allow-loss lifts."""
+        return not (self._limits.all_ordinary or set_of(path) in self._allowed)
+
+    def allows_stand_ins(self, path: str) -> bool:
+        """Anywhere else a stand-in would be a wrong pair, a wrong event or a wrong measurement."""
+        is_free = self.of(path).kind in (Kind.ORDINARY, Kind.TFDS)
+        return is_free and not (path in self._roles.logs or is_for_evaluation(path))
+
+    def split_of(self, path: str) -> Split | None:
+        """The TFDS split that lists a shard, whatever its kind."""
+        return self._splits.get(path)
+
+    def slices_of(self, path: str) -> Slices:
+        found = self._splits.get(path)
+        return found.slices(path) if found and self.is_limited(path) else Slices()
+
+    def keeps_counts(self, listed: Split) -> bool:
+        """Whether the view has as many records in each shard as TFDS counts, or else is refused."""
+        is_excluded = self._verdicts.context.is_excluded
+        return all(self.is_limited(path) and not is_excluded(path) for path in listed.paths)
+
+    def position_of(self, path: str) -> Position | None:
+        """None unless it has twins."""
+        if not (found := self._twins.get(name := set_of(path))):
+            return None
+        at = self._numbers[name].get(path)
+        if at is None:
+            return None
+        return Position([each.paths[at] for each in found.sets], found.counts[at].known)
+
+    @cached_property
+    def _numbers(self) -> dict[str, dict[str, int]]:
+        """For each set that has twins, the position of each of its shards."""
+        groups = {id(each): each for each in self._twins.values()}.values()
+        sets = (each for group in groups for each in group.sets)
+        return {each.name: {path: n for n, path in enumerate(each.paths)} for each in sets}
+
+    @cached_property
+    def _allowed(self) -> set[str]:
+        globs = Globs(self._limits.allow_loss)
+        sets = (
+            [*(each.paths for each in self._roles.sets), *self._missing.values()] if globs else []
+        )
+        return {set_of(paths[0]) for paths in sets if any(path in globs for path in paths)}
+
+    def _why_exact(self, name: str) -> str:
+        if array := self.arrays.of_sets.get(name):
+            return f"{quote(array)} has a row for each record"
+        if is_for_evaluation(name) and len(self._sets) > (name in self._sets):
+            return "it is named for evaluation or prediction"
+        return ""
+
+    def _counted(self, name: str) -> Counted:
+        paths = sorted({*self._sets[name].paths, *self._missing.get(name, ())}, key=in_order)
+        rows, losses, whole = self._roles.catalog.rows, self._verdicts.losses, Loss()
+        records = (row.records if (row := rows.get(path)) else 0 for path in paths)
+        return Counted(
+            name, paths, [*map(Count.of, records, (losses.get(p, whole) for p in paths))]
+        )
+
+    def _find_twins(self) -> dict[str, twins.Twins]:
+        """Two sets are compared by the first shard of their families, so that few are read."""
+        sizes = {name: len(e.paths) + len(self._missing.get(name, ())) for name, e in self._free()}
+        rivals, rows = Counter(sizes.values()), self._roles.catalog.rows
+        names = [name for name, size in sizes.items() if rivals[size] > 1]
+        families = {family_of(name): name for name in reversed(names)}
+
+        @cache
+        def first_of(family: str) -> Row:
+            found = filter(None, map(rows.get, self._sets[families[family]].paths))
+            return next(row for row in found if row.records)
+
+        def differ(one: Counted, other: Counted) -> bool:
+            first, second = first_of(family_of(one.name)), first_of(family_of(other.name))
+            return first is not second and self._differ(first, second)
+
+        return twins.find(map(self._counted, names), differ) if len(families) > 1 else {}
+
+    def _free(self) -> Iterator[tuple[str, ShardSet]]:
+        """The sets that may have twins. --allow-loss lifts one rule at a time, so a set that is
+        exact but for that option still keeps in step.
+        """
+        for name, each in self._sets.items():
+            row = self._roles.catalog.rows.get(first := each.paths[0])
+            is_taken = first in self._splits or (row and row.saved)
+            if each.records and not is_taken and (self.is_limited(first) or self._why_exact(name)):
+                yield name, each
+
+    def _differ(self, one: Row, other: Row) -> bool:
+        """Whether two shards hold different kinds of record. In doubt they do, which is safe."""
+        small, large = sorted(row.kept / row.records - OVERHEAD for row in (one, other))
+        if large > _ANOTHER_ORDER * small:
+            return True
+        ours, theirs = self._glimpses.keys(one), self._glimpses.keys(other)
+        return not (ours and theirs and ours.always <= theirs.ever and theirs.always <= ours.ever)
