@@ -330,7 +330,7 @@ class LiveDataset(Dataset):
         new = [e for p, e in found.catalog.amendments.items() if self._saved.get(p) != e]
         for amendment in new:
             self._saved[amendment.path] = amendment
-            for name in blocks_named_by(amendment._asdict()):
+            for name in filter(self._kept.__contains__, blocks_named_by(amendment._asdict())):
                 self.store.put(MapBlock(name, self._kept[name].tobytes()))
         values: list[Value] = [*new, *self.glimpser.take_unsaved()]
         for value in values:

@@ -12,18 +12,19 @@ class Count(NamedTuple):
     likely: int
     most: float  # what the size of its gaps makes plausible
     is_cut: bool = False  # it has also lost its end, so it may have had any number more
+    has_gaps: bool = False  # one of which may hide more than it seems to
 
     @classmethod
     def of(cls, records: int, loss: Loss) -> "Count":
         """For a shard that has so many valid `records`."""
         likely = records + loss.records
         if loss.exact:
-            return cls(likely, likely, likely)
+            return cls(likely, likely, likely, has_gaps=bool(loss.skipped))
         if not records:
             return cls(0, likely, inf)
         # The estimate goes by the bytes of the gaps, and some of those may be missing too.
         slack = max(4 * loss.records + 16, records // 10)
-        return cls(records, likely, likely + slack, bool(loss.cut or loss.witness))
+        return cls(records, likely, likely + slack, bool(loss.cut or loss.witness), True)
 
     @property
     def known(self) -> int | None:
@@ -37,11 +38,12 @@ class Count(NamedTuple):
         """What is known of two shards that had the same number, or None if they can't have."""
         least, most = max(self.least, other.least), min(self.most, other.most)
         likely = int(min(max(self.likely, other.likely), most))
-        return Count(least, likely, most, self.is_cut and other.is_cut) if least <= most else None
+        doubts = self.is_cut and other.is_cut, self.has_gaps and other.has_gaps
+        return Count(least, likely, most, *doubts) if least <= most else None
 
 
 def together(counts: Iterable[Count]) -> Count:
-    least, likely, most, is_cut = zip(*counts, strict=True)
+    least, likely, most, is_cut, _ = zip(*counts, strict=True)
     return Count(sum(least), sum(likely), sum(most), any(is_cut))
 
 

@@ -119,8 +119,11 @@ class Kinds:
         return paths[0] if len(paths) == 1 else glob_for_set(name)
 
     def is_limited(self, path: str) -> bool:
-        """Whether the defaults hold for its set, which --allow-loss lifts."""
-        return not (self._limits.all_ordinary or set_of(path) in self._allowed)
+        """Whether the defaults hold for it. They don't under --allow-loss, nor for a job's own
+        output, which a kill may have cut and the next run will write again.
+        """
+        is_allowed = self._limits.all_ordinary or set_of(path) in self._allowed
+        return not (is_allowed or self._roles.is_output(path))
 
     def allows_stand_ins(self, path: str) -> bool:
         """Anywhere else a stand-in would be a wrong pair, a wrong event or a wrong measurement."""
@@ -203,7 +206,7 @@ class Kinds:
         """
         for name, each in self._sets.items():
             row = self._roles.catalog.rows.get(first := each.paths[0])
-            is_taken = first in self._splits or (row and row.saved)
+            is_taken = first in self._splits or (row and row.saved) or self._roles.is_output(first)
             if each.records and not is_taken and (self.is_limited(first) or self._why_exact(name)):
                 yield name, each
 

@@ -5,7 +5,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from math import ceil
+from math import floor
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import LossError
@@ -83,8 +83,7 @@ class Refusals(NamedTuple):
                     cause = f"{lost} of {written:,}, and a set may lose {MOST_PERCENT}%"
                     cause += f" or {MOST_RECORDS:,} records"
                     # --allow-loss would also give up the places of the records.
-                    raised = f"--max-loss {min(100, ceil(self._percent() + 0.01))}"
-                    yield Refusal(cause, allow if kind == Kind.ORDINARY else raised)
+                    yield Refusal(cause, allow if kind == Kind.ORDINARY else self._max_loss())
 
     def _of_exact(self, name: str, lost: str, allow: str) -> Refusal:
         if name in self.kinds.arrays.of_sets:
@@ -107,6 +106,12 @@ class Refusals(NamedTuple):
         granted = self.limits.published_max_loss
         return self.limits.max_loss is None and (granted is None or self._percent() > granted)
 
-    def _percent(self) -> float:
+    def _max_loss(self) -> str:
+        """One that is enough, even if the evaluation data is left out."""
+        shards = self.verdicts.roles.shards()
+        percent = self._percent(sum(row.size for row in shards if is_for_evaluation(row.path)))
+        return f"--max-loss {min(100, floor(percent or 100) + 1)}"
+
+    def _percent(self, bytes_left_out: int = 0) -> float:
         loss = total(each.loss for each in self.verdicts.of_data)
-        return loss.percent_of(self.verdicts.shard_bytes)
+        return loss.percent_of(self.verdicts.shard_bytes - bytes_left_out)

@@ -65,10 +65,10 @@ def _by_split(sets: list[Counted]) -> Iterable[list[Counted]]:
 
 
 def _by_counts(sets: list[Counted], folder: str, differ: Differ) -> Iterator[Twins]:
-    """Groups whose counts agree. A set with unknown counts joins the likeliest that would fit."""
+    """Groups whose counts agree. A damaged set joins the likeliest that would fit."""
     whole = defaultdict[tuple[int | None, ...], list[Counted]](list)
     for each in sets:
-        whole[tuple(count.known for count in each.counts)].append(each)
+        whole[tuple(None if count.has_gaps else count.known for count in each.counts)].append(each)
     groups = [Twins(each, each[0].counts) for key, each in whole.items() if None not in key]
     ordered = sorted((each.records, number) for number, each in enumerate(groups))
     for each in (each for key, some in whole.items() if None in key for each in some):
@@ -89,19 +89,17 @@ def _by_counts(sets: list[Counted], folder: str, differ: Differ) -> Iterator[Twi
 
 
 def _meet(ours: Sequence[Count], theirs: Sequence[Count], is_beside: bool) -> list[Count] | None:
-    """The more else speaks for two sets, the less an uncounted loss has to look as it should."""
+    """The more else speaks for two sets, the less the count of a damaged shard has to agree."""
     pairs = list(zip(ours, theirs, strict=True))
     agreeing = sum(one.least for one, other in pairs if one.known and one.known == other.known)
 
-    if agreeing < LEAST_RECORDS and any(a.known is b.known is None for a, b in pairs):
-        fewer, more = sorted(sum(count.least for count in each) for each in (ours, theirs))
-        if more > 2 * fewer:  # only their valid records speak for them
-            return None
+    def meet(one: Count, other: Count) -> Count | None:
+        may_be_longer = is_beside and (one.known or other.known)
+        met = one.uncut().meet(other.uncut()) if may_be_longer else one.meet(other)
+        if met or agreeing < LEAST_RECORDS:
+            return met
+        sound = [each for each in (one, other) if each.known is not None and not each.has_gaps]
+        return None if sound[1:] else sound[0] if sound else Count(0, one.likely, inf, True, True)
 
-    def widened(count: Count) -> Count:
-        if agreeing >= LEAST_RECORDS and count.known is None:
-            return count._replace(most=inf)
-        return count.uncut() if is_beside else count
-
-    met = [count for one, other in pairs if (count := widened(one).meet(widened(other)))]
+    met = [count for pair in pairs if (count := meet(*pair))]
     return met if len(met) == len(pairs) else None

@@ -4,6 +4,7 @@ Twins do that by losing the same places, and TFDS's shards by getting stand-ins.
 """
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache, partial
 from itertools import chain
@@ -13,7 +14,7 @@ from tfrecordfs.index.judge.sidecars.tfds import Slices
 from tfrecordfs.index.records.framing import OVERHEAD
 from tfrecordfs.index.records.inflate import Inflated
 from tfrecordfs.index.records.places import IN_DOUBT, gaps_among, keep_only, locate
-from tfrecordfs.index.records.segments import CONTENT_REASONS, Reason, Segment, Skip, load
+from tfrecordfs.index.records.segments import CONTENT_REASONS, Reason, Segment, Skip, load, u32s
 from tfrecordfs.index.records.tally import measure
 from tfrecordfs.index.records.window import ByteSource
 from tfrecordfs.index.storage import map_blocks
@@ -45,6 +46,9 @@ class Scanned:
         if isinstance(self.records, Inflated) and not all(e.is_only_wrapping for e in self._faults):
             self.records.outcome()
             costs += ((offset, None) for offset in self.records.breaks)
+        if written is None or any(cost is None for _, cost in costs):
+            hidden = self._may_hide_more()
+            costs = [(offset, None if offset in hidden else cost) for offset, cost in costs]
         return locate(self.row.records, gaps_among(self._segments, costs), written)
 
     def only_at(self, places: list[int], common: Collection[int]) -> Row:
@@ -113,6 +117,15 @@ class Scanned:
         # Only among records of one size is a loss with such a gap counted.
         size = row.kept // row.records
         return gap.length // size if row.exact and not (row.repeated or gap.length % size) else None
+
+    def _may_hide_more(self) -> set[int]:
+        """The offsets of the gaps that only a total could vouch for.
+
+        Among records of one size, missing bytes easily leave a gap that looks like one record.
+        """
+        lengths = Counter(chain.from_iterable(u32s(each.lengths) for each in self._segments))
+        damaged = (gap for gap in self._gaps if gap.reason not in CONTENT_REASONS)
+        return {e.offset for e in damaged if 4 * lengths[e.length - OVERHEAD] > self.row.records}
 
     def _is_ruined(self) -> bool:
         """Then a gap may be of any length, whatever it has cost."""

@@ -44,7 +44,9 @@ def locate(valid: int, gaps: Sequence[Gap], written: int | None) -> list[int]:
         lost += cost or 0
     uncounted = [gap.before for gap in gaps if gap.lost is None]
     spare = 0 if written is None else written - valid - lost
-    if gaps and (spare < 0 or (spare and not uncounted)):
+    if written is not None and (gaps[0].before if gaps else valid) > written:
+        first, last = 0, valid  # it has too many, and nothing shows which
+    elif gaps and (spare < 0 or (spare and not uncounted)):
         first, last = gaps[0].before, valid
     elif uncounted:
         first, last = uncounted[0], valid if written is None else uncounted[-1]

@@ -139,7 +139,10 @@ def test_metadata_past_a_limit_is_refused_by_name(data, content):
 def test_deep_metadata_does_not_grow_when_it_is_corrected(data):
     content = info([21], extra=json.loads(nested(tfds.DEEPEST - 2)))
     write(data, {"toy-train.tfrecord-00000-of-00001": CLEAN, "dataset_info.json": content})
-    assert len(indexed(data).corrections.tfds["dataset_info.json"]) < len(content) + 50
+    assert (
+        len(indexed(data, allow_loss=["*"]).corrections.tfds["dataset_info.json"])
+        < len(content) + 50
+    )
 
 
 @pytest.mark.parametrize("total", [1_000_001, 10**30])

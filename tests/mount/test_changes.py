@@ -155,7 +155,7 @@ def test_reload_takes_in_added_changed_and_removed(data, mount):
 @pytest.mark.parametrize("frozen", [False, True], ids=["live", "frozen"])
 def test_a_reload_that_would_lose_too_much_changes_nothing(data, tmp_path, mount, frozen):
     def publish():
-        return frozen and cli("publish", data, tmp_path / "published")
+        return frozen and cli("publish", data, tmp_path / "published", "--max-loss=100")
 
     def seen():
         state = {

@@ -66,7 +66,7 @@ def both(make, *rest):
 )
 def test_salvage(tf1, tf2, data, mount, encoding, content, kept, reason, fails_on):
     write(data, {"a.tfrecord": content})
-    served = mount(data) / "a.tfrecord"
+    served = mount(data, "--allow-loss", "*") / "a.tfrecord"
     for name, tf in (("tf1", tf1), ("tf2", tf2)):
         if name in fails_on:
             assert tf.read(data / "a.tfrecord", encoding=encoding) != (digests(kept), None)
@@ -144,7 +144,7 @@ def test_the_public_samples(tf, data, mount, damaged):
             payloads = payloads[:-1] if encoding == "none" else payloads
         write(data, {name: content})
         expected[name] = encoding, payloads
-    point = mount(data)
+    point = mount(data, *["--allow-loss=*"] * damaged)
     for name, (encoding, payloads) in expected.items():
         assert bool(tf.read(data / name, encoding=encoding)[1]) == damaged
         assert tf.read(point / name, encoding=encoding) == (digests(payloads), None)

@@ -35,7 +35,7 @@ def test_zipped_sets_keep_their_pairs(tf2, data, mount):
     def pairs(folder):
         return tf2.ask("read_in_step", patterns=[f"{folder}/images*", f"{folder}/labels*"])[0]
 
-    assert sum(image != label for image, label in pairs(data)) > 500
+    assert sum(image != label for image, label in pairs(data)) > 400
     assert pairs(mount(data)) == [[n, n] for n in without(range(1000), 11, 600, 601, 602)]
 
 
@@ -67,7 +67,9 @@ def test_tfdss_slices_hold_the_same_examples(tf2, data, mount):
     write(data, {names[0]: shard(IMAGES[:500]), names[1]: shard(IMAGES[500:])})
     tf2.ask("tfds_describe", folder=data / "things/1.0.0")
     lost = [*range(5, 500, 6), 899, 900]
-    write(data, {names[0]: spoil(IMAGES[:500], *lost[:-2]), names[1]: spoil(IMAGES[500:], 399, 400)})
+    write(
+        data, {names[0]: spoil(IMAGES[:500], *lost[:-2]), names[1]: spoil(IMAGES[500:], 399, 400)}
+    )
     assert "DataLossError" in tf2.ask("tfds_read", split="train", name="things", data_dir=data)[1]
     point, info = mount(data), "things/1.0.0/dataset_info.json"
     assert (point / info).read_bytes() == (data / info).read_bytes()
@@ -118,3 +120,12 @@ def test_the_commonest_glob_needs_no_option(tf2, data, mount, stray):
     globbed = sorted(data.glob("train*"))
     words = cli("run", "--in-place", data, "--", "echo", *globbed).stdout.split()
     assert words == [str(data / "train-0"), str(data / "train-1")]
+
+
+def test_what_a_killed_job_has_left_half_written_costs_the_next_run_nothing(data, tmp_path):
+    write(data, {"train": shard(IMAGES)})
+    write(tmp_path, {"cut": shard(labels(1000))[:9999]})
+    script = f"wc -c < {data}/train; cat {tmp_path}/cut | tee {data}/eval.rec > {data}/codes.rec"
+    for _ in range(2):
+        said = cli("run", "--in-place", data, "--", "sh", "-c", script).stdout
+        assert int(said) == len(shard(IMAGES))

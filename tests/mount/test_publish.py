@@ -303,6 +303,4 @@ def test_advice_fits_a_frozen_index(data, frozen, mount):
     assert "not in the source; restore the file" in mount.result.stdout
     hint = shlex.split(mount.result.stdout.partition("For details: tfrecordfs ")[2].split("\n")[0])
     assert hint[-1] == "--exclude=-x y" and "not in the source" in cli(*hint).stdout
-    rot(data / "a-1", 20)
-    (point / "a-1").read_bytes()
-    assert "publish --rescan" in log_of(point)
+    assert "publish --rescan" in cli(*hint).stdout and "left out" in cli("status", point).stdout

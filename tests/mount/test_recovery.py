@@ -159,7 +159,7 @@ def test_a_stand_in_lasts_when_its_record_heals_and_more_damage_comes(data, moun
     assert without(second, 0, 15_000) == without(PAYLOADS, 0, 15_000)
 
 
-def test_a_sector_that_always_fails_gets_stand_ins_and_is_then_dropped(data, faulty, mount, read):
+def test_a_sector_that_always_fails_gets_stand_ins_and_keeps_them(data, faulty, mount, read):
     source, inject = faulty
     payloads = examples(100, 1000)
     write(data, {NAME: shard(payloads)})
@@ -169,7 +169,8 @@ def test_a_sector_that_always_fails_gets_stand_ins_and_is_then_dropped(data, fau
     hit = [each["record"] for each in status(point)["substitutions"]]
     assert len(served) == 100 and len(hit) == 5 and without(served, *hit) == without(payloads, *hit)
     cli("reload", point)
-    assert parse(read(point / NAME)) == without(payloads, *hit)
+    assert without(parse(read(point / NAME)), *hit) == without(payloads, *hit)
+    assert status(point)["substituted_records"] == 5
 
 
 def test_a_shard_is_still_suspect_after_a_refused_reload(data, mount):
@@ -182,19 +183,20 @@ def test_a_shard_is_still_suspect_after_a_refused_reload(data, mount):
 
 @pytest.mark.parametrize("then", ["reload", "mount"])
 @pytest.mark.parametrize("policy", ["substitute", "fail"])
-def test_the_record_is_dropped_next_time(data, mount, then, policy):
+def test_the_shard_is_scanned_again_next_time(data, mount, then, policy):
     point = mount(write(data, {NAME: CLEAN}), "--on-damage", policy)
     before = status(point)["fingerprint"]
     rot(data / NAME, start_of(PAYLOADS, 77) + 20)
     with raises_eio() if policy == "fail" else nullcontext():
-        (point / NAME).read_bytes()
+        served = (point / NAME).read_bytes()
     assert status(point)["shards"]["suspect"] == 1
     if then == "mount":
-        point = mount(data)
+        point = mount(data, "--on-damage", policy)
     else:
         cli("reload", point)
-    assert (point / NAME).read_bytes() == shard(without(PAYLOADS, 77))
-    assert status(point)["fingerprint"] != before
+    served = shard(without(PAYLOADS, 77)) if policy == "fail" else served
+    assert (point / NAME).read_bytes() == served
+    assert (status(point)["fingerprint"] != before) == (policy == "fail")
     assert report(data)["totals"]["scanned_files"] == 0
 
 

@@ -45,10 +45,12 @@ def tfds(tf2, data):
     ],
     ids=["damaged", "cut between records", "missing"],
 )
-def test_tfds_reads_an_epoch_and_a_slice(tf2, tfds, mount, content, lost, complaint):
+def test_tfds_gets_corrected_counts_where_the_loss_is_allowed(
+    tf2, tfds, mount, content, lost, complaint
+):
     write(tfds, {NAMES[0]: content}) if content else (tfds / NAMES[0]).unlink()
     assert complaint in tf2.ask("tfds_read", split="train", folder=tfds / VERSION)[1]
-    point = mount(tfds)
+    point = mount(tfds, "--allow-loss", "things-train*")
     assert "slices such as train[:80%] move" in mount.result.stdout
     kept = without(range(100), *lost)
     for where in ({"folder": point / VERSION}, {"name": "things", "data_dir": point}):
@@ -63,14 +65,14 @@ def test_tfds_reads_an_epoch_and_a_slice(tf2, tfds, mount, content, lost, compla
 def test_tfds_lists_a_missing_shard_though_its_metadata_differs_from_a_frozen_index(tfds, tmp_path):
     for name in NAMES:
         (tfds / name).unlink()
-    cli("publish", tfds, tmp_path / "published", "--allow-empty")
+    cli("publish", tfds, tmp_path / "published", "--allow-empty", "--allow-loss=*")
     write(tfds, {INFO: (tfds / INFO).read_bytes() + b" "})
     found = report(tfds, "--index", tmp_path / "published", "--frozen", "--allow-empty")
     assert found["missing"] == NAMES
 
 
-def test_tfds_metadata_is_untouched_until_a_shard_changes(tfds, mount):
-    point = mount(tfds)
+def test_even_then_its_metadata_is_untouched_until_a_shard_changes(tfds, mount):
+    point = mount(tfds, "--allow-loss=*")
     assert (point / INFO).read_bytes() == (tfds / INFO).read_bytes()
     replace(tfds / NAMES[1], spoil(PAYLOADS[50:], 0))
     cli("reload", point)
@@ -89,7 +91,9 @@ def test_the_public_tfds_sample(tf2, data, mount):
     (path,) = data.glob("*.tfrecord-*")
     path.write_bytes(spoil(parse(path.read_bytes()), 4))
     assert "DataLossError" in tf2.ask("tfds_read", split="train", folder=data)[1]
-    assert tf2.ask("tfds_read", split="train", folder=mount(data)) == [[-1] * 9, None]
+    mount(data, code=3)  # each of its ten records is a slice, so none can stand in for another
+    point = mount(data, "--allow-loss=*")
+    assert tf2.ask("tfds_read", split="train", folder=point) == [[-1] * 9, None]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +120,7 @@ def test_tfds_metadata_in_its_other_spellings(data, mount, codec):
     }
     info = json.dumps({"name": "x", "splits": [split]}).encode(codec)
     write(data, {"train/00000": shard(PAYLOADS[:9]), "train/00001": spoil(PAYLOADS, 0)})
-    point = mount(write(data, {"dataset_info.json": info}))
+    point = mount(write(data, {"dataset_info.json": info}), "--allow-loss=*")
     (served,) = json.loads((point / "dataset_info.json").read_bytes())["splits"]
     assert served["shard_lengths"] == ["9", "99"] and "shardLengths" not in served
 
@@ -140,7 +144,7 @@ def in_three_parts(shard_path, index_path):
 def test_offset_indexes(data, mount, index):
     payloads = PAYLOADS + examples(1, 2 * MIB) + examples(12_000)
     clean = shard(payloads)
-    write(data, {"train/a.tfrecord": clean, "val/a.tfrecord": spoil(PAYLOADS, 1), index: b""})
+    write(data, {"train/a.tfrecord": clean, "more/a.tfrecord": spoil(PAYLOADS, 1), index: b""})
     create_index(str(data / "train/a.tfrecord"), str(data / index))
     write(data, {"train/a.tfrecord": spoil(payloads, 3)})
     assert in_three_parts(data / "train/a.tfrecord", data / index) != without(payloads, 3)

@@ -178,7 +178,9 @@ def test_a_swapped_sidecar_is_not_read_on_anyones_behalf(data, tmp_path, mount):
 
     name = "x-a.tfrecord-00000-of-00001"
     point = mount(
-        write(data, {name: shard(PAYLOADS), "dataset_info.json": info("open")}), "--allow-other"
+        write(data, {name: shard(PAYLOADS), "dataset_info.json": info("open")}),
+        "--allow-other",
+        "--allow-loss=*",
     )
     write(tmp_path / "vault", {"info": info("secret")}).chmod(0o700)
     (data / "dataset_info.json").rename(tmp_path / "aside")

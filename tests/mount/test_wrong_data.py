@@ -36,7 +36,7 @@ def test_a_ruined_gzip_stream_gives_each_record_once(tf, data, mount):
     whole = compress(shard(texts(600)), "gzip")
     write(data, {f"t-{at}": overwrite(whole, at, bytes(4096)) for at in range(4000, 20_000, 999)})
     replayed = [f for f in report(data)["files"] if "copy" in [s["reason"] for s in f["skipped"]]]
-    point = mount(data)
+    point = mount(data, "--allow-loss", "t-*")
     assert replayed
     for file in replayed[:3]:
         assert tf.read(data / file["path"], encoding="gzip")[1]
@@ -138,8 +138,8 @@ def pairs(numbers):
     [
         (lambda raw: flip(raw, 31 * 30 + 20), without(range(1000), 10)),
         (lambda raw: flip(flip(raw, 30 * 30), 95 * 30 + 20), without(range(1000), 10, 31)),
-        (lambda raw: overwrite(raw, 31 * 30 + 20, bytes(100)), range(10)),
-        (lambda raw: raw[: 31 * 30] + raw[32 * 30 + 5 :], range(10)),
+        (lambda raw: overwrite(raw, 31 * 30 + 20, bytes(100)), without(range(1000), 10, 11)),
+        (lambda raw: raw[: 31 * 30] + raw[32 * 30 + 5 :], without(range(1000), 10)),
         (lambda raw: raw[: 31 * 30], range(10)),
         (lambda raw: raw[: 31 * 30 + 20] + raw[32 * 30 + 20 : -45], range(10)),
         (lambda raw: raw[: 31 * 30 + 20] + raw[34 * 30 + 20 :], range(10)),
@@ -162,7 +162,8 @@ def test_a_saved_dataset_gives_only_whole_elements(tf2, data, mount, damage, kep
     path, raw = saved_shard(tf2, data)
     path.write_bytes(damage(raw))
     assert tf2.ask("load_pairs", folder=data)[0] != pairs(range(1000))
-    assert tf2.ask("load_pairs", folder=mount(data)) == [pairs(kept), None, len(kept)]
+    point = mount(data, "--allow-loss", "*")
+    assert tf2.ask("load_pairs", folder=point) == [pairs(kept), None, len(kept)]
     totals = report(data, "--check-example")["totals"]
     assert (totals["lost_records"], totals["lost_records_exact"]) == (3000 - 3 * len(kept), True)
 
@@ -187,7 +188,9 @@ def test_one_damaged_snappy_shard_costs_only_its_own_elements(tf2, data, mount):
 def test_a_ruined_saved_dataset_gives_what_precedes_the_damage(tf2, data, mount):
     path, raw = saved_shard(tf2, data, "GZIP")
     path.write_bytes(overwrite(raw, len(raw) // 2, bytes(512)))
-    found, error, _ = tf2.ask("load_pairs", folder=mount(data), compression="GZIP")
+    found, error, _ = tf2.ask(
+        "load_pairs", folder=mount(data, "--max-loss", 99), compression="GZIP"
+    )
     assert not error and len(found) > 300 and found == pairs(range(len(found)))
 
 

@@ -8,10 +8,9 @@ import sys
 
 import pytest
 from driver import PRELOAD, cli
-from kit import examples, needs_root, shard, spoil, without, write
+from kit import examples, needs_root, shard, write
 
-PAYLOADS = examples(20)
-CLEAN = shard(without(PAYLOADS, 3))
+CLEAN = shard(examples(20))
 CAT = """
 #include <fcntl.h>
 #include <unistd.h>
@@ -42,7 +41,7 @@ STARTERS = {
 
 @pytest.fixture(autouse=True)
 def source(data):
-    write(data, {"train-0": spoil(PAYLOADS, 3)})
+    write(data, {"train-0": CLEAN})
 
 
 @pytest.mark.parametrize("compiler", ["musl-gcc", "gcc -fsanitize=address"])

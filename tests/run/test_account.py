@@ -41,25 +41,25 @@ def read_after_rot(*options, names=("train-0", "validation-0")):
 
 
 def test_the_receipt_has_the_losses_and_every_stand_in_with_its_donor(source, mount):
+    (source / "validation-0").rename(source / "more-0")
     fingerprint = status(mount(source))["fingerprint"]
-    code, said = read_after_rot()
+    code, said = read_after_rot(names=("train-0", "more-0"))
     found, seen = receipt(), parse(Path("seen").read_bytes())
     assert (code, found["exit_code"], found["complete"]) == (0, 0, True)
     assert (found["fingerprint"], found["totals"]["lost_records"]) == (fingerprint, 1)
     (loss,) = found["losses"]
     assert (loss["path"], loss["skipped"][0]["offset"]) == ("train-0", start_of(TRAIN, 3))
-    first = {"train-0": 0, "validation-0": 199}
+    first = {"train-0": 0, "more-0": 199}
     assert [(each["shard"], each["record"]) for each in found["substitutions"]] == [
         ("train-0", 9),
-        ("validation-0", 10),
+        ("more-0", 10),
     ]
     log = Path(found["log"]).read_text()
     for each in found["substitutions"]:
         donor = seen[first[each["donor_shard"]] + each["donor_record"]]
         assert seen[first[each["shard"]] + each["record"]] == donor
         assert f"{each['record']} by record {each['donor_record']}" in log
-    *_, warning, last = said.splitlines()
-    assert "pass --exact 'validation-*'" in warning
+    last = said.splitlines()[-1]
     assert last == f"tfrecordfs: 1 record dropped, 2 records substituted. Log: {found['log']}"
 
 
@@ -102,7 +102,8 @@ def test_the_receipt_is_written_however_it_ends(source):
 
 @pytest.mark.parametrize("then", ["cat {}/validation-0", f"{COMMAND} reload {{}}"])
 def test_a_shard_that_is_replaced_by_a_damaged_copy_counts_as_a_loss(source, then):
-    Path("copy").write_bytes(spoil(VALIDATION, 5))
+    (source / "train-0").unlink()
+    Path("copy").write_bytes(spoil(VALIDATION, 5, 6))
     script = f"mv copy data/validation-0; {then} > seen"
     *_, warning, last = cli("run", source, "--", "sh", "-c", script).stderr.splitlines()
     assert "pass --exact 'validation-*'" in warning and "2 records dropped" in last
@@ -120,9 +121,10 @@ def test_a_failed_command_that_opened_nothing_is_told_so(source):
     assert "opened nothing" not in cli("run", source, "--", *command, code=1).stderr
 
 
-def test_exact_shards_get_no_stand_ins_while_the_training_set_goes_on(source):
-    code, said = read_after_rot("--exact", "val*")
-    assert code == 3 and "Input/output error" in said and "--exact allows no loss" in said
+@pytest.mark.parametrize("options", [[], ["--exact", "val*"]], ids=["by name", "by option"])
+def test_exact_shards_get_no_stand_ins_while_the_training_set_goes_on(source, options):
+    code, said = read_after_rot(*options)
+    assert code == 3 and "Input/output error" in said and "No record may go missing" in said
     assert len(parse(Path("seen").read_bytes())) == 199
     assert [each["shard"] for each in receipt()["substitutions"]] == ["train-0"]
     assert receipt()["exact_failures"] == ["validation-0"]
@@ -148,7 +150,8 @@ def test_an_exact_shard_is_never_salvaged(source, mount, harm):
 def test_any_loss_in_exact_shards_is_exit_code_3_on_every_command(source):
     assert "Warning" not in cli("index", source, "--exact=val*").stdout
     write(source, {"validation-0": spoil(VALIDATION, 5)})
-    assert "pass --exact 'validation-*'" in cli("index", source).stdout
+    assert "--allow-loss 'validation-*'" in cli("index", source).stderr
+    assert "pass --exact 'validation-*'" in cli("index", source, "--exclude=train*").stdout
     for command in (["report", source], ["export", source, "out"], ["cat", "data/validation-0"]):
         result = cli(*command, "--exact", "validation-*", code=3)
         assert "--exact allows no loss in" in result.stderr and "Warning" not in result.stdout

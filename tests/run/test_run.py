@@ -52,7 +52,7 @@ def test_the_documented_form_for_a_glob(source):
     result = cli(
         "run", "-q", source, "--", "sh", "-c", 'cat "$TFRECORDFS_MOUNT"/train*', text=False
     )
-    assert (result.stdout, result.stderr) == (CLEAN, b"")
+    assert result.stdout == CLEAN and result.stderr.count(b"\n") == 1
 
 
 def test_the_last_line_tells_of_stand_ins_even_when_quiet(data):
@@ -127,7 +127,8 @@ kill -TERM 1; sleep 20 >&- 2>&- & wait
 def test_many_at_once(source):
     command = [COMMAND, "run", "-q", source, "--", "sh", "-c", "sleep 0.5; cat {}/train-0"]
     jobs = [subprocess.Popen(command, stdout=-1, stderr=-1) for _ in range(8)]
-    assert [job.communicate(timeout=100) for job in jobs] == [(CLEAN, b"")] * 8
+    outputs = [job.communicate(timeout=100) for job in jobs]
+    assert [(out, said.count(b"\n")) for out, said in outputs] == [(CLEAN, 1)] * 8
 
 
 def test_the_mount_outlasts_signals_to_the_whole_job(source):

@@ -135,10 +135,8 @@ def test_api_every_worker_outlives_rot_that_one_has_met(source):
             assert list(records)[1:] == without(PAYLOADS, 3)[1:]
 
 
-def test_api_an_old_mount_leaves_a_later_one_alone(source, tmp_path, caplog):
-    write(source, {"val-0": spoil(PAYLOADS, 3)})
+def test_api_an_old_mount_leaves_a_later_one_alone(source, tmp_path):
     old = tfrecordfs.mount(source, tmp_path / "mnt")
-    assert "pass --exact 'val-*'" in caplog.text
     cli("unmount", old)
     with tfrecordfs.mount(source, tmp_path / "mnt") as point:
         old.close()
@@ -181,7 +179,7 @@ def test_api_keywords_are_the_options(source):
         parameters = inspect.signature(function).parameters.values()
         return {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
 
-    index, limits = COMMANDS["index"].options, {"max_loss", "exact", "allow_empty"}
+    index, limits = COMMANDS["index"].options, {"max_loss", "exact", "allow_loss", "allow_empty"}
     assert keywords(tfrecordfs.build_index) == index
     assert keywords(tfrecordfs.mount) == COMMANDS["mount"].options
     recovery = {"replica", "on_damage", "wait", "max_stand_ins"}

@@ -72,7 +72,7 @@ def test_a_terminal_gets_a_progress_bar_and_no_binary(data, faulty):
 def test_quiet_and_verbose(data):
     write(data, {"a": spoil(PAYLOADS, 0)})
     for args in (["-q", "index", data], ["index", data, "--quiet"]):
-        assert (cli(*args).stdout, cli(*args).stderr) == ("", "")
+        assert not (result := cli(*args)).stdout and result.stderr.count("\n") == 1
     assert "The index is in" in cli("index", "-v", data).stderr
 
 

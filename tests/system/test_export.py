@@ -200,7 +200,10 @@ def test_the_copy_of_a_shard_that_is_unreadable_for_now_is_kept(data, faulty, tm
     write(data, {"a-0": CLEAN, "a-1": CLEAN, "a_label_map.pbtxt": b"item {}"})
     cli("export", source, out := tmp_path / "out", "--copy")
     inject({"name": "a-1", "fault": "EIO"})
-    assert "a-1: unreadable" in cli("export", source, out, "--copy", "--rescan").stdout
+    assert (
+        "a-1: unreadable"
+        in cli("export", source, out, "--copy", "--rescan", "--max-loss=99").stdout
+    )
     assert contents(out) == contents(data)
 
 

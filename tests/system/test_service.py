@@ -136,6 +136,7 @@ helper/mount.fuse.tfrecordfs {source} mnt -o remount || echo refused
         ".*: this is not a tfrecordfs mount point. .*",
         "refused\n",
     ]
+    output = re.sub("tfrecordfs: Lost: 1 record .*\n", "", output)
     assert re.fullmatch("\n".join(expected), output), output
 
 

@@ -131,8 +131,8 @@ def test_a_shard_that_starts_like_another_format_keeps_its_records(data, content
     page = MAGIC[content] + TEXT[:4000]
     payloads = examples(300, 10_000)
     files = {
-        "overwritten.tfrecord": overwrite(shard(payloads), 0, page) + bytes(2 * MIB),
-        "prefixed.tfrecord": page + TEXT[: 2 * MIB] + CLEAN,
+        "overwritten-val.tfrecord": overwrite(shard(payloads), 0, page) + bytes(2 * MIB),
+        "prefixed-train.tfrecord": page + TEXT[: 2 * MIB] + CLEAN,
     }
     assert [file.records for file in scanned(write(data, files)).report.files] == [299, 100]
 

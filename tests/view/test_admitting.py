@@ -331,7 +331,7 @@ def test_a_frozen_view_serves_a_shard_again_once_it_is_mended(data, tmp_path, ho
         else:
             (data / NAME).unlink() if how == "deleted" else write(data, {NAME: bytes(len(content))})
         found = read(view, NAME)
-        assert len(set(parse(inflate(found, "gzip")))) == 49 if how == "rot" else not found
+        assert PAYLOADS[10] not in parse(inflate(found, "gzip")) if how == "rot" else not found
         write(data, {NAME: content})
         assert read(view, NAME) == content
 

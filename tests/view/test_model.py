@@ -84,7 +84,7 @@ def test_the_view_serves_what_the_model_finds(data, stored, served):
     rng = random.Random(stored + served)
     contents = {f"{number}.tfrecord": damaged(rng) for number in range(150)}
     write(data, {name: compress(raw, stored) for name, raw in contents.items()})
-    with view_of(data, encoding=served) as view:
+    with view_of(data, allow_loss=["*"], encoding=served) as view:
         files = {file.path: file for file in view.reload().files}
         for name, raw in contents.items():
             expected = model(raw)
@@ -140,7 +140,7 @@ def test_damaged_compressed_bytes_give_a_subsequence_of_what_was_written(data, e
     rng = random.Random(encoding)
     cases = {f"{n}.tfrecord": damaged_after_compressing(rng, encoding) for n in range(100)}
     write(data, {name: content for name, (_, content) in cases.items()})
-    with view_of(data, encoding="none") as view:
+    with view_of(data, allow_loss=["*"], encoding="none") as view:
         files = view.reload().files
         for name, (written, content) in cases.items():
             piped = b"".join(Pipe(io.BytesIO(content)).chunks(lambda _: None))

@@ -158,8 +158,8 @@ def test_the_help_and_the_report_say_what_check_image_accepts(data):
 
 
 def detection(n, objects=1, prefix="image__object__", **changes):
-    lists = {prefix + key: [0.5] * objects for key in ("xmin", "xmax", "ymin", "ymax")}
-    lists |= {prefix + "label": [1] * objects, prefix + "corners": [0.5] * 4 * objects}
+    lists = {prefix + key: [5] * objects for key in ("xmin", "xmax", "ymin", "ymax")}
+    lists |= {prefix + "label": [1] * objects, prefix + "corners": [5] * 4 * objects}
     features = {"id": n, "image": PNG + bytes(n), **lists, **changes}
     return example(**{key: value for key, value in features.items() if value is not None})
 
@@ -167,7 +167,10 @@ def detection(n, objects=1, prefix="image__object__", **changes):
 @pytest.mark.parametrize("prefix", ["image__object__", ""])
 def test_images_with_more_objects_or_none_are_no_fault(data, prefix):
     good = [detection(n, {3: 2, 9: 0, 20: 7}.get(n, 1), prefix) for n in range(200)]
-    bad = [detection(1, 1, prefix, **{prefix + "xmin": [0.1, 0.2]}), detection(2, 2, prefix, id=None)]
+    bad = [
+        detection(1, 1, prefix, **{prefix + "xmin": [1, 2]}),
+        detection(2, 2, prefix, id=None),
+    ]
     write(data, {"train": shard([*good, example(id=5, image=PNG), *bad])})
     assert [record for _, record, _ in dropped(data)] == [200, 201, 202][bool(prefix) :]
 
@@ -197,7 +200,10 @@ def test_a_number_that_counts_no_shards_tells_two_sets_apart(data):
 
 def test_whole_shards_that_differ_are_pointed_out(data):
     for number, magic in enumerate([PNG, PNG, b"\xff\xd8\xff"]):
-        write(data, {f"p-{number}": shard(example(image=magic + bytes(n)) for n in range(30))})
+        write(
+            data,
+            {f"p-{number}": shard(example(image=magic + bytes(n + number)) for n in range(30))},
+        )
     said = "differ from one another: image is PNG in p-0, p-1, but is JPEG in p-2."
     assert said in cli("index", data, "--check-schema").stdout and not dropped(data)
     assert said in cli("check", data, "--check-schema").stderr

@@ -25,7 +25,7 @@ def sizes(*contents):
 @pytest.fixture
 def elsewhere(data, tmp_path):
     write(data, {"train-0": RAW, "v2/train-0": RAW})
-    return write(tmp_path / "runs/5", {"eval/val-0": RAW, "model.pkl": b"weights"})
+    return write(tmp_path / "runs/5", {"sub/more-0": RAW, "model.pkl": b"weights"})
 
 
 LINKS = {
@@ -43,10 +43,10 @@ def test_a_link_to_a_folder_of_shards_is_a_link_and_its_shards_are_clean(data, e
     before = tree(elsewhere.parent)
     script = f"""
         readlink latest inner; find . -type l | wc -l
-        wc -c < latest/eval/val-0; wc -c < inner/train-0; wc -c < $(realpath latest)/eval/val-0
-        echo more > latest/new; rm latest/new; ! rm latest/eval/val-0
+        wc -c < latest/sub/more-0; wc -c < inner/train-0; wc -c < $(realpath latest)/sub/more-0
+        echo more > latest/new; rm latest/new; ! rm latest/sub/more-0
         rm -rf latest current inner; ln -s v2 latest
-        wc -c < {elsewhere}/eval/val-0; wc -c < latest/train-0
+        wc -c < {elsewhere}/sub/more-0; wc -c < latest/train-0
     """
     assert in_place(data, script).stdout == f"{text}\nv2\n3\n" + sizes(*[CLEAN] * 5)
     assert tree(elsewhere.parent) == before
@@ -65,10 +65,10 @@ def test_in_a_mount_elsewhere_such_a_link_stays_in_the_view(data, elsewhere, mou
     view = mount(data, "--writes", data)
     assert sorted(os.listdir(view)) == ["inner", "latest", "train-0", "v2"]
     assert (view / "latest").is_symlink() and (view / "inner/train-0").read_bytes() == CLEAN
-    with open(view / "latest/eval/val-0", "rb") as reader:
-        replace(elsewhere / "eval/val-0", shard(PAYLOADS[:5]))
+    with open(view / "latest/sub/more-0", "rb") as reader:
+        replace(elsewhere / "sub/more-0", shard(PAYLOADS[:5]))
         cli("reload", view)
-        assert (view / "latest/eval/val-0").stat().st_size == len(shard(PAYLOADS[:5]))
+        assert (view / "latest/sub/more-0").stat().st_size == len(shard(PAYLOADS[:5]))
         assert reader.read() == CLEAN
     (view / "latest/model.pkl").write_bytes(b"new")
     (view / "latest").unlink()
@@ -137,17 +137,17 @@ def test_a_job_that_writes_records_can_run_again(data, tmp_path, binding, how):
 def test_records_with_any_name_stay_the_jobs_and_nothing_else_becomes_so(data, elsewhere):
     write(data, {"kept/notes": b"", "kept/a.csv": b"mine"})
     script = f"""
-        mkdir val new; ln -s {elsewhere} linked; ! mv -T new kept; : >> kept/a.csv
-        cat train-0 > val/written; cat train-0 >> val/appended; gzip < train-0 > val/packed
+        mkdir more new; ln -s {elsewhere} linked; ! mv -T new kept; : >> kept/a.csv
+        cat train-0 > more/written; cat train-0 >> more/appended; gzip < train-0 > more/packed
     """
     in_place(data, script, "--exclude=*.csv")
-    write(data, {"val/downloaded": RAW})
+    write(data, {"more/downloaded": RAW})
     script = """
-        rm val/written val/packed; : <> val/appended; wc -c < val/downloaded
-        for name in val/downloaded linked/eval/val-0 kept/a.csv; do
+        rm more/written more/packed; : <> more/appended; wc -c < more/downloaded
+        for name in more/downloaded linked/sub/more-0 kept/a.csv; do
             (: > $name) || echo refused
         done
-        rm val/appended
+        rm more/appended
     """
     assert in_place(data, script, "--exclude=*.csv").stdout == sizes(CLEAN) + "refused\n" * 3
 
@@ -181,10 +181,10 @@ def test_what_a_job_leaves_out_of_its_output_is_no_loss_but_a_cut_is(data):
 
 
 def test_a_job_may_remove_its_link_to_a_shard_and_not_write_through_it(data, elsewhere):
-    in_place(data, f"ln -s {elsewhere}/eval/val-0 val-0")
-    script = "wc -c < val-0; (: > val-0) || truncate -s0 val-0 || rm val-0"
+    in_place(data, f"ln -s {elsewhere}/sub/more-0 more-0")
+    script = "wc -c < more-0; (: > more-0) || truncate -s0 more-0 || rm more-0"
     assert in_place(data, script).stdout == sizes(CLEAN)
-    assert (elsewhere / "eval/val-0").read_bytes() == RAW and not os.path.lexists(data / "val-0")
+    assert (elsewhere / "sub/more-0").read_bytes() == RAW and not os.path.lexists(data / "more-0")
 
 
 def test_a_job_can_run_again_through_a_link_to_its_scratch_folder(data, tmp_path):

@@ -183,7 +183,7 @@ class View:
             f"{n} by record {donor}" for n, donor in nsmallest(_MOST_LOGGED, stand_ins.items())
         ]
         log.warning(
-            "%s: damaged since it was indexed. Serving stand-ins for %s (%s).",
+            "%s: damaged since it was indexed. Serving stand-ins for %s (%s) until a repair.",
             quote(row.path),
             count(len(stand_ins), "record"),
             ", ".join(listed) + ", ..." * (len(stand_ins) > _MOST_LOGGED),

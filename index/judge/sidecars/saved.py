@@ -91,7 +91,8 @@ def records_to_keep(tags: bytes, gaps: Sequence[Gap], shape: Shape) -> list[bool
     counted = valid + sum(gap.lost or 0 for gap in gaps)
     if written is None and shape.width and all(gap.lost for gap in gaps) and not counted % width:
         written = counted
-    if gaps and (restarts or written is None):  # nothing confirms the counts of the gaps
+    # Only a total vouches for the gaps, and it can't both do that and size one of them.
+    if gaps and (restarts or written is None or (gaps[1:] and not all(e.lost for e in gaps))):
         gaps, written = [Gap(min([gaps[0].before, *restarts]), None)], None
     places = locate(valid, gaps, written)
     present = Counter(place // width for place in places if place != IN_DOUBT)

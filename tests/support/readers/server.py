@@ -83,7 +83,7 @@ def train(files, compression, is_protobuf):
 
 
 def read_in_step(patterns, compression=""):
-    """The `id` of each record of some globs under `Dataset.zip`. It ignores errors, as people do."""
+    """The `id` of each record of some globs under `Dataset.zip`. Errors are ignored."""
     sets = (tf.data.TFRecordDataset(sorted(tf.io.gfile.glob(p)), compression) for p in patterns)
     ids = (each.ignore_errors().map(lambda record: identify(record, True)) for each in sets)
     return drain([int(each) for each in row] for row in tf.data.Dataset.zip(tuple(ids)))
