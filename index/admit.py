@@ -23,10 +23,11 @@ from typing import NamedTuple
 from .base.errors import IndexDamaged, LossError
 from .base.text import quote
 from .catalog import Catalog
-from .dataset import Blocks, Dataset, Snapshot
+from .dataset import Blocks, Dataset
 from .judge.kinds import Kind, Kinds
 from .judge.roles import Roles
 from .judge.sidecars.corrections import Corrections
+from .judging import Snapshot
 from .layout.amending import HasRoom
 from .layout.holding import Change, without_gains
 from .sources.attributes import Stat
@@ -103,22 +104,20 @@ class Readers(NamedTuple):
     has_room: HasRoom
 
 
-def admit(
-    new: Snapshot, old: Served | None = None, is_open: Callable[[str], bool] = bool
-) -> Served:
+def admit(new: Snapshot) -> Served:
     """Raises LossError if the new verdicts pass the limits that their report was made with."""
     new.report.enforce()
-    served = Served.of(new, new.catalog.checks, {})
-    if old and (cause := _would_part_twins(old, served, is_open)):
-        advice = "Reload when no job is reading it."
-        raise LossError(new.report.source, cause, advice)
+    return Served.of(new, new.catalog.checks, {})
+
+
+def admit_reload(old: Served, new: Snapshot, is_open: Callable[[str], bool]) -> Served:
+    if cause := _would_part_twins(old, served := admit(new), is_open):
+        raise LossError(new.report.source, cause, "Reload when no job is reading it.")
     return served
 
 
 def admit_file(dataset: Dataset, old: Served, found: Rescan, readers: Readers) -> Served:
-    """`admit`, where only one file has been scanned again. The job has begun, so the default limit
-    on a set's loss no longer holds.
-    """
+    """`admit`, for one file. The job has begun, so the default limit on loss no longer holds."""
     path, row = found.row.path, found.row
     before = old.scanned.rows[path]
     is_touched = before.is_shard and before.same_content(row._replace(mtime=before.mtime))
@@ -164,9 +163,7 @@ class _Proposal:
         return proposed
 
     def _may_hold_offsets(self) -> bool:
-        """Whether a reader may have the shard's offsets or its count, from a sidecar or in a
-        checkpoint. A checkpoint does not outlast a write to the file.
-        """
+        """Whether a sidecar has them, or a checkpoint may. That does not outlast a write."""
         old, path = self._old, self._path
         was_read = self._readers.has_seen(path) or self._promised.verified < self._dataset.began
         is_described = old.kinds.split_of(path) or path in old.corrections.indexed

@@ -13,9 +13,6 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from itertools import chain
-from operator import attrgetter
-from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from .base.errors import Error, IndexDamaged, LossError, UsageError
@@ -28,22 +25,13 @@ from .build.runners import runner_for
 from .build.schedule import Progress, Result, Run, Schedule
 from .catalog import Catalog, Failure, History
 from .content.schema import learn
-from .glimpses import Glimpser
-from .judge.kinds import Kinds
-from .judge.refusals import Refusals
-from .judge.roles import Roles
-from .judge.sidecars.corrections import Corrections, Corrector
-from .judge.verdicts import Amended, Context, Verdicts
-from .layout import amending
-from .layout.allowance import Allowance
-from .layout.amending import Amending, HasRoom
+from .judging import Judging, Snapshot
+from .layout.amending import HasRoom, MapBlocks
 from .options import IndexOptions
-from .records.segments import Skip
-from .report import Report
 from .sources.attributes import Signature, Stat
 from .sources.listing import Listing, list_source
 from .sources.tree import Cover, Tree
-from .storage import location, map_blocks
+from .storage import location
 from .storage.map_blocks import BlockReader, MapBlock
 from .storage.publish import publish
 from .storage.rows import (
@@ -53,7 +41,6 @@ from .storage.rows import (
     SuspectMark,
     Terms,
     Value,
-    block_names,
     blocks_named_by,
     now,
 )
@@ -67,18 +54,6 @@ _REPUBLISH = "run `tfrecordfs publish --rescan`, and then reload"
 Blocks = list[memoryview]
 
 
-class Snapshot(NamedTuple):
-    catalog: Catalog  # as it was scanned
-    corrections: Corrections
-    report: Report
-    amended: Mapping[str, Row]  # the rows that are served in place of some of the catalog's
-    unread: Collection[str]  # shards that have turned out not to be as they were scanned
-
-    @property
-    def roles(self) -> Roles:
-        return self.report.verdicts.roles
-
-
 class Dataset:
     # Which fields of a `Signature` must agree for a row to describe a file.
     _COMPARED: tuple[str, ...]
@@ -89,14 +64,13 @@ class Dataset:
         self.tree = tree
         self.store = store
         self.options = options
-        self.corrector = Corrector(tree, self.map_block)
-        self.glimpser = Glimpser(tree, self.map_block)
         self.began = now()
-        self._saved: dict[str, Amendment] = {}  # those that the index has
+        self._judging = Judging(
+            tree, MapBlocks(self.map_block, self._hold_block, self._holds_blocks_of)
+        )
         self._terms: Terms | None = None
         self._in_memory = WeakValueDictionary[str, memoryview]()  # map blocks, by name
         self._kept: dict[str, memoryview] = {}  # those that stay there for good
-        self._skips: dict[str, list[Skip]] = {}  # those of the last snapshot, by their map blocks
 
     def update(
         self, progress: Progress | None = None, only: Collection[str] | None = None
@@ -121,43 +95,11 @@ class Dataset:
     def snapshot(
         self, scanned: Catalog, earlier: Iterable[Row] = (), has_room: HasRoom | None = None
     ) -> Snapshot:
-        """Judges a catalog. What the judge needs of the source and the index is read here.
-
-        The shards that were served as the `earlier` rows keep those offsets, if stand-ins can.
-        """
-        tree, options = self.tree, self.options
-        limits = options.under(self._terms).limits
-        roles = Roles(scanned, options.made_at)
-        catalog, context = roles.catalog, Context(tree.source, tree.excludes, options.how_to_accept)
-        corrections = self.corrector.find(roles, catalog, lambda _: True)
-        lossy = [row for row in catalog.lossy() if row.skips]
-        known = self._skips = {row.map_blocks: self._skips_of(row) for row in lossy}
-        skips = {row.path: known[row.map_blocks] for row in lossy}
-        verdicts = Verdicts(roles, corrections, skips, context)
-        kinds = Kinds(verdicts, limits, self.glimpser)
-
-        blocks = amending.Blocks(self.map_block, self._hold_block, self._holds_blocks_of)
-        plan = Amending(tree, blocks, verdicts, kinds)
-        for row in earlier:
-            plan.hold(row, has_room := has_room or self._allowance(roles))
-        plan.finish(options.on_damage != "fail")
-        catalog.amendments = plan.known
-        served = {path: each.applied_to(catalog.rows[path]) for path, each in plan.used.items()}
-        if served or plan.written or not all(map(kinds.keeps_counts, corrections.splits)):
-            anew = self.corrector.find(roles, catalog.serving(served), kinds.keeps_counts)
-            corrections = corrections._replace(tfds=anew.tfds, indexes=anew.indexes)
-            all_skips = {path: self._skips_of(row) for path, row in served.items()}
-            amended = Amended(plan.used, all_skips, plan.written)
-            verdicts = Verdicts(roles, corrections, skips, context, amended)
-        report = Report(Refusals(verdicts, kinds, limits, plan.troubles), options.checks)
-        return Snapshot(catalog, corrections, report, served, plan.unread)
+        """Shards that were served as the `earlier` rows keep those offsets, if stand-ins can."""
+        return self._judging.snapshot(scanned, self.options.under(self._terms), earlier, has_room)
 
     def remember(self, found: Snapshot) -> None:
         """Store what `snapshot` has had to read for, if the index can be written to."""
-
-    def _allowance(self, roles: Roles) -> HasRoom:
-        records = {each.name: each.records for each in roles.sets}
-        return Allowance(self.options.max_stand_ins, records.__getitem__).take
 
     def _hold_block(self, block: MapBlock) -> None:
         """No scan can bring back the map blocks of an amendment, so they stay in memory."""
@@ -170,13 +112,6 @@ class Dataset:
                 return False
             self._hold_block(MapBlock(name, data))
         return True
-
-    def _skips_of(self, row: Row) -> list[Skip]:
-        if known := self._skips.get(row.map_blocks):
-            return known
-        blocks = (self.map_block(row, name) for name in block_names(row.map_blocks))
-        skips = chain.from_iterable(map(map_blocks.skips, blocks))
-        return sorted(skips, key=attrgetter("decompressed", "offset"))
 
     def is_rewritten_by_job(self, old: Row) -> bool:
         """Whether a file is a job's own, and is newer than its row. Any change was then meant."""
@@ -225,8 +160,7 @@ class Dataset:
 
     def _compare(self, only: Collection[str] | None) -> Comparison:
         stored, listing = self.store.load(lambda: list_source(self.tree, only), only)
-        self.glimpser.known.update(stored.glimpses)
-        self._saved = dict(stored.amendments)
+        self._judging.recall(stored)
         return compare(listing, stored, self._COMPARED)
 
     def _catalog(
@@ -327,13 +261,9 @@ class LiveDataset(Dataset):
         return True
 
     def remember(self, found: Snapshot) -> None:
-        new = [e for p, e in found.catalog.amendments.items() if self._saved.get(p) != e]
-        for amendment in new:
-            self._saved[amendment.path] = amendment
-            for name in filter(self._kept.__contains__, blocks_named_by(amendment._asdict())):
+        for value in (values := self._judging.take_unsaved(found.catalog)):
+            for name in filter(self._kept.__contains__, blocks_named_by(value._asdict())):
                 self.store.put(MapBlock(name, self._kept[name].tobytes()))
-        values: list[Value] = [*new, *self.glimpser.take_unsaved()]
-        for value in values:
             self.store.put(value)
         if values:
             self._commit_or_warn()
@@ -343,8 +273,7 @@ class LiveDataset(Dataset):
         assert isinstance(self.store, WorkingStore)
         rows, source = catalog.unchecked, self.tree.source
         values: list[Value] = [*rows.values(), *catalog.checks.values(), self.options.terms]
-        values += catalog.amendments.values()
-        values += (each for path, each in self.glimpser.known.items() if path in rows)
+        values += self._judging.learned(catalog)
 
         def index_again(path: str) -> Row | Failure:
             return self._index_again(rows[path], rows[path].size, catalog.checks)

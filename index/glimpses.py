@@ -30,7 +30,6 @@ class Glimpser:
     def __init__(self, tree: Tree, read_block: BlockReader) -> None:
         self._tree, self._read_block = tree, read_block
         self.known: dict[str, Glimpse] = {}  # by path
-        self._unsaved: list[Glimpse] = []
 
     def keys(self, shard: Row) -> Keys | None:
         found = self._once(shard, self._read_keys)
@@ -38,10 +37,6 @@ class Glimpser:
 
     def lengths(self, array: Row) -> Sequence[int]:
         return self._once(array, self._read_lengths) or ()
-
-    def take_unsaved(self) -> list[Glimpse]:
-        taken, self._unsaved = self._unsaved, []
-        return taken
 
     def _once(self, row: Row, look: Callable[[Row], object]) -> Any:
         """None if the file can't be read now."""
@@ -51,7 +46,6 @@ class Glimpser:
             except OSError:
                 return None
             self.known[row.path] = known
-            self._unsaved.append(known)
         return json.loads(known.seen)
 
     def _read_keys(self, row: Row) -> list[list[str]]:

@@ -83,6 +83,7 @@ class Kinds:
         for path in (*verdicts.missing, *filter(self._roles.is_data, absent)):
             self._missing[set_of(path)].append(path)
         self._sets = {each.name: each for each in self._roles.sets}
+        self._outputs: dict[str, bool] = {}  # by the name of a set
         found = arrays.beside_shards(self._roles)
         folders = {split(row.path)[0] for row in found}
         beside = (self._counted(name) for name in self._sets if split(name)[0] in folders)
@@ -119,11 +120,12 @@ class Kinds:
         return paths[0] if len(paths) == 1 else glob_for_set(name)
 
     def is_limited(self, path: str) -> bool:
-        """Whether the defaults hold for it. They don't under --allow-loss, nor for a job's own
-        output, which a kill may have cut and the next run will write again.
+        """Whether the defaults hold for its set, as they do unless --allow-loss matches that.
+
+        Nor do they hold for a job's own output, which a kill may cut and the next run writes again.
         """
-        is_allowed = self._limits.all_ordinary or set_of(path) in self._allowed
-        return not (is_allowed or self._roles.is_output(path))
+        name = set_of(path)
+        return not (self._limits.all_ordinary or name in self._allowed or self._is_output(name))
 
     def allows_stand_ins(self, path: str) -> bool:
         """Anywhere else a stand-in would be a wrong pair, a wrong event or a wrong measurement."""
@@ -167,6 +169,11 @@ class Kinds:
         )
         return {set_of(paths[0]) for paths in sets if any(path in globs for path in paths)}
 
+    def _is_output(self, name: str) -> bool:
+        if name in self._sets and name not in self._outputs:
+            self._outputs[name] = bool(self._roles.is_output(self._sets[name].paths[0]))
+        return self._outputs.get(name, False)
+
     def _why_exact(self, name: str) -> str:
         if array := self.arrays.of_sets.get(name):
             return f"{quote(array)} has a row for each record"
@@ -184,6 +191,8 @@ class Kinds:
 
     def _find_twins(self) -> dict[str, twins.Twins]:
         """Two sets are compared by the first shard of their families, so that few are read."""
+        if len(set(map(family_of, self._sets))) < 2:
+            return {}
         sizes = {name: len(e.paths) + len(self._missing.get(name, ())) for name, e in self._free()}
         rivals, rows = Counter(sizes.values()), self._roles.catalog.rows
         names = [name for name, size in sizes.items() if rivals[size] > 1]
@@ -198,15 +207,16 @@ class Kinds:
             first, second = first_of(family_of(one.name)), first_of(family_of(other.name))
             return first is not second and self._differ(first, second)
 
-        return twins.find(map(self._counted, names), differ) if len(families) > 1 else {}
+        return twins.find(map(self._counted, names), differ)
 
     def _free(self) -> Iterator[tuple[str, ShardSet]]:
-        """The sets that may have twins. --allow-loss lifts one rule at a time, so a set that is
-        exact but for that option still keeps in step.
+        """The sets that may have twins.
+
+        A refusal offers --allow-loss for an exact set, and that must not then shift its pairs.
         """
         for name, each in self._sets.items():
             row = self._roles.catalog.rows.get(first := each.paths[0])
-            is_taken = first in self._splits or (row and row.saved) or self._roles.is_output(first)
+            is_taken = first in self._splits or (row and row.saved) or self._is_output(name)
             if each.records and not is_taken and (self.is_limited(first) or self._why_exact(name)):
                 yield name, each
 

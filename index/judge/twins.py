@@ -5,18 +5,21 @@ differ in kind. They are looked for in the same folder first. Only a set that ha
 compared with those further away, so the pairs of many like folders stay apart.
 """
 
+import re
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from math import inf
 from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import split, with_folders_above
 
 from .counts import Count, Counted
-from .sets import family_of, splits_of
+from .sets import splits_of
 
 LEAST_RECORDS = 20  # fewer agree by chance
+_SEPARATORS = re.compile(r"[\W_]+")
 _MOST_TRIED = 32  # other counts, on either side of that of a set whose own is not known
 
 # Whether the records of two sets differ in kind.
@@ -26,6 +29,7 @@ Differ = Callable[[Counted, Counted], bool]
 class Twins(NamedTuple):
     sets: list[Counted]
     counts: Sequence[Count]  # of the shards at each position, going by all the sets
+    has_kinds: bool = True  # else they are only alike, so far
 
     @property
     def records(self) -> int:
@@ -41,15 +45,31 @@ def find(sets: Iterable[Counted], differ: Differ) -> dict[str, Twins]:
     found: dict[str, Twins] = {}
     for folder, size in sorted(scopes, key=lambda scope: -len(scope[0])):
         members = scopes[folder, size]
-        if not members[1:] or len({family_of(each.name) for each in members}) < 2:
+        if all(each.name in found for each in members) or not members[1:]:
             continue
         for alike in (a for part in _by_split(members) for a in _by_counts(part, folder, differ)):
             is_new = any(each.name not in found for each in alike.sets)
-            if is_new and alike.records >= LEAST_RECORDS and _has_kinds(alike.sets, differ):
-                known = {id(old): old for one in alike.sets if (old := found.get(one.name))}
-                every = {e.name: e for twins in (alike, *known.values()) for e in twins.sets}
+            for part in _by_subject(alike.sets, differ) if is_new else ():
+                known = {id(old): old.sets for one in part if (old := found.get(one.name))}
+                every = {each.name: each for each in chain(part, *known.values())}
                 found |= dict.fromkeys(every, Twins([*every.values()], alike.counts))
     return found
+
+
+def _by_subject(sets: list[Counted], differ: Differ) -> Iterable[list[Counted]]:
+    """Where one word names many subjects that each have their own twins, those stay apart.
+
+    That is `images/cats` with `labels/cats`. Two subjects may be `left` and `right`, and don't.
+    """
+    words = [_SEPARATORS.split(each.name) for each in sets]
+    shortest = min(map(len, words))
+    for at in range(-shortest, shortest):
+        parts = defaultdict(list)
+        for each, own in zip(sets, words, strict=True):
+            parts[own[at]].append(each)
+        if len(parts) > 2 and all(_has_kinds(part, differ) for part in parts.values()):
+            return parts.values()
+    return [sets]
 
 
 def _has_kinds(sets: list[Counted], differ: Differ) -> bool:
@@ -69,23 +89,25 @@ def _by_counts(sets: list[Counted], folder: str, differ: Differ) -> Iterator[Twi
     whole = defaultdict[tuple[int | None, ...], list[Counted]](list)
     for each in sets:
         whole[tuple(None if count.has_gaps else count.known for count in each.counts)].append(each)
-    groups = [Twins(each, each[0].counts) for key, each in whole.items() if None not in key]
+    sound = (some for key, some in whole.items() if None not in key)
+    groups = [Twins(some, some[0].counts, _has_kinds(some, differ)) for some in sound]
     ordered = sorted((each.records, number) for number, each in enumerate(groups))
     for each in (each for key, some in whole.items() if None in key for each in some):
-        own = Twins([each], each.counts)
+        own = Twins([each], each.counts, has_kinds=False)
         at = bisect_left(ordered, (records := own.records,))
         near = ordered[max(0, at - _MOST_TRIED) : at + _MOST_TRIED]
         for _, number in sorted(near, key=lambda other: abs(other[0] - records)):
             others = groups[number].sets
             is_beside = split(each.name)[0] == split(others[0].name)[0] == folder
             counts = _meet(each.counts, groups[number].counts, is_beside)
-            if counts and _has_kinds([each, *others], differ):
-                groups[number] = Twins([*others, each], counts)
+            if counts and (groups[number].has_kinds or differ(each, others[0])):
+                others.append(each)
+                groups[number] = Twins(others, counts)
                 break
         else:
             insort(ordered, (records, len(groups)))
             groups.append(own)
-    return (each for each in groups if each.sets[1:])
+    return (each for each in groups if each.has_kinds and each.records >= LEAST_RECORDS)
 
 
 def _meet(ours: Sequence[Count], theirs: Sequence[Count], is_beside: bool) -> list[Count] | None:

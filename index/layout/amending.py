@@ -34,14 +34,14 @@ from .vacancies import Emit
 HasRoom = Callable[[Row, int], bool]
 
 
-class Blocks(NamedTuple):
+class MapBlocks(NamedTuple):
     read: BlockReader
     emit: Emit
     are_there: Callable[[Amendment], bool]  # whether those of a stored amendment can be read
 
 
 class Amending:
-    def __init__(self, tree: Tree, blocks: Blocks, verdicts: Verdicts, kinds: Kinds) -> None:
+    def __init__(self, tree: Tree, blocks: MapBlocks, verdicts: Verdicts, kinds: Kinds) -> None:
         self._tree, self._blocks, self._verdicts, self._kinds = tree, blocks, verdicts, kinds
         rows = self._rows = verdicts.catalog.rows
         # Those that fit their shards' scans, whether or not these options have a use for them.

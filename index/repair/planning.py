@@ -9,8 +9,9 @@ from typing import NamedTuple
 from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.base.text import count, quote
-from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.judge.sets import set_of
+from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.segment_map import SegmentMap

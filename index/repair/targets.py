@@ -9,11 +9,11 @@ from itertools import chain
 
 from tfrecordfs.index.base.paths import join, split
 from tfrecordfs.index.base.text import quote
-from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.index.judge.findings import Code
 from tfrecordfs.index.judge.names import finished_names, is_draft
 from tfrecordfs.index.judge.series import Stale
 from tfrecordfs.index.judge.sets import in_order, kin_of, set_of
+from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.rows import Row
 

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 from driver import cli, report
-from inprocess import dataset_of, indexed, published, read, view_of
+from inprocess import indexed, published, read, view_of
 from kit import (
     SAMPLES,
     compress,
@@ -26,6 +26,7 @@ from kit import (
 )
 
 from tfrecordfs.index.base.errors import LossError
+from tfrecordfs.index.glimpses import Glimpser
 
 IMAGES, LABELS = examples(60, (300, 500)), labels(60)
 X, Y = shard(IMAGES), shard(LABELS)
@@ -78,6 +79,15 @@ def test_splits_are_not_in_step_nor_are_the_pairs_of_other_folders(data):
     files |= {"a/x": spoil(IMAGES, 3), "c/train.rec": X, "c/val.rec": Y}
     records = {each.name: each.records for each in indexed(write(data, files)).report.sets}
     assert records == dict.fromkeys(files, 60) | {"a/x": 59, "a/y": 59}
+
+
+@pytest.mark.parametrize("form", ["{kind}/{subject}.rec", "{subject}_{kind}.rec"])
+@pytest.mark.parametrize("subjects", [["left", "right"], ["cats", "dogs", "owls"]], ids=len)
+def test_many_subjects_with_twins_of_their_own_stay_apart(data, form, subjects):
+    for subject in subjects:
+        write(data, {form.format(kind=k, subject=subject): v for k, v in (("x", X), ("y", Y))})
+    write(data, {form.format(kind="x", subject=subjects[0]): spoil(IMAGES, 3)})
+    assert indexed(data).report.totals.lost_records == (2 if subjects[2:] else 4)
 
 
 @pytest.mark.parametrize(
@@ -133,10 +143,9 @@ def test_the_lowest_kind_wins_and_the_report_says_why(data):
 def test_what_the_judge_reads_is_read_once(data, tmp_path, monkeypatch):
     write(data, {"x.rec": X, "y.rec": shard(example(key=p) for p in IMAGES), "a.npy": npy(7)})
     first = indexed(data, tmp_path / "index").report.sets
-    monkeypatch.setattr("tfrecordfs.index.sources.tree.Tree.locate", None)
-    with dataset_of(data, tmp_path / "index") as dataset:
-        dataset.tree.locate = lambda path: str(data / path) if (data / path).is_dir() else 1 / 0
-        assert dataset.update().report.sets == first and first[0].kind == "in_step"
+    for name in ("_read_keys", "_read_lengths"):
+        monkeypatch.setattr(Glimpser, name, None)
+    assert indexed(data, tmp_path / "index").report.sets == first and first[0].kind == "in_step"
 
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize %d\n" % len(shard(MANY))
@@ -149,6 +158,7 @@ REFUSED = {
     "much": {f"p-{n}.tfrecord": LFS if n else shard(MANY) for n in range(4)},
     "much in step": {"x": spoil(MANY, *range(0, 2400, 2)), "y": shard(labels(3000))},
     "TFDS, no donor": {TOY("train"): X[:9000], "dataset_info.json": tfds_info(train=[60])},
+    "TFDS, renumbered": {TOY("train")[:-1] + "2": X, "dataset_info.json": tfds_info(train=[60])},
     "TFDS, more": {TOY("train"): X, "dataset_info.json": tfds_info(train=[50])},
     "TFDS, no split": {TOY("train"): X, "dataset_info.json": tfds_info(train=[60], extra=[9])},
 }

@@ -97,7 +97,7 @@ def test_tfds_reads_a_dataset_whose_metadata_has_another_total(tf2, data, mount)
         [name(1, 5), name(4, 5)],
         ["dataset_info.json"],
     )
-    view = mount(data) / "toy/1.0.0"
+    view = mount(data, "--allow-loss", "toy-train*") / "toy/1.0.0"
     assert tf2.ask("tfds_read", split="train", folder=view) == [list(range(30)), None]
 
 

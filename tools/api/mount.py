@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.base.helper import Helper
-from tfrecordfs.index.dataset import Snapshot
+from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.tools.options.settings import Settings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -7,7 +7,8 @@ from argparse import Namespace
 
 from tfrecordfs.index.base.errors import UsageError
 from tfrecordfs.index.base.text import amount, count, quote
-from tfrecordfs.index.dataset import Dataset, LiveDataset, Snapshot
+from tfrecordfs.index.dataset import Dataset, LiveDataset
+from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.sources.tree import unusable_source
 from tfrecordfs.index.storage.publish import check_destination

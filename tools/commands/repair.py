@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from tfrecordfs.index.base.errors import Error, LossError, UsageError, cause_of
 from tfrecordfs.index.base.text import amount, count, quote, some_names
-from tfrecordfs.index.dataset import Snapshot
 from tfrecordfs.index.judge.names import is_draft
+from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.repair.copies import Replica
 from tfrecordfs.index.repair.planning import Plan, Planner
 from tfrecordfs.index.repair.replacing import (

@@ -11,7 +11,7 @@ from typing import IO, Any
 from tfrecordfs import __version__
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.text import quote, some_names
-from tfrecordfs.index.dataset import Snapshot
+from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.report import file_json
 from tfrecordfs.tools.output.events import events
 from tfrecordfs.tools.output.notes import about_evaluation

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from tfrecordfs.index.base.errors import Error, cause_of
 from tfrecordfs.index.base.paths import DRAFT, claim_folder, join, within
 from tfrecordfs.index.base.text import amount
-from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.judge.roles import Role
+from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.storage.location import refuse_inside
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.progress import Meter

@@ -12,7 +12,8 @@ from tfrecordfs.index.base.errors import Error, LossError
 from tfrecordfs.index.base.mounts import in_place_over
 from tfrecordfs.index.base.paths import Globs
 from tfrecordfs.index.base.text import quote, some_names
-from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.dataset import Dataset
+from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.index.sources.tree import Cover
 from tfrecordfs.tools.options.declared import ContentChecks, options_of

@@ -7,7 +7,8 @@ from typing import IO
 
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.paths import within
-from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.dataset import Dataset
+from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.restore.replicas import real_replicas
 from tfrecordfs.tools.options.declared import OPTIONS, ContentChecks, Limits, options_of
 from tfrecordfs.tools.options.settings import Settings

@@ -7,13 +7,13 @@ These are all the things that can change which bytes an open returns:
    reader has found it rewritten, if it fails the check that `opener` makes, or if the index has
    lost its map blocks. If replicas can make up for what it has lost, it stays as it was.
 3. **A stand-in** is given to a record that a read, or the check at an open, finds lost
-   (`recovery.stand_ins`). That moves no byte, and lasts until the file gets a new version.
+   (`recovery.stand_ins`). That moves no byte. The next scan of the shard stores it.
 
 The first two only propose. `index.admit` decides, as it does at the mount, and `View._take` alone
 puts its answer into effect. After a refusal the old version still opens, and its reads give EIO
-where its bytes can't be had. A file that is open keeps its version in every case. A sidecar that is
-corrected follows its shards, an open log goes on with what its writer adds (`read.growing`), and
-`writes` lays a job's own files over all of this.
+where its bytes can't be had. A file that is open keeps its version in every case. Twins change
+together, a corrected sidecar follows its shards, an open log goes on with what its writer adds
+(`read.growing`), and `writes` lays a job's own files over all of this.
 
 Two more things can delay an open or make it fail. It waits while the source is out. And for
 another user, the source is opened with that user's rights. Those say nothing of a version that has
@@ -35,13 +35,14 @@ from itertools import islice
 from typing import Protocol
 from weakref import WeakValueDictionary
 
-from tfrecordfs.index.admit import Readers, Rescan, Served, admit, admit_file
+from tfrecordfs.index.admit import Readers, Rescan, Served, admit, admit_file, admit_reload
 from tfrecordfs.index.base.errors import IndexDamaged, LossError, cause_of
 from tfrecordfs.index.base.paths import join
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.catalog import Catalog
-from tfrecordfs.index.dataset import Dataset, Snapshot
+from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.judge.kinds import Kind, Kinds
+from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.layout.allowance import Allowance
 from tfrecordfs.index.layout.holding import Change
 from tfrecordfs.index.layout.layout import StandIns, stand_ins_of
@@ -149,7 +150,7 @@ class View:
             marks = self.suspects.copy()
             found = self.dataset.reload()
             with self._changing:
-                served = admit(found, self._served, self._is_open)
+                served = admit_reload(self._served, found, self._is_open)
                 self.dataset.store.keep_open()
                 self._opened = set(filter(self._is_open, self._opened.copy()))
                 self._take(served, marks)

@@ -119,8 +119,9 @@ def audit(
                 fault = f"it lists {len(stated):,} shards of {quote(each.fields['name'])}"
                 found = found._replace(fault=f"{fault}, and their names say {total:,}")
                 found.renumbered.append((sum(stated), paths := each.paths(total)))
-                lengths = [row.written_records if (row := rows.get(p)) else 0 for p in paths]
-                lengths, stated = lengths if sum(lengths) == sum(stated) else [], []
+                lengths = [rows[p].written_records for p in paths if p in rows]
+                is_whole = len(lengths) == total and sum(lengths) == sum(stated)
+                lengths, stated = lengths if is_whole else [], []
             found.splits.append(listed := Split(path, paths, lengths))
             shards = {p: row for p in paths if (row := rows.get(p)) and row.is_shard}
             for shard, number in zip(paths, lengths, strict=False):
