@@ -106,7 +106,8 @@ class Report:
     """The state of a source when it was indexed. It holds nothing open."""
 
     def __init__(self, refusals: Refusals, checks: Checks) -> None:
-        verdicts, self.kinds, self.limits, _ = self.refusals = refusals
+        self.refusals, verdicts = refusals, refusals.verdicts
+        self.kinds, self.limits = refusals.kinds, refusals.limits
         self.verdicts, self.checks = verdicts, checks
         self.source, self.missing = verdicts.source, verdicts.missing
         self.loss = total(each.loss for each in verdicts.of_data)

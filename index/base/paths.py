@@ -3,7 +3,7 @@
 import fcntl
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import translate
 
 from .errors import Error
@@ -47,23 +47,31 @@ def with_folders_above(folders: Iterable[str]) -> set[str]:
 
 
 class Globs:
-    """The patterns of --exclude or --exact. `path in globs` asks whether one matches."""
+    """The patterns of an option such as --exclude. `path in globs` asks whether one matches."""
 
     def __init__(self, globs: Iterable[str]) -> None:
-        patterns = [translate(glob.removeprefix("./").rstrip("/")) for glob in globs]
-        self._match = re.compile("|".join(patterns)).match if patterns else None
+        every = [glob.removeprefix("./").rstrip("/") for glob in globs]
+        self._match = _matcher([glob.removeprefix("/") for glob in every])
+        self._match_name = _matcher([glob for glob in every if not glob.startswith("/")])
 
     def __bool__(self) -> bool:
         return self._match is not None
 
     def __contains__(self, path: str) -> bool:
-        """It may match the path or the name, of the file or of a folder above it."""
+        """It may match the path or the name, of the file or of a folder above it.
+
+        One that starts with a slash matches only a path.
+        """
         while path and self._match:
             folder, name = split(path)
-            if self._match(path) or self._match(name):
+            if self._match(path) or (self._match_name and self._match_name(name)):
                 return True
             path = folder
         return False
+
+
+def _matcher(globs: list[str]) -> Callable[[str], object] | None:
+    return re.compile("|".join(map(translate, globs))).match if globs else None
 
 
 def open_private(path: str, flags: int) -> int:

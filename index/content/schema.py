@@ -18,13 +18,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
-from itertools import pairwise
 from typing import NamedTuple, get_args
 
 from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.base.paths import split
 from tfrecordfs.index.base.text import count, quote, shorten, some_names
-from tfrecordfs.index.judge.sets import set_of, sets_by_number, shape_of
+from tfrecordfs.index.judge.sets import parted_by_name, set_of, sets_by_number, shape_of
 from tfrecordfs.index.records.segments import Reason
 from tfrecordfs.index.storage.rows import CheckResult
 
@@ -40,7 +39,8 @@ _RARE = 8
 _MOST_COUNTED = 200_000
 _LEAST_TELLING = 8  # records; fewer may agree with each other by chance
 _FEW = 8  # objects in an image. Longer lists that agree are padded to their length.
-_OF_OBJECTS = re.compile(r"object|box", re.I)
+_OF_OBJECTS = re.compile(r"object|box|[xy]_?(min|max)", re.I)
+_OF_THEIR_CLASSES = re.compile(r"label|class|categor", re.I)
 _READING = 2  # rises when the same rules come to drop other records
 
 
@@ -142,13 +142,10 @@ def _schema_of(members: list[CheckResult]) -> Schema:
 def _apart(name: str, members: list[CheckResult]) -> dict[str, list[CheckResult]]:
     """A number parts a set if it does not count its shards, and if their records bear that out."""
     if members[1:] and (traits := _disagreeing([members])):
-        for choices in zip(*(sets_by_number(each.path) for each in members), strict=False):
-            numbers = sorted({number for number, _ in choices})
-            parts = defaultdict[str, list[CheckResult]](list)
-            for (_, part), result in zip(choices, members, strict=True):
-                parts[part].append(result)
-            is_a_name = numbers[1:] and all(b - a > 1 for a, b in pairwise(numbers))
-            if is_a_name and _disagreeing(parts.values()) < traits:
+        results = {each.path: each for each in members}
+        for paths in parted_by_name([*results]):
+            parts = {part: [results[path] for path in own] for part, own in paths.items()}
+            if _disagreeing(parts.values()) < traits:
                 return parts
     return {name: members}
 
@@ -268,9 +265,11 @@ def _other_objects(shape: Shape, rules: Sequence[Fact]) -> list[str]:
     Lists that are named for objects may also differ alone, or be left out when they are empty.
     """
     factors: dict[str, tuple[Fraction, int]] = {}
+    absent = {key for key, _, _ in rules if (key, "kind") not in shape}
+    empty = set(filter(_OF_OBJECTS.search, absent))
+    empty.update(filter(_OF_THEIR_CLASSES.search, absent if empty else ()))
     for key, trait, usual in rules:
-        is_absent = (key, "kind") not in shape and _OF_OBJECTS.search(key)
-        found = 0 if is_absent else shape.get((key, trait))
+        found = 0 if key in empty else shape.get((key, trait))
         if trait == "values" and isinstance(found, int) and found != usual:
             factors[key] = Fraction(found, int(usual)), int(usual)
     named = [rule.key for rule in rules if rule.trait == "values" and _OF_OBJECTS.search(rule.key)]

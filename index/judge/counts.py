@@ -5,6 +5,8 @@ from math import inf
 from typing import NamedTuple
 
 from .losses import Loss
+from .sets import in_order
+from .verdicts import Verdicts
 
 
 class Count(NamedTuple):
@@ -53,3 +55,10 @@ class Counted(NamedTuple):
     name: str
     paths: Sequence[str]
     counts: Sequence[Count]
+
+
+def counted(name: str, paths: Iterable[str], verdicts: Verdicts) -> Counted:
+    ordered, rows, whole = sorted(paths, key=in_order), verdicts.catalog.rows, Loss()
+    records = (row.records if (row := rows.get(path)) else 0 for path in ordered)
+    losses = (verdicts.losses.get(path, whole) for path in ordered)
+    return Counted(name, ordered, [*map(Count.of, records, losses)])

@@ -10,28 +10,24 @@
 Where several fit, the last wins. Any thread may ask.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from enum import Enum
-from functools import cache, cached_property
+from functools import cached_property
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from tfrecordfs.index.base.paths import Globs, split
 from tfrecordfs.index.base.text import count, quote, some_names
-from tfrecordfs.index.records.framing import OVERHEAD
 from tfrecordfs.index.storage.rows import Row
 
-from . import twins
-from .counts import Count, Counted
+from .counts import counted
 from .limits import Limits
-from .losses import Loss
-from .roles import ShardSet
-from .sets import family_of, glob_for_set, in_order, is_for_evaluation, set_of
+from .positions import Keys, Position, Positions
+from .sets import is_for_evaluation, set_of
 from .sidecars import arrays
 from .sidecars.tfds import Slices, Split
 from .verdicts import Verdicts
-
-_ANOTHER_ORDER = 8  # the ratio of two sets' mean sizes of records
 
 
 class Kind(str, Enum):
@@ -48,13 +44,6 @@ class Ruling(NamedTuple):
     reason: str = ""  # a clause about the set
 
 
-class Keys(NamedTuple):
-    """The feature keys of a shard's first records."""
-
-    always: frozenset[str]
-    ever: frozenset[str]
-
-
 class Glimpses(Protocol):
     """What the judge has to know of the content of a few files."""
 
@@ -63,13 +52,6 @@ class Glimpses(Protocol):
 
     def lengths(self, array: Row) -> Sequence[int]:
         """How many rows each NumPy array in a file has."""
-
-
-class Position(NamedTuple):
-    """The shards of twins that a job reads together."""
-
-    paths: list[str]
-    written: int | None  # how many records each had, if any of them tells
 
 
 class Kinds:
@@ -86,10 +68,12 @@ class Kinds:
         self._outputs: dict[str, bool] = {}  # by the name of a set
         found = arrays.beside_shards(self._roles)
         folders = {split(row.path)[0] for row in found}
-        beside = (self._counted(name) for name in self._sets if split(name)[0] in folders)
+        near = (name for name in self._sets if split(name)[0] in folders)
+        beside = (counted(name, self._members(name), verdicts) for name in near)
         self.arrays = arrays.pair(found, glimpses.lengths, beside)
         self._roles.arrays = self.arrays.paths
-        self._twins = {} if limits.all_ordinary else self._find_twins()
+        free = () if limits.all_ordinary else filter(self._may_have_twins, self._sets)
+        self._positions = Positions(verdicts, {e: self._members(e) for e in free}, glimpses.keys)
 
     def of(self, path: str) -> Ruling:
         """For a shard, even a missing one. --exact may name only some shards of a set."""
@@ -102,8 +86,7 @@ class Kinds:
             return Ruling(Kind.TFDS, f"{quote(listed.metadata)} counts its records")
         if row and row.saved:
             return Ruling(Kind.IN_STEP, "it is a saved dataset, with a record for each tensor")
-        if found := self._twins.get(name):
-            others = [self.label(each.name) for each in found.sets[:5] if each.name != name]
+        if others := list(islice(self._positions.twins_of(path), 4)):
             return Ruling(Kind.IN_STEP, f"it has a record for each one of {some_names(others)}")
         return Ruling()
 
@@ -115,9 +98,9 @@ class Kinds:
         return self.of(next((path for path in paths if path in self._splits), paths[0]))
 
     def label(self, name: str) -> str:
-        """A set as users see it."""
+        """A set as the report names it."""
         paths = self._sets[name].paths if name in self._sets else ()
-        return paths[0] if len(paths) == 1 else glob_for_set(name)
+        return paths[0] if len(paths) == 1 else name
 
     def is_limited(self, path: str) -> bool:
         """Whether the defaults hold for its set, as they do unless --allow-loss matches that.
@@ -146,28 +129,17 @@ class Kinds:
         return all(self.is_limited(path) and not is_excluded(path) for path in listed.paths)
 
     def position_of(self, path: str) -> Position | None:
-        """None unless it has twins."""
-        if not (found := self._twins.get(name := set_of(path))):
-            return None
-        at = self._numbers[name].get(path)
-        if at is None:
-            return None
-        return Position([each.paths[at] for each in found.sets], found.counts[at].known)
-
-    @cached_property
-    def _numbers(self) -> dict[str, dict[str, int]]:
-        """For each set that has twins, the position of each of its shards."""
-        groups = {id(each): each for each in self._twins.values()}.values()
-        sets = (each for group in groups for each in group.sets)
-        return {each.name: {path: n for n, path in enumerate(each.paths)} for each in sets}
+        return self._positions.of(path)
 
     @cached_property
     def _allowed(self) -> set[str]:
         globs = Globs(self._limits.allow_loss)
-        sets = (
-            [*(each.paths for each in self._roles.sets), *self._missing.values()] if globs else []
-        )
-        return {set_of(paths[0]) for paths in sets if any(path in globs for path in paths)}
+        names = self._sets.keys() | self._missing.keys() if globs else ()
+        return {name for name in names if any(path in globs for path in self._members(name))}
+
+    def _members(self, name: str) -> list[str]:
+        present = self._sets[name].paths if name in self._sets else ()
+        return [*present, *self._missing.get(name, ())]
 
     def _is_output(self, name: str) -> bool:
         if name in self._sets and name not in self._outputs:
@@ -181,49 +153,9 @@ class Kinds:
             return "it is named for evaluation or prediction"
         return ""
 
-    def _counted(self, name: str) -> Counted:
-        paths = sorted({*self._sets[name].paths, *self._missing.get(name, ())}, key=in_order)
-        rows, losses, whole = self._roles.catalog.rows, self._verdicts.losses, Loss()
-        records = (row.records if (row := rows.get(path)) else 0 for path in paths)
-        return Counted(
-            name, paths, [*map(Count.of, records, (losses.get(p, whole) for p in paths))]
-        )
-
-    def _find_twins(self) -> dict[str, twins.Twins]:
-        """Two sets are compared by the first shard of their families, so that few are read."""
-        if len(set(map(family_of, self._sets))) < 2:
-            return {}
-        sizes = {name: len(e.paths) + len(self._missing.get(name, ())) for name, e in self._free()}
-        rivals, rows = Counter(sizes.values()), self._roles.catalog.rows
-        names = [name for name, size in sizes.items() if rivals[size] > 1]
-        families = {family_of(name): name for name in reversed(names)}
-
-        @cache
-        def first_of(family: str) -> Row:
-            found = filter(None, map(rows.get, self._sets[families[family]].paths))
-            return next(row for row in found if row.records)
-
-        def differ(one: Counted, other: Counted) -> bool:
-            first, second = first_of(family_of(one.name)), first_of(family_of(other.name))
-            return first is not second and self._differ(first, second)
-
-        return twins.find(map(self._counted, names), differ)
-
-    def _free(self) -> Iterator[tuple[str, ShardSet]]:
-        """The sets that may have twins.
-
-        A refusal offers --allow-loss for an exact set, and that must not then shift its pairs.
-        """
-        for name, each in self._sets.items():
-            row = self._roles.catalog.rows.get(first := each.paths[0])
-            is_taken = first in self._splits or (row and row.saved) or self._is_output(name)
-            if each.records and not is_taken and (self.is_limited(first) or self._why_exact(name)):
-                yield name, each
-
-    def _differ(self, one: Row, other: Row) -> bool:
-        """Whether two shards hold different kinds of record. In doubt they do, which is safe."""
-        small, large = sorted(row.kept / row.records - OVERHEAD for row in (one, other))
-        if large > _ANOTHER_ORDER * small:
-            return True
-        ours, theirs = self._glimpses.keys(one), self._glimpses.keys(other)
-        return not (ours and theirs and ours.always <= theirs.ever and theirs.always <= ours.ever)
+    def _may_have_twins(self, name: str) -> bool:
+        """A refusal offers --allow-loss for an exact set, and that must not shift its pairs."""
+        row = self._roles.catalog.rows.get(first := self._sets[name].paths[0])
+        is_taken = first in self._splits or (row and row.saved) or not self._sets[name].records
+        is_allowed = name in self._allowed and not self._why_exact(name)
+        return not (is_taken or is_allowed or self._is_output(name))

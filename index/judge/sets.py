@@ -3,8 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import join, split
@@ -12,11 +14,12 @@ from tfrecordfs.index.base.paths import join, split
 _DIGITS = re.compile(r"[0-9]+")
 _HASH = re.compile(r"(?<![0-9a-z])[0-9a-f]{8,}(?:-[0-9a-f]{4,})*(?![0-9a-z])", re.I)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_PURPOSE = re.compile(
-    r"(mini)?(train|training|val|valid|validation|eval|evaluation|test|testing|dev)(set)?"
-    r"|holdout|heldout|predict|predictions?|infer|inference|submission",
-    re.I,
+_SPLIT = (
+    r"(mini)?(train|training|val|valid|validate|validation|eval|evaluate|evaluation|test|testing"
+    r"|dev)(set)?|holdout|heldout"
 )
+_PREDICTION = re.compile(r"preds?|predict|predictions?|infer|inference|submission", re.I)
+_PURPOSE = re.compile(f"{_SPLIT}|{_PREDICTION.pattern}", re.I)
 _ZERO_DIGITS = str.maketrans("123456789", "0" * 9)
 
 
@@ -40,6 +43,17 @@ def sets_by_number(path: str) -> Iterator[tuple[int, str]]:
         yield int(found[0]), join(folder, before + found[0] + after)
 
 
+def parted_by_name(paths: Sequence[str]) -> Iterator[dict[str, list[str]]]:
+    """The ways to part a set by a number that counts no shards, as in `seq128` and `seq512`."""
+    for choices in zip(*map(sets_by_number, paths), strict=False):
+        numbers = sorted({number for number, _ in choices})
+        if numbers[1:] and all(high - low > 1 for low, high in pairwise(numbers)):
+            parts = defaultdict[str, list[str]](list)
+            for (_, name), path in zip(choices, paths, strict=True):
+                parts[name].append(path)
+            yield parts
+
+
 def without_hashes(path: str) -> str:
     """With # for each hash or UUID in the name. Digits alone may be a date, and stay."""
     folder, name = split(path)
@@ -58,15 +72,17 @@ def purposes_of(path: str) -> frozenset[str]:
     return frozenset(filter(_PURPOSE.fullmatch, words))
 
 
-def splits_of(path: str) -> frozenset[str]:
-    """The purposes of the nearest name that has any, with one spelling for each."""
-    nearest = next(filter(None, map(purposes_of, reversed(path.split("/")))), ())
-    return frozenset(word.removeprefix("mini")[:3] for word in nearest)
+def split_named_by(path: str) -> str:
+    """The start of the nearest word such as "train" or "val". A split may have predictions too."""
+    words = [word for name in reversed(path.split("/")) for word in sorted(purposes_of(name))]
+    found = next((word for word in words if not _PREDICTION.fullmatch(word)), "pre" * bool(words))
+    return found.removeprefix("mini")[:3]
 
 
 def is_for_evaluation(path: str) -> bool:
-    """Whether a shard is named like data for evaluation or prediction."""
-    return bool(splits := splits_of(path)) and "tra" not in splits
+    """Whether a shard is named for evaluation or prediction. The nearest name that tells counts."""
+    nearest = next(filter(None, map(purposes_of, reversed(path.split("/")))), None)
+    return nearest is not None and "train" not in nearest
 
 
 def family_of(name: str) -> str:
@@ -88,10 +104,10 @@ def kin_of(path: str) -> Kin:
     return Kin(folder, purposes_of(name), os.path.splitext(name)[1], len(name))
 
 
-def glob_for_set(path: str) -> str:
-    """A pattern that matches the shards of this one's set."""
+def glob_for_set(path: str, number: str = "*") -> str:
+    """A pattern that matches the shards of this one's set, and perhaps others."""
     folder, name = split(set_of(glob.escape(path)))
-    return join(folder, re.sub(r"[*#]+", "*", name))
+    return join(folder, re.sub(r"#+", number, name))
 
 
 def in_order(path: str) -> str:

@@ -11,12 +11,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from math import inf
+from operator import eq
 from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import split, with_folders_above
 
 from .counts import Count, Counted
-from .sets import splits_of
+from .sets import split_named_by
 
 LEAST_RECORDS = 20  # fewer agree by chance
 _SEPARATORS = re.compile(r"[\W_]+")
@@ -47,7 +48,7 @@ def find(sets: Iterable[Counted], differ: Differ) -> dict[str, Twins]:
         members = scopes[folder, size]
         if all(each.name in found for each in members) or not members[1:]:
             continue
-        for alike in (a for part in _by_split(members) for a in _by_counts(part, folder, differ)):
+        for alike in _by_counts(members, differ):
             is_new = any(each.name not in found for each in alike.sets)
             for part in _by_subject(alike.sets, differ) if is_new else ():
                 known = {id(old): old.sets for one in part if (old := found.get(one.name))}
@@ -80,44 +81,49 @@ def _by_split(sets: list[Counted]) -> Iterable[list[Counted]]:
     """Different splits are never in step. A set that names none may belong to the only one."""
     parts = defaultdict(list)
     for each in sets:
-        parts[splits_of(each.name)].append(each)
+        parts[split_named_by(each.name)].append(each)
     return [sets] if sum(map(bool, parts)) < 2 else parts.values()
 
 
-def _by_counts(sets: list[Counted], folder: str, differ: Differ) -> Iterator[Twins]:
+def _by_counts(sets: list[Counted], differ: Differ) -> Iterator[Twins]:
     """Groups whose counts agree. A damaged set joins the likeliest that would fit."""
     whole = defaultdict[tuple[int | None, ...], list[Counted]](list)
     for each in sets:
         whole[tuple(None if count.has_gaps else count.known for count in each.counts)].append(each)
-    sound = (some for key, some in whole.items() if None not in key)
+    sound = [part for key, some in whole.items() if None not in key for part in _by_split(some)]
     groups = [Twins(some, some[0].counts, _has_kinds(some, differ)) for some in sound]
+    splits = [max(split_named_by(each.name) for each in some) for some in sound]
     ordered = sorted((each.records, number) for number, each in enumerate(groups))
     for each in (each for key, some in whole.items() if None in key for each in some):
         own = Twins([each], each.counts, has_kinds=False)
+        named = split_named_by(each.name)
         at = bisect_left(ordered, (records := own.records,))
         near = ordered[max(0, at - _MOST_TRIED) : at + _MOST_TRIED]
         for _, number in sorted(near, key=lambda other: abs(other[0] - records)):
             others = groups[number].sets
-            is_beside = split(each.name)[0] == split(others[0].name)[0] == folder
-            counts = _meet(each.counts, groups[number].counts, is_beside)
+            if named and splits[number] not in ("", named):
+                continue
+            # They have the same folder, or the same name.
+            is_near = any(map(eq, split(each.name), split(others[0].name)))
+            counts = _meet(each.counts, groups[number].counts, is_near)
             if counts and (groups[number].has_kinds or differ(each, others[0])):
                 others.append(each)
-                groups[number] = Twins(others, counts)
+                groups[number], splits[number] = Twins(others, counts), named or splits[number]
                 break
         else:
             insort(ordered, (records, len(groups)))
             groups.append(own)
+            splits.append(named)
     return (each for each in groups if each.has_kinds and each.records >= LEAST_RECORDS)
 
 
-def _meet(ours: Sequence[Count], theirs: Sequence[Count], is_beside: bool) -> list[Count] | None:
+def _meet(ours: Sequence[Count], theirs: Sequence[Count], is_near: bool) -> list[Count] | None:
     """The more else speaks for two sets, the less the count of a damaged shard has to agree."""
     pairs = list(zip(ours, theirs, strict=True))
     agreeing = sum(one.least for one, other in pairs if one.known and one.known == other.known)
 
     def meet(one: Count, other: Count) -> Count | None:
-        may_be_longer = is_beside and (one.known or other.known)
-        met = one.uncut().meet(other.uncut()) if may_be_longer else one.meet(other)
+        met = one.uncut().meet(other.uncut()) if is_near else one.meet(other)
         if met or agreeing < LEAST_RECORDS:
             return met
         sound = [each for each in (one, other) if each.known is not None and not each.has_gaps]

@@ -82,7 +82,7 @@ class Amended(NamedTuple):
 
     amendments: Mapping[str, Amendment] = {}
     skips: Mapping[str, Sequence[Skip]] = {}  # all those of the amended rows
-    written: Mapping[str, int] = {}  # how many records shards had, going by their twins
+    written: Mapping[str, int] = {}  # how many records shards had, by their twins or earlier rows
 
 
 class Verdicts:

@@ -12,11 +12,13 @@ every host that has the index serves the same bytes. One thread.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from math import inf
 from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import IndexDamaged, cause_of
 from tfrecordfs.index.base.text import count
-from tfrecordfs.index.judge.kinds import Kinds, Position
+from tfrecordfs.index.judge.kinds import Kinds
+from tfrecordfs.index.judge.positions import Position
 from tfrecordfs.index.judge.sidecars.tfds import Slices
 from tfrecordfs.index.judge.verdicts import Verdicts
 from tfrecordfs.index.records.places import IN_DOUBT
@@ -51,7 +53,7 @@ class Amending:
             if path in rows and each.basis == rows[path].stamp and blocks.are_there(each)
         }
         self.used: dict[str, Amendment] = {}
-        self.written: dict[str, int] = {}  # how many records a shard had, going by its twins
+        self.written: dict[str, int] = {}  # how many records a shard had, where others tell
         self.troubles: dict[str, str] = {}  # why a shard's records can't keep their places
         self.unread: set[str] = set()  # those of them that are no longer as they were scanned
 
@@ -68,13 +70,21 @@ class Amending:
                 with self._opened(row) as shard:
                     how = shard.skips, shard.records, kinds.slices_of(path), shard.blocks
                     if held := change.vacancies().fill(row, *how):
-                        self.known[path] = Amendment.of(row, held._replace(keeps=earlier.offsets))
+                        found = Amendment.of(row, held._replace(keeps=earlier.offsets))
+                        self.known[path] = found._replace(written=self._written(earlier))
+
+    def _written(self, earlier: Row) -> int:
+        catalog = self._verdicts.catalog
+        if earlier.stand_ins and (amendment := catalog.amendments.get(earlier.path)):
+            return amendment.written
+        return 0 if earlier.path in catalog.checks else earlier.written_records
 
     def finish(self, with_stand_ins: bool) -> None:
         verdicts, kinds = self._verdicts, self._kinds
         for path, held in self.known.items() if with_stand_ins else ():
             if held.keeps and kinds.allows_stand_ins(path) and self._keeps_slices(held):
                 self.used[path] = held
+                self.written[path] = held.written
         done: set[str] = set()
         for path in sorted({*verdicts.faulted, *verdicts.missing, *verdicts.corrections.stated}):
             if path not in done and (position := kinds.position_of(path)):
@@ -97,23 +107,26 @@ class Amending:
         return is_counted and all(donor in slices.around(lost) for lost, donor in donors)
 
     def _align(self, position: Position) -> None:
-        paths, written = position
+        paths, written, short = position
         rows = [row for row in map(self._rows.get, paths) if row and row.records]
         if written is not None:
-            self.written |= dict.fromkeys(paths, written)
-        plan = digest_of(written, len(paths), *(row.stamp for row in rows))
+            self.written |= {path: written for path in paths if path not in short}
+        plan = digest_of(written, len(paths), sorted(short), *(row.stamp for row in rows))
         if not all(row.path in self.known and self.known[row.path].plan == plan for row in rows):
             places: dict[str, list[int]] = {}
             for row in rows:
                 with self._opened(row) as shard:
-                    places[row.path] = shard.places(written)
+                    places[row.path] = shard.places(None if row.path in short else written)
             if len(places) < len(rows):
                 return
-            every = [*map(set, places.values()), *[set()] * (len(paths) - len(rows))]
-            common = set.intersection(*every) - {IN_DOUBT}
+            common = set().union(*places.values()) - {IN_DOUBT}
+            for path in paths:
+                own = set(places.get(path, ()))
+                end = max(own, default=-1) + 1 if path in short else inf
+                common = {place for place in common if place in own or place >= end}
             for row in rows:
                 with self._opened(row) as shard:
-                    is_whole = len(common) == row.records
+                    is_whole = common.issuperset(places[row.path])
                     kept = row if is_whole else shard.only_at(places[row.path], common)
                     self.known[row.path] = Amendment.of(row, kept, plan, row.records - kept.records)
         for found in (self.known.get(row.path) for row in rows):
@@ -149,6 +162,9 @@ class Amending:
             has_donors = all(not kept.isdisjoint(range(max(0, e.start), e.stop)) for e in lost)
             if filled := has_donors and (shard.filled(places, written, slices) if lost else row):
                 self.known[row.path] = Amendment.of(row, filled, plan, doubted)
+            elif doubted:
+                records = count(doubted, "record")
+                self.troubles[row.path] = f"has gaps that leave the places of {records} in doubt"
             else:
                 self.troubles[row.path] = "has lost records that have no stand-in in their slice"
 

@@ -190,6 +190,7 @@ class Amendment(NamedTuple):
     path: str
     basis: str  # the `stamp` of the row that it amends; it holds for no other
     plan: str = ""  # a digest of all else that it follows from
+    written: int = 0  # the `written_records` of the row whose offsets it keeps
     withheld: int = 0  # valid records that are not served
     map_blocks: str = ""  # this and the rest are as in `Row`
     records: int = 0

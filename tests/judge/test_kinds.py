@@ -50,8 +50,12 @@ def kinds(data, files, **options):
         {"a/images.rec": X, "a/depth.rec": Y, "b/labels.rec": Y},
         {"images.rec": overwrite(X, 3000, bytes(4096)), "labels.rec": Y},
         {"images.rec": X[:9000], "labels.rec": Y},
+        {"images.rec": X[:-5], "labels.rec": Y[:700]},
+        {"images/train.rec": X, "labels/train.rec": Y[:700]},
+        {"view1/part": X, "view2/part": Y},
+        {"train_images": X, "train_predictions": Y},
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_sets_that_are_in_step(data, files):
     assert kinds(data, files) == dict.fromkeys(files, "in_step")
@@ -66,7 +70,7 @@ def test_sets_that_are_in_step(data, files):
         {"images.rec": spoil(IMAGES, 5), "labels.rec": shard(LABELS[1:])},
         {"images.rec": shard(IMAGES[:19]), "labels.rec": shard(LABELS[:19])},
         {"users.rec": overwrite(X, 3000, bytes(999)), "items.rec": shard(labels(500))},
-        {"one/data.rec": X[:9000], "two/data.rec": shard(labels(500))},
+        {"one/users.rec": X[:9000], "two/items.rec": shard(labels(500))},
     ],
     ids=["same kind", "an optional key", "counts", "counted", "too few", "a hole", "cut, apart"],
 )
@@ -79,6 +83,43 @@ def test_splits_are_not_in_step_nor_are_the_pairs_of_other_folders(data):
     files |= {"a/x": spoil(IMAGES, 3), "c/train.rec": X, "c/val.rec": Y}
     records = {each.name: each.records for each in indexed(write(data, files)).report.sets}
     assert records == dict.fromkeys(files, 60) | {"a/x": 59, "a/y": 59}
+
+
+@pytest.mark.parametrize(
+    ("damaged", "twin", "more"),
+    [
+        ("train.rec", "labels.rec", {"test.rec": X + X}),
+        ("size256-0", "size64-0", {"size256-1": X, "size64-1": Y}),
+    ],
+    ids=["beside another split", "one name for both"],
+)
+def test_twins_that_are_easily_missed(data, damaged, twin, more):
+    with view_of(write(data, {damaged: spoil(IMAGES, 3), twin: Y, **more})) as view:
+        assert parse(read(view, twin)) == without(LABELS, 3)
+
+
+def test_a_longer_set_keeps_its_end_where_no_pair_can_shift(data):
+    write(data / "a", {"users": spoil(IMAGES, 3)[:-5], "ratings": shard(labels(5000))})
+    write(data / "b", {f"wiki-{n:05}-of-00003": X for n in range(3)} | {"books-00000-of-00003": Y})
+    found = indexed(data).report
+    assert [each.records for each in found.sets] == [4999, 58, 60, 180] and not found.refusal
+    assert found.sets[1].lost_records == 2
+
+
+def test_an_array_shows_that_an_empty_shard_is_a_loss_and_intact_shards_refute_one(data):
+    write(data, {"p-0": X, "p-1": b"", "p-2": X, "y.npy": npy(120)})
+    assert not indexed(data).report.refusal
+    assert indexed(write(data, {"y.npy": npy(180)})).report.refusal
+    assert not indexed(write(data, {"p-1": X[:15_000], "y.npy": npy(40)})).report.refusal
+
+
+def test_the_words_of_a_refusal_match_no_other_set(data):
+    files = {"val0.rec": spoil(IMAGES, 3), "val1.rec": X, "b/val0.rec": X, "val_train.rec": X + X}
+    advice = indexed(write(data, files)).report.refusal.advice
+    assert "--exclude '/val[0-9]*.rec'" in advice
+    assert len(indexed(data, exclude=["/val[0-9]*.rec"]).report.sets) == 2
+    write(data, {f"test_{name}.rec": spoil(IMAGES, 3) for name in "abcdefghijklmnop"})
+    assert indexed(data).report.refusal.advice.endswith("add `--allow-loss '*'`.")
 
 
 @pytest.mark.parametrize("form", ["{kind}/{subject}.rec", "{subject}_{kind}.rec"])
@@ -171,14 +212,16 @@ def test_a_refusal_gives_words_that_work_and_a_published_index_remembers_them(da
     said = cli("export", "-q", data, tmp_path / "out", code=3).stderr
     assert said.count("\n") == 1 and not (tmp_path / "out").exists()
     offers = re.findall(r"add `(.*?)`", said)
-    assert len(offers) == 1 + ("val" in case or case in ("odd name", "several"))
+    assert len(offers) == 1 + ("val" in case or case in ("odd name", "several")) + (
+        case in ("much in step", "several")
+    )
     for words in offers:
         cli("publish", "-q", data, tmp_path / "published", *shlex.split(words))
         with view_of(data, tmp_path / "published", frozen=True) as view:
             assert view.contents.catalog.records
             if case == "evaluation in step" and "--allow-loss" in words:
                 assert parse(read(view, "test_y")) == without(LABELS, 3)
-            if case == "much in step":
+            if case == "much in step" and "--max-loss" in words:
                 assert len(parse(read(view, "y"))) == 1800
 
 

@@ -5,6 +5,7 @@
 Each job gets a new mount with default options, and reads the shard that is hit and one on either
 side. It survives if it ends with no error, and every record is accounted for: each is either the
 right one, or a true record of the set that `status` counts as a stand-in, or is counted as dropped.
+It stops on purpose if its set is not ordinary, it gets EIO, and `status` names the shard.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from typing import NamedTuple
 
 import faultfs
 from driver import TensorFlow, cli, status
-from kit import MIB, compress, example, is_subsequence, rot, shard
+from kit import MIB, compress, example, is_subsequence, labels, rot, shard, tfds_info, write
 
 SHARDS = 110  # so that one is under 1% of its set
 NOISE = random.Random(0).randbytes(MIB).hex().encode()  # it compresses to half
@@ -38,6 +39,16 @@ class Set(NamedTuple):
     varies: bool = True
     encoding: str = "none"
     is_protobuf: bool = True
+    kind: str = "ordinary"
+
+    def shard(self, number):
+        prefix = {"exact": "validation", "tfds": "toy-train.tfrecord"}.get(self.kind, "train")
+        return f"{prefix}-{number:05}-of-{SHARDS:05}"
+
+    @property
+    def faults(self):
+        """An outage is the same for every kind of set."""
+        return [each for each in FAULTS if self.kind == "ordinary" or each not in OUTAGES]
 
     def ids(self, number):
         """They all take the same room in an Example."""
@@ -66,18 +77,22 @@ SETS = [
     Set("gzip, 1 kB", 2000, 1000, encoding="gzip"),
     Set("1 kB", 4, 1000),
     Set("Not protobuf, 20 kB", 200, 20_000, is_protobuf=False),
+    Set("In step, 1 kB", 2000, 1000, kind="in_step"),
+    Set("TFDS, 1 kB", 2000, 1000, kind="tfds"),
+    Set("Validation, 1 kB", 2000, 1000, kind="exact"),
 ]
-
-
-def name_of(number):
-    return f"train-{number:05}-of-{SHARDS:05}"
+STOPPED = "stopped on purpose"
 
 
 def make(kind, folder):
     folder.mkdir(parents=True)
     for number in range(SHARDS):
-        (folder / name_of(number)).write_bytes(kind.content(number))
-    return folder
+        (folder / kind.shard(number)).write_bytes(kind.content(number))
+        if kind.kind == "in_step":
+            write(folder, {f"labels-{number:05}-of-{SHARDS:05}": shard(labels(kind.records))})
+    if kind.kind == "tfds":
+        write(folder, {"dataset_info.json": tfds_info(train=[kind.records] * SHARDS)})
+    return write(folder, {"train": kind.content(0)} if kind.kind == "exact" else {})
 
 
 def harm(path, fault, rng):
@@ -98,12 +113,13 @@ def harm(path, fault, rng):
 def what_went_wrong(kind, found, error, victim, state):
     """None if the job survived."""
     if error:
-        return error
+        is_told = state.get("exact_failures") == [kind.shard(victim)]
+        return STOPPED if is_told and "Input/output error" in error else error
     ids = [number for number, _ in found]
     in_set = range(kind.ids(0).start, kind.ids(SHARDS).start)
     assert all(n in in_set and crc == zlib.crc32(kind.data(n)) for n, crc in found), "wrong record"
     wanted = [n for number in range(victim - 1, victim + 2) for n in kind.ids(number)]
-    if dropped := state.get("dropped_records"):
+    if dropped := state.get("dropped_records", 0) // (2 if kind.kind == "in_step" else 1):
         is_right = len(ids) == len(wanted) - dropped and is_subsequence(ids, wanted)
         is_right &= not state["substituted_records"]
     else:
@@ -117,11 +133,11 @@ def what_went_wrong(kind, found, error, victim, state):
 def trial(kind, data, fault, tf, rng, seconds=None):
     """What went wrong with one job on the raw files, and with one through a mount."""
     victim = rng.randrange(1, SHARDS - 1)
-    path, point = data / name_of(victim), data.with_name("mnt")
+    path, point = data / kind.shard(victim), data.with_name("mnt")
     content = path.read_bytes()
 
     def job(folder, state):
-        files = [folder / name_of(number) for number in range(victim - 1, victim + 2)]
+        files = [folder / kind.shard(number) for number in range(victim - 1, victim + 2)]
         compression = "GZIP" * (kind.encoding == "gzip")
         outcome = tf.ask(
             "train", files=files, compression=compression, is_protobuf=kind.is_protobuf
@@ -154,16 +170,16 @@ def trial(kind, data, fault, tf, rng, seconds=None):
 
 
 def row_of(kind, folder, args):
-    """Returns the cells, and how many jobs survived on the raw files."""
+    """Returns how the jobs ended for each fault, and how many jobs survived on the raw files."""
     data, rng, cells, raw = make(kind, folder / "data"), random.Random(args.seed), [], 0
     with ExitStack() as stack:
         ways = product((sys.executable, args.tf1), (False, True))
         readers = [stack.enter_context(closing(TensorFlow(*way))) for way in ways]
-        for fault in FAULTS:
+        for fault in kind.faults:
             outcomes = [trial(kind, data, fault, tf, rng) for tf in readers * args.trials]
-            for problem, times in Counter(ours for _, ours in outcomes if ours).items():
-                print(f"{kind.name}, {fault}, {times} times: {problem}", file=sys.stderr)
-            cells.append(f"{sum(not ours for _, ours in outcomes)}/{len(outcomes)}")
+            cells.append(ends := Counter(ours for _, ours in outcomes))
+            for problem in ends.keys() - {None, STOPPED}:
+                print(f"{kind.name}, {fault}, {ends[problem]} times: {problem}", file=sys.stderr)
             raw += sum(not theirs for theirs, _ in outcomes)
     return cells, raw
 
@@ -171,17 +187,17 @@ def row_of(kind, folder, args):
 def main(folder, args):
     os.environ.update(NO_GCE_CHECK="true", CUDA_VISIBLE_DEVICES="-1")
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
-    with ProcessPoolExecutor(len(SETS)) as pool:  # most of the time goes to waiting out outages
+    with ProcessPoolExecutor(7) as pool:  # most of the time goes to waiting out outages
         folders = [folder / str(number) for number in range(len(SETS))]
         rows = list(pool.map(row_of, SETS, folders, [args] * len(SETS)))
     print(f"| set (records in a shard) | {' | '.join(FAULTS)} |\n{'|---' * (len(FAULTS) + 1)}|")
     for kind, (cells, _) in zip(SETS, rows, strict=True):
-        print(f"| {kind.name} ({kind.records:,}) | {' | '.join(cells)} |")
-    jobs = 4 * args.trials
-    print(
-        f"\nWith no mount, {sum(raw for _, raw in rows)} of {jobs * len(SETS) * len(FAULTS)} did."
-    )
-    return all(cell == f"{jobs}/{jobs}" for cells, _ in rows for cell in cells)
+        texts = [f"{ends[None]}/{ends.total()}" + "*" * bool(ends[STOPPED]) for ends in cells]
+        print(f"| {kind.name} ({kind.records:,}) | {' | '.join(texts)} |")
+    ends = sum((each for cells, _ in rows for each in cells), Counter())
+    print(f"\nOf {ends.total()} jobs, {ends[None]} survived, and {ends[STOPPED]} {STOPPED} (*).")
+    print(f"With no mount, {sum(raw for _, raw in rows)} survived.")
+    return ends.keys() <= {None, STOPPED}
 
 
 if __name__ == "__main__":

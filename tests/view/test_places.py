@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from contextlib import closing, suppress
 from itertools import accumulate
+from operator import eq
 
 import pytest
 from inprocess import indexed, published, read, read_all, view_of
@@ -56,6 +57,7 @@ def harmed(content, rng):
                 content[:at] + content[at + size :],
                 content[:at] + rng.randbytes(size) + content[at:],
                 content[: -size or None],
+                content[:at],
                 content[:at] + content,
             ]
         )
@@ -82,6 +84,8 @@ def histories(data, tmp_path, files, shards, rng):
         with suppress(LossError), view_of(data, tmp_path / "index", encoding="none") as view:
             yield view
             if not is_later:
+                harm()
+                yield view
                 view.reload()
                 harm()
                 yield view
@@ -113,9 +117,11 @@ def test_no_pair_is_wrong(tmp_path, encoding):
                 if None in found.values():
                     seen["refused"] += 1
                     continue
+                if not all(each.records for each in view.contents.roles.sets):
+                    continue  # there are no pairs
                 one, other = ([*map(written[k].index, v)] for k, v in found.items())
-                has_records = all(each.records for each in view.contents.roles.sets)
-                assert one == other == sorted(set(one)) or not has_records, seed
+                assert all(map(eq, one, other)) and one == sorted(set(one)), seed
+                assert one == other or len(sizes) == 1, seed
                 seen["dropped"] += 0 < len(one) < sizes[number]
     assert seen["dropped"] > SEEDS and seen["refused"], seen
 
@@ -185,7 +191,7 @@ def test_content_checks_offset_indexes_and_large_records_follow(data):
 
 def test_an_open_drops_from_both_twins_until_one_has_been_opened(data):
     with view_of(write(data, PAIR)) as view:
-        rot(data / "x", start_of(IMAGES, 5) + 20)
+        rot(data / "y", start_of(LABELS, 5) + 20)
         assert parse(read(view, "x")) == without(IMAGES, 5)
         assert parse(read(view, "y")) == without(LABELS, 5)
         assert view.stats.dropped_by_shard == {"x": 1, "y": 1}
@@ -286,3 +292,12 @@ def test_the_next_mounts_keep_the_offsets_of_a_shard_that_has_rotted(data, tmp_p
         assert view.contents.layout == layout
     with view_of(data, tmp_path / "index", on_damage="fail", encoding="none") as view:
         assert parse(read(view, "a")) == without(IMAGES, 10, 60)
+
+
+def test_a_hole_that_stand_ins_cover_is_counted_and_is_not_said_to_be_dropped(data, tmp_path):
+    with view_of(write(data, {"a": PAIR["x"]}), tmp_path / "index") as view:
+        rot(data / "a", 5000, bytes(2000))
+        read(view, "a")
+        totals = view.reload().totals
+    assert totals.lost_records_exact
+    assert totals.lost_records == totals.stand_ins == view.stats.substituted_records > 1

@@ -159,7 +159,7 @@ def test_the_help_and_the_report_say_what_check_image_accepts(data):
 
 def detection(n, objects=1, prefix="image__object__", **changes):
     lists = {prefix + key: [5] * objects for key in ("xmin", "xmax", "ymin", "ymax")}
-    lists |= {prefix + "label": [1] * objects, prefix + "corners": [5] * 4 * objects}
+    lists |= {prefix + "label": [1] * objects, prefix + "bbox": [5] * 4 * objects}
     features = {"id": n, "image": PNG + bytes(n), **lists, **changes}
     return example(**{key: value for key, value in features.items() if value is not None})
 
@@ -172,7 +172,7 @@ def test_images_with_more_objects_or_none_are_no_fault(data, prefix):
         detection(2, 2, prefix, id=None),
     ]
     write(data, {"train": shard([*good, example(id=5, image=PNG), *bad])})
-    assert [record for _, record, _ in dropped(data)] == [200, 201, 202][bool(prefix) :]
+    assert [record for _, record, _ in dropped(data)] == [201, 202]
 
 
 def test_long_lists_that_differ_together_are_still_a_fault(data):

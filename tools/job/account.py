@@ -84,7 +84,7 @@ class Account:
         """If no daemon has given one, all that is known is what was lost at the start."""
         totals = self.fields["totals"]
         lost, kept = (totals["lost_records"], totals["stand_ins"]) if totals else (0, 0)
-        counts = {"dropped_records": lost - kept, "substituted_records": kept}
+        counts = {"dropped_records": max(0, lost - kept), "substituted_records": kept}
         return self.state or {**_EVENTS, "totals_at_start": totals, **counts}
 
     def closing_lines(self, code: int, how_to_read: str, quiet: bool) -> Iterator[str]:
@@ -95,6 +95,11 @@ class Account:
         if failed := state["exact_failures"]:
             names = some_names(failed)
             yield f"No record may go missing from {names}, which got damaged during the run."
+        if code and (moved := state["dropped_by_shard"]):
+            yield (
+                f"Records have moved in {some_names([*moved])} during this run. If the job was "
+                "resuming from a checkpoint of its iterator, start the epoch afresh."
+            )
         if code and (refused := state.get("refused_write")):
             yield f"A write to {quote(refused['path'])} was refused. {_advice_on(refused)}"
         elif 0 < code < _DID_NOT_FAIL and state.get("opens") == 0 and state["binding"]:

@@ -70,6 +70,7 @@ log = logging.getLogger(__name__)
 # reader may take them, as it does ERANGE, for the end of the file, or retry them for ever.
 ANSWERS = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.EROFS, errno.ESTALE}
 _MOST_RENEWALS = 3  # in one open
+_MOST_TWINS = 8  # that one open checks
 _MOST_LOGGED = 20  # stand-ins in one line
 
 
@@ -198,6 +199,17 @@ class View:
     # Opening
 
     def _open(self, path: str, caller: Caller | None) -> File:
+        """Twins can change only until one is handed out, so all of them are checked before."""
+        position = self.kinds.position_of(path)
+        for twin in position.paths[:_MOST_TWINS] if position and self.may_drop(path) else ():
+            with suppress(OSError):
+                if twin != path:
+                    self._open_current(twin, caller).close()
+        while not self._hands_out((file := self._open_current(path, caller)).version):
+            file.close()
+        return file
+
+    def _open_current(self, path: str, caller: Caller | None) -> File:
         version, item = self._current(path)
         if item.row is None:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
@@ -208,11 +220,7 @@ class View:
             try:
                 for _ in range(_MOST_RENEWALS):
                     if not was_written and (found := self._checked(version, item, file)):
-                        if self._hands_out(version):
-                            return found
-                        found.close()
-                        version, item = self._current(path)
-                        continue
+                        return found
                     request = Request(path, file, open_source, was_written)
                     version, item, file = self._renew(version, request)
                     was_written = False
@@ -222,8 +230,6 @@ class View:
                 log.error("%s %s, and can't be served as it is now: %s.", quote(path), what, cause)
             if was_written and caller:
                 raise OSError(errno.EIO, "the file has changed")
-            if not self._hands_out(version):
-                raise OSError(errno.EIO, "its twins have changed")
             return self._opener.open(version, item, None if was_written else file, check=False)
 
     def _hands_out(self, version: Version) -> bool:

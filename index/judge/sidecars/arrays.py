@@ -20,6 +20,7 @@ _Lengths = list[tuple[int, str]]  # sorted; each is a number of rows, and the pa
 class Arrays(NamedTuple):
     of_sets: dict[str, str]  # by the name of each set that has any, the path of one
     paths: set[str]  # all that belong to a set
+    short: set[str]  # the sets that have fewer records than their array has rows
 
 
 def beside_shards(roles: Roles) -> list[Row]:
@@ -36,14 +37,17 @@ def pair(
     for rows, path in sorted((n, row.path) for row in arrays for n in lengths_of(row) if n):
         lengths[split(path)[0], None].append((rows, path))
         lengths[_stem(path)].append((rows, path))
-    found = Arrays({}, set())
+    found = Arrays({}, set(), set())
     spans: set[tuple[tuple[str, str | None], int, int]] = set()
     for each in sets:
+        records = sum(count.least for count in each.counts)
         for key, count in _wanted(each):
             some = lengths.get(key, [])
             start, stop = (bisect_left(some, (n,)) for n in (count.least, count.most + 1))
             if start < stop:
                 found.of_sets.setdefault(each.name, some[start][1])
+                if key[1] is None and some[start][0] > records:
+                    found.short.add(each.name)
                 spans.add((key, start, stop))
     found.paths.update(path for key, start, stop in spans for _, path in lengths[key][start:stop])
     return found
@@ -56,7 +60,8 @@ def _wanted(shards: Counted) -> Iterator[tuple[tuple[str, str | None], Count]]:
     array of its own name, and in the whole set it counts for no more than twice the largest.
     """
     folder = split(shards.name)[0], None
-    yield from ((_stem(p), n.uncut()) for p, n in zip(shards.paths, shards.counts, strict=True))
+    for path, count in zip(shards.paths, shards.counts, strict=True):
+        yield _stem(path), count._replace(most=count.uncut().most + 1)  # offsets may have the end
     if largest := max(each.known or 0 for each in shards.counts):
         every = (
             n._replace(most=min(n.uncut().most, n.likely + 2 * largest)) for n in shards.counts
@@ -64,7 +69,9 @@ def _wanted(shards: Counted) -> Iterator[tuple[tuple[str, str | None], Count]]:
         yield folder, together(every)
     elif any(each.least for each in shards.counts):
         yield folder, together(each.uncut() for each in shards.counts)
-    yield from ((folder, each) for each in shards.counts if each.least)
+    yield from (
+        (folder, each) for each in shards.counts if each.known or (each.least and not largest)
+    )
 
 
 def _stem(path: str) -> tuple[str, str]:

@@ -1,0 +1,118 @@
+"""Which shards a job reads together: those that have the same position in sets that are twins.
+
+This prepares the sets of a source for `twins`, which compares them. Any thread may ask.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from tfrecordfs.index.base.paths import split
+from tfrecordfs.index.records.framing import OVERHEAD
+from tfrecordfs.index.storage.rows import Row
+
+from . import twins
+from .counts import Counted, counted
+from .sets import family_of, parted_by_name
+from .verdicts import Verdicts
+
+_ANOTHER_ORDER = 8  # the ratio of two sets' mean sizes of records
+_FEW = 8  # sets of one family, or parts of one set, that are each looked into
+_MOST_CUT = 3  # a cut shard's twin may be so many times as long, on no other evidence
+
+
+class Keys(NamedTuple):
+    """The feature keys of a shard's first records."""
+
+    always: frozenset[str]
+    ever: frozenset[str]
+
+
+class Position(NamedTuple):
+    paths: list[str]
+    written: int | None  # how many records each had, if any of them tells
+    # Those after whose end no pair can shift, and that may never have been as long as the others.
+    short: Collection[str]
+
+
+class Positions:
+    def __init__(
+        self,
+        verdicts: Verdicts,
+        sets: Mapping[str, list[str]],
+        keys_of: Callable[[Row], Keys | None],
+    ) -> None:
+        """`sets` has the paths, even missing ones, of those that have records and may be twins."""
+        self._verdicts, self._catalog, self._keys_of = verdicts, verdicts.catalog, keys_of
+        self._twins = self._find(sets)
+        groups = {id(each): each for each in self._twins.values()}.values()
+        members = [each for group in groups for each in group.sets]
+        self._seats = {path: (each, n) for each in members for n, path in enumerate(each.paths)}
+        self._downloaded = {each.name: self._up_to_the_last_seen(each) for each in members}
+
+    def of(self, path: str) -> Position | None:
+        """None unless it has twins."""
+        if not (seat := self._seats.get(path)):
+            return None
+        group, at = self._twins[seat[0].name], seat[1]
+        short = {each.paths[at] for each in group.sets if self._is_short(each, at, group)}
+        return Position([each.paths[at] for each in group.sets], group.counts[at].known, short)
+
+    def twins_of(self, path: str) -> Iterator[str]:
+        """Their names, or for a set of one shard its path."""
+        own = self._seats.get(path, (None, 0))[0]
+        others = (each for each in self._twins[own.name].sets if each is not own) if own else ()
+        return (each.name if each.paths[1:] else each.paths[0] for each in others)
+
+    def _is_short(self, twin: Counted, at: int, group: twins.Twins) -> bool:
+        if len(twin.paths) > 1:
+            return at >= self._downloaded[twin.name]
+        (own,), (shared,) = twin.counts, group.counts
+        folders = {split(each.name)[0] for each in (twin, group.sets[0], group.sets[-1])}
+        plausible = _MOST_CUT * own.likely if len(folders) == 1 else own.most
+        return own.is_cut and shared.likely > plausible
+
+    def _up_to_the_last_seen(self, twin: Counted) -> int:
+        known = self._catalog.rows, self._catalog.failures, self._catalog.former
+        return max(n for n, path in enumerate(twin.paths, 1) if any(path in e for e in known))
+
+    def _find(self, sets: Mapping[str, list[str]]) -> dict[str, twins.Twins]:
+        """In a large family of sets only the first is read, and it speaks for all."""
+        families = Counter(map(family_of, sets))
+        if len(families) == 1 and len(sets) > _FEW:
+            return {}
+        parts = dict(part for each in sets.items() for part in self._parted(*each).items())
+        rivals = Counter(map(len, parts.values()))
+        firsts: dict[str, Row] = {}
+        candidates = []
+        for name, paths in parts.items():
+            if rivals[len(paths)] > 1:
+                candidates.append(counted(name, paths, self._verdicts))
+                family = family_of(name) if families[family_of(name)] > _FEW else name
+                firsts[name] = firsts.setdefault(family, next(self._with_records(paths)))
+        return twins.find(candidates, lambda a, b: self._differ(firsts[a.name], firsts[b.name]))
+
+    def _parted(self, name: str, paths: list[str]) -> Mapping[str, list[str]]:
+        """Sets such as `size64` and `size256` have one name, and their records tell them apart."""
+        is_worth_a_look = paths[1:] and any(parted_by_name([*sorted(paths)[:2], max(paths)]))
+        for parts in parted_by_name(paths) if is_worth_a_look else ():
+            if len(parts) <= _FEW and len(set(map(len, parts.values()))) == 1:
+                rows = [
+                    row for own in parts.values() if (row := next(self._with_records(own), None))
+                ]
+                if len(rows) == len(parts) and any(self._differ(rows[0], e) for e in rows):
+                    return parts
+        return {name: paths}
+
+    def _with_records(self, paths: list[str]) -> Iterator[Row]:
+        return (row for row in map(self._catalog.rows.get, paths) if row and row.records)
+
+    def _differ(self, one: Row, other: Row) -> bool:
+        """Whether two shards hold different kinds of record. In doubt they do, which is safe."""
+        if one is other:
+            return False
+        small, large = sorted(row.kept / row.records - OVERHEAD for row in (one, other))
+        if large > _ANOTHER_ORDER * small:
+            return True
+        ours, theirs = self._keys_of(one), self._keys_of(other)
+        return not (ours and theirs and ours.always <= theirs.ever and theirs.always <= ours.ever)
