@@ -5,7 +5,6 @@ kind, and the second counts what those kinds have cost. Any thread may call.
 """
 
 from collections.abc import Collection, Iterable, Mapping
-from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ from .records.segments import Skip
 from .report import Report
 from .sources.tree import Tree
 from .storage import map_blocks
-from .storage.rows import Amendment, Glimpse, Row, block_names
+from .storage.rows import Amendment, Glimpse, Row
 from .storage.schema import Stored
 
 
@@ -99,8 +98,7 @@ class Judging:
     def _skips_of(self, row: Row) -> list[Skip]:
         if known := self._skips.get(row.map_blocks):
             return known
-        blocks = (self._blocks.read(row, name) for name in block_names(row.map_blocks))
-        skips = chain.from_iterable(map(map_blocks.skips, blocks))
+        skips = map_blocks.skips_of(row, self._blocks.read)
         return sorted(skips, key=attrgetter("decompressed", "offset"))
 
 

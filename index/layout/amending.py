@@ -24,6 +24,7 @@ from tfrecordfs.index.judge.verdicts import Verdicts
 from tfrecordfs.index.records.places import IN_DOUBT
 from tfrecordfs.index.sources.file import RetryingReader, SourceFile
 from tfrecordfs.index.sources.tree import Tree
+from tfrecordfs.index.storage import map_blocks
 from tfrecordfs.index.storage.map_blocks import BlockReader
 from tfrecordfs.index.storage.rows import Amendment, Row, digest_of
 
@@ -61,17 +62,27 @@ class Amending:
         """Keep the offsets of a shard that was served as `earlier`, if stand-ins can."""
         path, kinds = earlier.path, self._kinds
         row = self._rows.get(path)
-        if not (row and 0 < row.records < earlier.records and kinds.allows_stand_ins(path)):
+        may_have_lost = row and row.records and (row.skips or row.records < earlier.records)
+        if not (row and may_have_lost and kinds.allows_stand_ins(path)):
             return
-        with suppress(IndexDamaged, OSError):
-            change = Change(earlier, row, self._blocks.read)
-            is_needed = change.is_loss and (kinds.split_of(path) or not change.moves_no_record)
-            if is_needed and has_room(earlier, earlier.records - row.records):
-                with self._opened(row) as shard:
-                    how = shard.skips, shard.records, kinds.slices_of(path), shard.blocks
-                    if held := change.vacancies().fill(row, *how):
-                        found = Amendment.of(row, held._replace(keeps=earlier.offsets))
-                        self.known[path] = found._replace(written=self._written(earlier))
+        with suppress(IndexDamaged, OSError), self._opened(row) as shard:
+            own, change = row, Change(earlier, row, self._blocks.read)
+            if not change.is_loss and (row.size, row.mtime) == (earlier.size, earlier.mtime):
+                own = shard.as_in(earlier)  # storage has put another file's records into it
+                change = Change(earlier, own, self._blocks.read)
+            lost = earlier.records - own.records
+            is_needed = own is not row or kinds.split_of(path) or not change.moves_no_record
+            if change.is_loss and lost and is_needed and has_room(earlier, lost):
+                how = (
+                    map_blocks.skips_of(own, self._blocks.read),
+                    shard.records,
+                    kinds.slices_of(path),
+                    shard.blocks,
+                )
+                if held := change.vacancies().fill(own, *how):
+                    found = Amendment.of(row, held, withheld=row.records - own.records)
+                    written = self._written(earlier)
+                    self.known[path] = found._replace(keeps=earlier.offsets, written=written)
 
     def _written(self, earlier: Row) -> int:
         catalog = self._verdicts.catalog

@@ -20,6 +20,7 @@ from tfrecordfs.index.records.window import ByteSource
 from tfrecordfs.index.storage import map_blocks
 from tfrecordfs.index.storage.map_blocks import BlockReader, pack_all
 from tfrecordfs.index.storage.rows import Row, block_names
+from tfrecordfs.index.storage.segment_map import SegmentMap
 
 from .padding import SMALLEST_GAP
 from .vacancies import Emit, Vacancies
@@ -35,10 +36,10 @@ class Scanned:
         self.records = Inflated(file, row.encoding, True) if self._is_compressed else file
         found = list(map_blocks.items(read_block(row, n) for n in block_names(row.map_blocks)))
         self._segments = [each for each in found if isinstance(each, Segment)]
-        self.skips = [each for each in found if isinstance(each, Skip)]
+        skips = [each for each in found if isinstance(each, Skip)]
         # Faults are in the compression, and gaps are between records.
-        self._gaps = [each for each in self.skips if each.decompressed == self._is_compressed]
-        self._faults = [each for each in self.skips if each.decompressed != self._is_compressed]
+        self._gaps = [each for each in skips if each.decompressed == self._is_compressed]
+        self._faults = [each for each in skips if each.decompressed != self._is_compressed]
 
     def places(self, written: int | None) -> list[int]:
         """The place of each valid record, or IN_DOUBT."""
@@ -53,7 +54,16 @@ class Scanned:
 
     def only_at(self, places: list[int], common: Collection[int]) -> Row:
         """The row without the records whose `places` are not among the `common` ones."""
-        items = self._kept([place in common for place in places])
+        return self._only([place in common for place in places])
+
+    def as_in(self, earlier: Row) -> Row:
+        """The row with only the segments whose records all lie where an earlier row had them."""
+        had = {e for each in SegmentMap(earlier, self.blocks[0]).segments() for e in each.records()}
+        own = ((had.issuperset(each.records()), len(each.tags)) for each in self._segments)
+        return self._only([is_own for is_own, records in own for _ in range(records)])
+
+    def _only(self, keep: list[bool]) -> Row:
+        items = self._kept(keep)
         return self.row._replace(**pack_all([*items, *self._faults], self.blocks[1])._asdict())
 
     def filled(self, places: list[int], written: int, slices: Slices) -> Row | None:

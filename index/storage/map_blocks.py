@@ -20,7 +20,7 @@ from tfrecordfs.index.base.text import shorten
 from tfrecordfs.index.records.framing import OVERHEAD
 from tfrecordfs.index.records.segments import SEGMENT, Extent, Reason, Segment, Skip, u32s
 
-from .rows import NAME_DIGITS, Row
+from .rows import NAME_DIGITS, Row, block_names
 
 _MOST_ITEMS = 10_000
 _MOST_RECORDS = 1 << 20
@@ -145,6 +145,10 @@ def skips(data: bytes) -> list[Skip]:
         return list(map(_skip, json.loads(_section(data, 2) or b"[]")))
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise Malformed("malformed skips") from error
+
+
+def skips_of(row: Row, read_block: BlockReader) -> list[Skip]:
+    return [skip for name in block_names(row.map_blocks) for skip in skips(read_block(row, name))]
 
 
 def _skip(fields: list[Any]) -> Skip:

@@ -103,9 +103,11 @@ def test_a_loss_is_told_in_one_line_under_quiet_and_by_the_api(data, tmp_path, m
     results += [cli("reload", "-q", mount(data, "-q")), mount.result]
     for result in results:
         assert not result.stdout and result.stderr.count("\n") == 1 and "1 record" in result.stderr
+    assert cli("cat", "-q", data / "train.tfrecord", text=False).stderr.count(b"1 record lost") == 1
     with tfrecordfs.mount(data):
         assert "Lost: 1 record" in caplog.text
     write(data, {"train.tfrecord": shard(IMAGES)})
+    assert "Records have moved" in cli("run", "-q", data, "--", "true").stderr
     assert not cli("run", "-q", data, "--", "true").stderr
 
 

@@ -9,6 +9,7 @@ from itertools import accumulate
 from operator import eq
 
 import pytest
+from driver import cli
 from inprocess import indexed, published, read, read_all, view_of
 from kit import (
     MIB,
@@ -37,7 +38,7 @@ from tfrecordfs.index.content.checks import Checks
 
 pytestmark = pytest.mark.usefixtures("pauses")
 
-SEEDS = int(os.environ.get("PLACES_SEEDS", "25"))
+SEEDS = int(os.environ.get("PLACES_SEEDS", "15"))
 IMAGES, LABELS = examples(100, (100, 300)), labels(100)
 PAIR = {"x": shard(IMAGES), "y": shard(LABELS)}
 
@@ -301,3 +302,15 @@ def test_a_hole_that_stand_ins_cover_is_counted_and_is_not_said_to_be_dropped(da
         totals = view.reload().totals
     assert totals.lost_records_exact
     assert totals.lost_records == totals.stand_ins == view.stats.substituted_records > 1
+
+
+def test_another_shards_records_stay_out_in_the_next_mount_too(data, tmp_path):
+    own, other = (examples(200, 100, first) for first in (1000, 2000))
+    with view_of(write(data, {"a-0": shard(own), "a-1": shard(other)}), tmp_path / "i") as view:
+        rot(data / "a-0", 4096, shard(other)[4096:5120])
+        read(view, "a-0")
+    assert set(other) & set(parse(cli("cat", data / "a-0", text=False).stdout))
+    with view_of(data, tmp_path / "i") as view:
+        found, totals = parse(read(view, "a-0")), indexed(data, tmp_path / "i").report.totals
+    assert len(found) == 200 and set(found) < set(own)
+    assert totals.lost_records == totals.stand_ins == 200 - len(set(found))

@@ -31,6 +31,7 @@ from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.stores import MemoryStore
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.render import describe
+from tfrecordfs.tools.output.terminal import tell
 from tfrecordfs.tools.steps.indexing import update
 from tfrecordfs.vfs.errands import Errand
 from tfrecordfs.vfs.read import gzip_wrap
@@ -150,9 +151,7 @@ def cat(args: Namespace, settings: Settings) -> None:
     loss = total(finding.loss for each in inputs for finding in each.findings)
     if loss.skipped:
         records = count(sum(each.records for each in inputs), "record")
-        log.warning(
-            "%s written, %s lost, %s skipped.", records, loss.in_words, amount(loss.skipped)
-        )
+        tell(f"{records} written, {loss.in_words} lost, {amount(loss.skipped)} skipped.")
     _enforce(inputs, settings)
 
 

@@ -34,7 +34,7 @@ def note_layout(view: View, point: str) -> None:
             note.truncate(0)
             note.write(digest + json.dumps(now).encode())
         if moved := sorted(s for s in now.keys() & before if _has_moved(before[s], now[s])):
-            log.warning(
+            log.error(  # -q must not hide it
                 "Records have moved in %s since the last mount. If a job resumes from a checkpoint "
                 "of its iterator, start the epoch afresh. Other jobs are not affected.",
                 some_names(moved),
