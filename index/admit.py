@@ -24,7 +24,7 @@ from .base.errors import IndexDamaged, LossError
 from .base.text import quote
 from .catalog import Catalog
 from .dataset import Blocks, Dataset
-from .judge.kinds import Kind, Kinds
+from .judge.kinds.kinds import Kind, Kinds
 from .judge.roles import Roles
 from .judge.sidecars.corrections import Corrections
 from .judging import Snapshot

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
-from .judge.positions import Keys
+from .judge.kinds.positions import Keys
 from .records.framing import FOOTER, HEADER
 from .records.inflate import Inflated
 from .records.loops import walk_records

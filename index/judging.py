@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from .catalog import Catalog
 from .glimpses import Glimpser
-from .judge.kinds import Kinds
-from .judge.refusals import Refusals
+from .judge.kinds.kinds import Kinds
+from .judge.kinds.refusals import Refusals
 from .judge.roles import Roles
 from .judge.sidecars.corrections import Corrections, Corrector
 from .judge.verdicts import Amended, Context, Verdicts

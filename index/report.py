@@ -11,8 +11,8 @@ from .catalog import Failure
 from .content.checks import Checks
 from .content.schema import Schema, learn
 from .judge.findings import Code
+from .judge.kinds.refusals import Refusals
 from .judge.losses import Loss, total
-from .judge.refusals import Refusals
 from .judge.roles import Role
 from .judge.sets import set_of
 from .judge.verdicts import Verdict

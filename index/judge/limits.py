@@ -1,4 +1,4 @@
-"""The rules behind --max-loss, --exact and --allow-empty. `refusals` has those of the kinds."""
+"""The rules behind --max-loss, --exact and --allow-empty. `kinds.refusals` has the defaults."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import IndexDamaged, cause_of
 from tfrecordfs.index.base.text import count
-from tfrecordfs.index.judge.kinds import Kinds
-from tfrecordfs.index.judge.positions import Position
+from tfrecordfs.index.judge.kinds.kinds import Kinds
+from tfrecordfs.index.judge.kinds.positions import Position
 from tfrecordfs.index.judge.sidecars.tfds import Slices
 from tfrecordfs.index.judge.verdicts import Verdicts
 from tfrecordfs.index.records.places import IN_DOUBT

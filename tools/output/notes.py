@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from tfrecordfs.index.base.text import count, quote, some_names
 from tfrecordfs.index.judge.findings import Code
-from tfrecordfs.index.judge.kinds import Kind
+from tfrecordfs.index.judge.kinds.kinds import Kind
 from tfrecordfs.index.judge.sets import glob_for_set, is_for_evaluation
 from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.report import Report

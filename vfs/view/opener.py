@@ -19,7 +19,7 @@ from typing import NamedTuple, Protocol
 from tfrecordfs.index.base.mounts import Storage, storage_of
 from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.dataset import Dataset
-from tfrecordfs.index.judge.kinds import Kinds
+from tfrecordfs.index.judge.kinds.kinds import Kinds
 from tfrecordfs.index.judge.names import is_log
 from tfrecordfs.index.layout.allowance import Allowance
 from tfrecordfs.index.layout.layout import Layout, StandIns, layout_of

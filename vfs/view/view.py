@@ -41,7 +41,7 @@ from tfrecordfs.index.base.paths import join
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.dataset import Dataset
-from tfrecordfs.index.judge.kinds import Kind, Kinds
+from tfrecordfs.index.judge.kinds.kinds import Kind, Kinds
 from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.layout.allowance import Allowance
 from tfrecordfs.index.layout.holding import Change

@@ -19,15 +19,15 @@ from typing import NamedTuple, Protocol
 
 from tfrecordfs.index.base.paths import Globs, split
 from tfrecordfs.index.base.text import count, quote, some_names
+from tfrecordfs.index.judge.limits import Limits
+from tfrecordfs.index.judge.sets import is_for_evaluation, set_of
+from tfrecordfs.index.judge.sidecars.tfds import Slices, Split
+from tfrecordfs.index.judge.verdicts import Verdicts
 from tfrecordfs.index.storage.rows import Row
 
+from . import arrays
 from .counts import counted
-from .limits import Limits
 from .positions import Keys, Position, Positions
-from .sets import is_for_evaluation, set_of
-from .sidecars import arrays
-from .sidecars.tfds import Slices, Split
-from .verdicts import Verdicts
 
 
 class Kind(str, Enum):

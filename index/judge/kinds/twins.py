@@ -15,9 +15,9 @@ from operator import eq
 from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import split, with_folders_above
+from tfrecordfs.index.judge.sets import split_named_by
 
 from .counts import Count, Counted
-from .sets import split_named_by
 
 LEAST_RECORDS = 20  # fewer agree by chance
 _SEPARATORS = re.compile(r"[\W_]+")

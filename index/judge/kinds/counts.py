@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from math import inf
 from typing import NamedTuple
 
-from .losses import Loss
-from .sets import in_order
-from .verdicts import Verdicts
+from tfrecordfs.index.judge.losses import Loss
+from tfrecordfs.index.judge.sets import in_order
+from tfrecordfs.index.judge.verdicts import Verdicts
 
 
 class Count(NamedTuple):

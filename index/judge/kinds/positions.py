@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import split
+from tfrecordfs.index.judge.sets import family_of, parted_by_name
+from tfrecordfs.index.judge.verdicts import Verdicts
 from tfrecordfs.index.records.framing import OVERHEAD
 from tfrecordfs.index.storage.rows import Row
 
 from . import twins
 from .counts import Counted, counted
-from .sets import family_of, parted_by_name
-from .verdicts import Verdicts
 
 _ANOTHER_ORDER = 8  # the ratio of two sets' mean sizes of records
 _FEW = 8  # sets of one family, or parts of one set, that are each looked into

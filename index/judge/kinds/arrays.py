@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import split
 from tfrecordfs.index.judge import names
-from tfrecordfs.index.judge.counts import Count, Counted, together
 from tfrecordfs.index.judge.roles import Roles
 from tfrecordfs.index.storage.rows import Row
+
+from .counts import Count, Counted, together
 
 _Lengths = list[tuple[int, str]]  # sorted; each is a number of rows, and the path of its array
 

@@ -13,13 +13,13 @@ from typing import NamedTuple
 from tfrecordfs.index.base.errors import LossError
 from tfrecordfs.index.base.paths import Globs
 from tfrecordfs.index.base.text import count, quote
+from tfrecordfs.index.judge.findings import Code, Finding
+from tfrecordfs.index.judge.limits import Limits, lack_of_records
+from tfrecordfs.index.judge.losses import total
+from tfrecordfs.index.judge.sets import glob_for_set, is_for_evaluation, set_of
+from tfrecordfs.index.judge.verdicts import Verdicts
 
-from .findings import Code, Finding
 from .kinds import Kind, Kinds
-from .limits import Limits, lack_of_records
-from .losses import total
-from .sets import glob_for_set, is_for_evaluation, set_of
-from .verdicts import Verdicts
 
 MOST_PERCENT, MOST_RECORDS = 10, 1000  # a set may lose whichever is more
 _MOST_TOLD = 3
