@@ -52,10 +52,11 @@ def kinds(data, files, **options):
         {"images.rec": X[:9000], "labels.rec": Y},
         {"images.rec": X[:-5], "labels.rec": Y[:700]},
         {"images/train.rec": X, "labels/train.rec": Y[:700]},
+        {"images.rec": X[:9000] + bytes(99), "labels.rec": Y},
         {"view1/part": X, "view2/part": Y},
         {"train_images": X, "train_predictions": Y},
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_sets_that_are_in_step(data, files):
     assert kinds(data, files) == dict.fromkeys(files, "in_step")

@@ -116,7 +116,8 @@ def loss_in_a_line(found: Snapshot, settings: Settings) -> str:
     """For those who get no report. It is empty if nothing is lost."""
     report, left_out = found.report, _left_out(found)
     parts = [f"Not served: {some_names(left_out)}."] if left_out else []
-    if lossy := [each.path for each in report.verdicts.of_data if each.loss.may_be_records]:
+    sure = (each for each in report.verdicts.of_data if not each.is_doubt)
+    if lossy := [each.path for each in sure if each.loss.may_be_records]:
         names = some_names(list(dict.fromkeys(lossy)))
         parts.append(f"Lost: {render.loss_in_words(report)}, in {names}.")
     details = f"To see why: {command_for('report', report.source, settings)}"

@@ -58,7 +58,13 @@ class Counted(NamedTuple):
 
 
 def counted(name: str, paths: Iterable[str], verdicts: Verdicts) -> Counted:
-    ordered, rows, whole = sorted(paths, key=in_order), verdicts.catalog.rows, Loss()
-    records = (row.records if (row := rows.get(path)) else 0 for path in ordered)
-    losses = (verdicts.losses.get(path, whole) for path in ordered)
-    return Counted(name, ordered, [*map(Count.of, records, losses)])
+    def count(path: str) -> Count:
+        row, verdict = verdicts.catalog.rows.get(path), verdicts.faulted.get(path)
+        loss = verdicts.losses.get(path) or Loss()
+        # Junk at the end of a file may hide that it is cut too.
+        if row and verdict and any(sum(skip[:2]) == row.size for skip in verdict.skips):
+            loss = loss._replace(cut=1)
+        return Count.of(row.records if row else 0, loss)
+
+    ordered = sorted(paths, key=in_order)
+    return Counted(name, ordered, [*map(count, ordered)])
