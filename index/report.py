@@ -14,7 +14,7 @@ from .judge.findings import Code
 from .judge.kinds.refusals import Refusals
 from .judge.losses import Loss, total
 from .judge.roles import Role
-from .judge.sets import set_of
+from .judge.sets import label_of, set_of
 from .judge.verdicts import Verdict
 from .records.segments import Reason, Skip
 
@@ -101,6 +101,11 @@ class ReportTotals(NamedTuple):
     lost_log_records: int
     stand_ins: int
 
+    @property
+    def dropped_records(self) -> int:
+        """The lost records that have no stand-ins."""
+        return max(0, self.lost_records - self.stand_ins)
+
 
 class Report:
     """The state of a source when it was indexed. It holds nothing open."""
@@ -171,7 +176,7 @@ class Report:
                 withheld[set_of(finding.path)] += finding.loss.records
         return [
             SetReport(
-                name=each.name if each.paths[1:] else each.paths[0],
+                name=label_of(each.name, each.paths),
                 shards=len(each.paths),
                 records=each.records - withheld[each.name],
                 encodings=tuple(sorted(each.encodings)),
@@ -188,7 +193,7 @@ class Report:
     def schemas(self) -> dict[str, Schema]:
         """What --check-schema has learned, by the name of each set."""
         learned = sorted(learn(self.verdicts.catalog.checks.values()).items())
-        return {name if each.paths[1:] else each.paths[0]: each for name, each in learned}
+        return {label_of(name, each.paths): each for name, each in learned}
 
     @cached_property
     def totals(self) -> ReportTotals:

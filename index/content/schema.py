@@ -119,7 +119,7 @@ def learn(results: Iterable[CheckResult]) -> dict[str, Schema]:
     for result in sorted(each for each in results if each.census):
         sets[set_of(result.path)].append(result)
     parts = (part for name, members in sets.items() for part in _apart(name, members).items())
-    return _without_varying_lists({name: _schema_of(members) for name, members in parts})
+    return _without_varying_lists(dict(parts))
 
 
 def _schema_of(members: list[CheckResult]) -> Schema:
@@ -139,19 +139,18 @@ def _schema_of(members: list[CheckResult]) -> Schema:
     return Schema(records, _rules(facts, records), [each.path for each in members], disagreements)
 
 
-def _apart(name: str, members: list[CheckResult]) -> dict[str, list[CheckResult]]:
+def _apart(name: str, members: list[CheckResult]) -> dict[str, Schema]:
     """A number parts a set if it does not count its shards, and if their records bear that out."""
-    if members[1:] and (traits := _disagreeing([members])):
-        results = {each.path: each for each in members}
-        for paths in parted_by_name([*results]):
-            parts = {part: [results[path] for path in own] for part, own in paths.items()}
-            if _disagreeing(parts.values()) < traits:
-                return parts
-    return {name: members}
+    whole, results = _schema_of(members), {each.path: each for each in members}
+    for paths in parted_by_name(whole.paths) if whole.disagreements else ():
+        parts = {part: _schema_of([results[path] for path in own]) for part, own in paths.items()}
+        if _disagreeing(parts.values()) < _disagreeing([whole]):
+            return parts
+    return {name: whole}
 
 
-def _disagreeing(sets: Iterable[list[CheckResult]]) -> set[tuple[str, Trait]]:
-    return {each[:2] for members in sets for each in _schema_of(members).disagreements}
+def _disagreeing(schemas: Iterable[Schema]) -> set[tuple[str, Trait]]:
+    return {each[:2] for schema in schemas for each in schema.disagreements}
 
 
 def _without_varying_lists(schemas: dict[str, Schema]) -> dict[str, Schema]:

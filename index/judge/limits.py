@@ -11,7 +11,7 @@ from tfrecordfs.index.base.text import count, quote, some_names
 
 from .findings import Code, Finding
 from .losses import total
-from .sets import kin_of
+from .sets import kin_of, label_of
 from .verdicts import Verdicts
 
 _IF_IT_WAS_MEANT = {
@@ -74,7 +74,7 @@ def lack_of_records(verdicts: Verdicts) -> LossError | None:
     # Pipelines write empty side outputs, and a job's own need hold no records at all.
     ruined = {e.path for e in verdicts.of_data if e.code != Code.EMPTY_SHARD}
     bad = {
-        each.name if each.paths[1:] else each.paths[0]: each.paths[0]
+        label_of(each.name, each.paths): each.paths[0]
         for each in sets
         if not each.records and any(path in ruined and not is_output(path) for path in each.paths)
     }

@@ -35,6 +35,11 @@ def _name_of_set(name: str) -> str:
     return _DIGITS.sub("#", without_hashes(name))
 
 
+def label_of(name: str, paths: Sequence[str]) -> str:
+    """What users are shown for a set: its name, or if it has one shard, the path of that."""
+    return paths[0] if len(paths) == 1 else name
+
+
 def sets_by_number(path: str) -> Iterator[tuple[int, str]]:
     """Each number in its name, with the name of the set of the shards that share that number."""
     folder, name = split(without_hashes(path))

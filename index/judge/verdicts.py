@@ -148,7 +148,9 @@ class Verdicts:
     def losses(self) -> dict[str, Loss]:
         """What each file itself has lost, whatever the kind of its set."""
         found = {each.path: each.loss for each in self.findings}
-        return found | {path: self._judge_alone(path).loss for path in self.faulted}
+        found |= {path: each.loss for path, each in self.faulted.items()}
+        amended = self.faulted.keys() & {*self._amended.amendments, *self._amended.written}
+        return found | {path: self._judge_alone(path).loss for path in amended}
 
     def _judge(self, path: str) -> Verdict:
         verdict = self._judge_alone(path)

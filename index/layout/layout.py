@@ -79,8 +79,9 @@ class Layout(NamedTuple):
             assert self.records is not None
             yield from self.records.segments_with(first)
 
-    def count_stand_ins(self) -> int:
-        return sum(map(len, self.stand_ins.values()))
+    def count_new_stand_ins(self) -> int:
+        """Those that readers have needed, and that the row does not have."""
+        return sum(map(len, self.stand_ins.values())) - self.stored
 
     def with_stand_ins(self, new: StandIns) -> "Layout":
         assert self.records is not None

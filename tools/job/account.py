@@ -12,7 +12,7 @@ from tfrecordfs import __version__
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.text import quote, some_names
 from tfrecordfs.index.judging import Snapshot
-from tfrecordfs.index.report import file_json
+from tfrecordfs.index.report import ReportTotals, file_json
 from tfrecordfs.tools.output.events import events
 from tfrecordfs.tools.output.notes import about_evaluation
 from tfrecordfs.vfs.daemon.control import Reply
@@ -83,8 +83,9 @@ class Account:
     def _status(self) -> Reply:
         """If no daemon has given one, all that is known is what was lost at the start."""
         totals = self.fields["totals"]
-        lost, kept = (totals["lost_records"], totals["stand_ins"]) if totals else (0, 0)
-        counts = {"dropped_records": max(0, lost - kept), "substituted_records": kept}
+        start = ReportTotals(**totals) if totals else None
+        dropped, substituted = (start.dropped_records, start.stand_ins) if start else (0, 0)
+        counts = {"dropped_records": dropped, "substituted_records": substituted}
         return self.state or {**_EVENTS, "totals_at_start": totals, **counts}
 
     def closing_lines(self, code: int, how_to_read: str, quiet: bool) -> Iterator[str]:

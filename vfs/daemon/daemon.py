@@ -217,8 +217,7 @@ class Daemon:
             "outages": stats.outages,
             "waiting_since": stats.waiting_since and round(stats.waiting_since),
             "totals_at_start": totals._asdict(),
-            "dropped_records": max(0, totals.lost_records - totals.stand_ins)
-            + stats.dropped_records,
+            "dropped_records": totals.dropped_records + stats.dropped_records,
             "dropped_by_shard": stats.dropped_by_shard.copy(),
             "exact_failures": sorted(stats.exact_failures.copy()),
             "refused_write": stats.refused_write,

@@ -22,7 +22,7 @@ class DamageState:
         self.rewritten = False  # the file holds other records now, whatever its signature says
 
     def is_clean(self) -> bool:
-        found = self.lasting or self.unmended or self.layout.count_stand_ins() > self.layout.stored
+        found = self.lasting or self.unmended or self.layout.count_new_stand_ins()
         return not (found or self.is_deleted or self.rewritten)
 
     def replaced(self, segment: int) -> set[int]:

@@ -111,7 +111,7 @@ class StandInLoader(Loader):
         layout = damage.layout
         if not (needs := set(missing) - damage.replaced(number)):
             return
-        total = layout.count_stand_ins() - layout.stored + len(needs)
+        total = layout.count_new_stand_ins() + len(needs)
         damage.unmended.add(number)
         past = f"{count(total, 'record')} damaged, past the limit on stand-ins (--max-stand-ins)"
         if not allowance.has_room(layout.row, total):

@@ -397,9 +397,7 @@ class View:
 
 
 def _is_outdated(version: Version, old: Contents, new: Contents) -> bool:
-    if (damage := version.damage) and (
-        damage.rewritten or damage.layout.count_stand_ins() > damage.layout.stored
-    ):
+    if (damage := version.damage) and (damage.rewritten or damage.layout.count_new_stand_ins()):
         return True
     try:
         return not old.item(version.path).is_same_as(new.item(version.path))

@@ -56,7 +56,7 @@ class Glimpses(Protocol):
 
 class Kinds:
     def __init__(self, verdicts: Verdicts, limits: Limits, glimpses: Glimpses) -> None:
-        self._verdicts, self._roles, self._glimpses = verdicts, verdicts.roles, glimpses
+        self._verdicts, self._roles = verdicts, verdicts.roles
         self._limits, self.missing = limits, verdicts.missing
         self.named = Globs(limits.exact)
         self._splits = {path: each for each in verdicts.corrections.splits for path in each.paths}
@@ -96,11 +96,6 @@ class Kinds:
         if named and len(named) < len(paths):
             return Ruling(Kind.EXACT, f"--exact names {count(len(named), 'shard')} of it")
         return self.of(next((path for path in paths if path in self._splits), paths[0]))
-
-    def label(self, name: str) -> str:
-        """A set as the report names it."""
-        paths = self._sets[name].paths if name in self._sets else ()
-        return paths[0] if len(paths) == 1 else name
 
     def is_limited(self, path: str) -> bool:
         """Whether the defaults hold for its set, as they do unless --allow-loss matches that.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import split
-from tfrecordfs.index.judge.sets import family_of, parted_by_name
+from tfrecordfs.index.judge.sets import family_of, label_of, parted_by_name
 from tfrecordfs.index.judge.verdicts import Verdicts
 from tfrecordfs.index.records.framing import OVERHEAD
 from tfrecordfs.index.storage.rows import Row
@@ -59,10 +59,10 @@ class Positions:
         return Position([each.paths[at] for each in group.sets], group.counts[at].known, short)
 
     def twins_of(self, path: str) -> Iterator[str]:
-        """Their names, or for a set of one shard its path."""
+        """The labels of the sets that are in step with its own."""
         own = self._seats.get(path, (None, 0))[0]
         others = (each for each in self._twins[own.name].sets if each is not own) if own else ()
-        return (each.name if each.paths[1:] else each.paths[0] for each in others)
+        return (label_of(each.name, each.paths) for each in others)
 
     def _is_short(self, twin: Counted, at: int, group: twins.Twins) -> bool:
         if len(twin.paths) > 1:

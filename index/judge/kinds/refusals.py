@@ -16,7 +16,8 @@ from tfrecordfs.index.base.text import count, quote
 from tfrecordfs.index.judge.findings import Code, Finding
 from tfrecordfs.index.judge.limits import Limits, lack_of_records
 from tfrecordfs.index.judge.losses import total
-from tfrecordfs.index.judge.sets import glob_for_set, is_for_evaluation, set_of
+from tfrecordfs.index.judge.roles import ShardSet
+from tfrecordfs.index.judge.sets import glob_for_set, is_for_evaluation, label_of, set_of
 from tfrecordfs.index.judge.verdicts import Verdicts
 
 from .kinds import Kind, Kinds
@@ -54,7 +55,7 @@ class Refusals:
             words = [_option("--exclude", self._glob_for(path)) for path in unread]
             words += self._words([each for each in found if not each.may_be_unread])
             advice += f" If the job does not read the evaluation data, add `{' '.join(words)}`."
-        if twins := [e for e in found if e.keeps_kind and self.kinds.position_of(e.path)]:
+        if twins := {e for e in found if e.keeps_kind and self.kinds.position_of(e.path)}:
             words = self._words([e._replace(keeps_kind=False) if e in twins else e for e in found])
             advice += f" If the job does not read them in step, add `{' '.join(words)}`."
         advice += f" To go on with the loss, add `{' '.join(self._words(found))}`."
@@ -68,13 +69,14 @@ class Refusals:
             p for p in self._troubles if not (p in kinds.named and p in self.verdicts.losses)
         )
         troubled = {set_of(path): path for path in sorted(troubles, reverse=True)}
-        records = {each.name: each.records for each in self.verdicts.roles.sets} if by_set else {}
+        sets = {each.name: each for each in self.verdicts.roles.sets} if by_set or troubled else {}
         for name in sorted(by_set.keys() | troubled.keys()):
             path, findings = troubled.get(name) or by_set[name][0].path, by_set[name]
             (kind, reason), loss = kinds.of(path), total(each.loss for each in findings)
-            lost = f"{quote(kinds.label(name))} has lost {loss.in_words}"
+            present = sets.get(name) or ShardSet()
+            lost = f"{quote(label_of(name, present.paths))} has lost {loss.in_words}"
             withheld = sum(each.loss.records for each in findings if each.code == Code.OUT_OF_STEP)
-            written = records.get(name, 0) + loss.records - withheld
+            written = present.records + loss.records - withheld
             is_much = loss.records > max(MOST_RECORDS, written * MOST_PERCENT / 100)
             if kind == Kind.EXACT and findings and name in kinds.arrays.of_sets:
                 yield _Refusal(path, f"{lost}, and {reason}, so that array would no longer fit")

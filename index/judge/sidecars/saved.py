@@ -83,7 +83,7 @@ def records_to_keep(tags: bytes, gaps: Sequence[Gap], shape: Shape) -> list[bool
     surplus = valid - (written or valid)
 
     def starts_anew(at: int) -> bool:
-        return 0 < at < valid and tags.startswith(tags[at:][: min(at, _COMPARED)])
+        return 0 < at < valid and tags.startswith(tags[at : at + min(at, _COMPARED)])
 
     if starts_anew(surplus) and all(gap.before <= surplus for gap in gaps):
         return [False] * surplus + [True] * (valid - surplus)  # a second download has brought all
