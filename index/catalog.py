@@ -85,6 +85,10 @@ class Catalog:
         found = (e for e in self.rows.values() if e.skips or e.known_size or e.kind == "unusable")
         return [row for row in found if row.is_shard]
 
+    def patched(self) -> list[Row]:
+        """The shards in which some damage is undone."""
+        return [row for row in self.rows.values() if row.patches]
+
     def diagnosed(self, *contents: str) -> list[Row]:
         """The files with one of these keys of `DIAGNOSES`."""
         return [row for row in self.rows.values() if row.content and row.content in contents]

@@ -226,6 +226,9 @@ class FrozenDataset(Dataset):
         if trust and self.signature(old).matches(found.signature):
             return old._replace(mtime=found.mtime)
         scratch = LiveDataset(self.tree, MemoryStore(), self.options)
+        with suppress(Error):  # with these, the scan can undo rot
+            for name in old.blocks:
+                scratch.store.put(MapBlock(name, self.map_block(old, name)))
         row = scratch.scan_again(old, found, checks, blocks, trust)
         for name in row.blocks if isinstance(row, Row) else ():
             self.keeper(blocks)(MapBlock(name, scratch.map_block(old, name)))
@@ -271,14 +274,14 @@ class LiveDataset(Dataset):
     def publish(self, catalog: Catalog, folder: str) -> int:
         """Write a catalog's index to a folder, for frozen mounts. Returns its size."""
         assert isinstance(self.store, WorkingStore)
-        rows, source = catalog.unchecked, self.tree.source
+        rows = catalog.unchecked
         values: list[Value] = [*rows.values(), *catalog.checks.values(), self.options.terms]
         values += self._judging.learned(catalog)
 
         def index_again(path: str) -> Row | Failure:
             return self._index_again(rows[path], rows[path].size, catalog.checks)
 
-        return publish(folder, source, self.store, values, index_again)
+        return publish(folder, self.tree, self.store, values, self.map_block, index_again)
 
     def map_block(self, row: Row, name: str) -> bytes:
         """A block that the index has lost comes back by scanning, unless the file has changed."""

@@ -17,7 +17,7 @@ from .records.loops import walk_records
 from .records.window import ByteSource, read
 from .sources.file import SourceFile
 from .sources.tree import Tree
-from .storage.map_blocks import BlockReader
+from .storage.map_blocks import BlockReader, patches_of
 from .storage.rows import Glimpse, Row
 from .storage.segment_map import SegmentMap
 
@@ -52,10 +52,10 @@ class Glimpser:
         from .content.shapes import shape_of  # protobuf is slow to import
 
         found = []
-        with SourceFile(self._tree.locate(row.path)) as file:
+        with SourceFile(self._tree.locate(row.path), patches_of(row, self._read_block)) as file:
             source: ByteSource = file
             if row.encoding != "none":
-                source = Inflated(file, row.encoding, True)
+                source = Inflated(file, row.encoding, True, patches=file.patches)
             for at, size, _ in islice(
                 SegmentMap(row, self._read_block).segment(0).records(), _MOST_RECORDS
             ):

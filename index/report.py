@@ -38,6 +38,7 @@ class FileReport(NamedTuple):
     role: str
     set: str
     stand_ins: int  # those of the lost records that keep their places
+    restored_records: int  # those of `records` that the damage would have cost
 
     @classmethod
     def of(cls, verdict: Verdict) -> "FileReport":
@@ -60,6 +61,7 @@ class FileReport(NamedTuple):
             role=verdict.role.value,
             set=verdict.set,
             stand_ins=verdict.stand_ins,
+            restored_records=verdict.restored,
         )
 
 
@@ -100,6 +102,7 @@ class ReportTotals(NamedTuple):
     log_records: int
     lost_log_records: int
     stand_ins: int
+    restored_records: int
 
     @property
     def dropped_records(self) -> int:
@@ -140,7 +143,7 @@ class Report:
 
     @cached_property
     def problems(self) -> list[FileReport]:
-        """The files that lost something or are left out, worst first."""
+        """The files that are damaged or are left out, worst first."""
         return list(map(FileReport.of, self.worst))
 
     @cached_property
@@ -229,10 +232,11 @@ class Report:
             log_records=log_records,
             lost_log_records=sum(each.loss.records for each in logs),
             stand_ins=sum(each.stand_ins for each in data),
+            restored_records=sum(each.restored for each in data),
         )
 
     def damaged_paths(self) -> list[str]:
-        """The files of which a better copy would give more records, missing ones included."""
+        """The files that a repair could make better, missing ones included."""
         found = (e for e in self.worst if e.row.is_shard)
         paths = (each.path for each in found if each.is_damaged)
         return sorted({*paths, *self.missing})

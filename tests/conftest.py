@@ -13,7 +13,9 @@ import faultfs
 import pytest
 from driver import TensorFlow, cli, read_preloaded
 from hypothesis import settings
-from kit import is_mounted, shard, wait_for, write
+from kit import SUPPORT, is_mounted, shard, wait_for, write
+
+from tfrecordfs.index.records import parity
 
 os.environ.update(NO_GCE_CHECK="true", CUDA_VISIBLE_DEVICES="-1", TF_CPP_MIN_LOG_LEVEL="3")
 # A shell starts a background job with SIGINT ignored, and the commands under test would inherit it.
@@ -47,6 +49,13 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     return tmp_path / "cache" / "tfrecordfs"
+
+
+@pytest.fixture
+def no_parity(monkeypatch):
+    """Indexes get none, as in earlier formats. So one bad bit is enough to lose a record."""
+    monkeypatch.setattr(parity, "_NARROWEST", parity.GROUP)
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT / "no_parity"))
 
 
 @pytest.fixture

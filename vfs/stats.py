@@ -1,4 +1,4 @@
-"""What a view has served, healed, substituted and refused. Any thread may call."""
+"""What a view has served, healed, restored, substituted and refused. Any thread may call."""
 
 import threading
 from array import array
@@ -40,6 +40,7 @@ class Stats:
         self.substituted_records = 0
         self.stand_ins: list[Substitutions] = []  # since the last reload
         self.dropped_by_shard: dict[str, int] = {}  # since the view was made
+        self.restored_by_shard: dict[str, int] = {}  # the same
         self.exact_failures: set[str] = set()  # shards that are not ordinary, and have given EIO
         self.opens = 0
         self.refused_write: dict[str, object] | None = None  # the first
@@ -96,6 +97,16 @@ class Stats:
     @property
     def substitutions(self) -> Iterator[Substitution]:
         return (each for group in self.stand_ins for each in group.each())
+
+    def restored(self, shard: str, records: int) -> None:
+        """A shard has this many restored records in all. A scan may tell what a read has told."""
+        with self._lock:
+            self.restored_by_shard[shard] = max(records, self.restored_by_shard.get(shard, 0))
+
+    @property
+    def restored_records(self) -> int:
+        with self._lock:
+            return sum(self.restored_by_shard.values())
 
     def dropped(self, records: Mapping[str, int]) -> None:
         with self._lock:

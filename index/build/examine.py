@@ -14,6 +14,7 @@ from tfrecordfs.index.judge.names import may_be_saved
 from tfrecordfs.index.judge.sidecars import saved
 from tfrecordfs.index.records.framing import FOOTER, OVERHEAD
 from tfrecordfs.index.records.inflate import Inflated
+from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.records.places import Gap, gaps_among, keep_only
 from tfrecordfs.index.records.segments import Reason, Segment, Skip, load, u32s
 from tfrecordfs.index.records.sifter import Sifter
@@ -36,9 +37,11 @@ def needs_examining(row: Row) -> bool:
     return row.is_shard or row.content in (*STARTS_AS_A_SHARD, "compressed")
 
 
-def examine(emit: Emit, location: str, row: Row, blocks: list[bytes]) -> tuple[Row, bool]:
+def examine(
+    emit: Emit, location: str, row: Row, blocks: list[bytes], patches: Patches
+) -> tuple[Row, bool]:
     """Returns the row, and whether the file read badly once and then read well."""
-    with SourceFile(location) as file:
+    with SourceFile(location, patches) as file:
         with suppress(OSError):
             return _examine(emit, file, RetryingReader(file), row, blocks), False
         return _examine(emit, file, RetryingReader(file, read_twice=True), row, blocks), True
@@ -51,7 +54,7 @@ def _examine(
         return looked_into(row, reader)
     # The file may have grown since its scan.
     raw = Blocks(row.size, lambda at: read(reader, at, min(WINDOW, row.size - at)))
-    shard = _Shard(raw, row, blocks)
+    shard = _Shard(raw, row, blocks, file.patches)
     if shard.has_lost_both_ends():
         shard = _as_gzip(emit, file, shard)
     shape = saved.shape_of(row.path, file.path)
@@ -74,7 +77,10 @@ def _as_gzip(emit: Emit, file: SourceFile, plain: "_Shard") -> "_Shard":
     row = scan_as_gzip(collect, file, plain.row.path)
     if row.kind != "shard" or row.size != plain.row.size:
         return plain
-    inflated = _Shard(plain.raw, row, [blocks[name] for name in block_names(row.map_blocks)])
+    row = row._replace(patches=plain.row.patches, restored=plain.row.restored)
+    inflated = _Shard(
+        plain.raw, row, [blocks[name] for name in block_names(row.map_blocks)], file.patches
+    )
     if any(fault.reason == Reason.TRAILING_DATA for fault in inflated.faults):
         return plain
     plain.row = plain.row._replace(expected="gzip")
@@ -84,12 +90,14 @@ def _as_gzip(emit: Emit, file: SourceFile, plain: "_Shard") -> "_Shard":
 class _Shard:
     """Damage can be very dense, so segments and gaps are unpacked one map block at a time."""
 
-    def __init__(self, raw: ByteSource, row: Row, blocks: list[bytes]) -> None:
+    def __init__(self, raw: ByteSource, row: Row, blocks: list[bytes], patches: Patches) -> None:
         self.raw = raw
         self.row = row
         self._blocks = blocks
         self._compressed = row.encoding != "none"
-        self._stream = Inflated(raw, row.encoding, True, reach=32) if self._compressed else raw
+        self._stream = raw
+        if self._compressed:
+            self._stream = Inflated(raw, row.encoding, True, reach=32, patches=patches)
         # Faults are in the compression, and gaps are between records.
         self.faults: list[Skip] = []
         self._length, self._gap_count = row.kept, 0  # the length is that after inflating
@@ -192,7 +200,7 @@ class _Shard:
         if self._gap_count * FOOTER > self.row.size:
             return False
         return bool(whole.breaks) or any(
-            before.size == gap.length * len(before.tags)
+            before.size == gap.length * before.record_count
             for before, gap in pairwise(self._found())
             if isinstance(before, Segment) and isinstance(gap, Skip)
         )
@@ -224,7 +232,8 @@ class _Shard:
         gaps = gaps_among(segments, costs)
         if self.faults and gaps:
             gaps.append(Gap(self.row.records, None))
-        keep = saved.records_to_keep(b"".join(each.tags for each in segments), gaps, shape)
+        tags = b"".join(each.with_short_tags().tags for each in segments)
+        keep = saved.records_to_keep(tags, gaps, shape)
         return keep_only(self._found(), keep, Reason.BROKEN_ELEMENT, partial(load, self._stream))
 
     def _with_faults(self, tally: Tally, row: Row) -> Tally:

@@ -13,7 +13,13 @@ from tfrecordfs.index.base.mounts import storage_of
 from tfrecordfs.index.classify import offset_index, snappy
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES, HEAD, diagnose, shows_another_format
 from tfrecordfs.index.judge.names import hint_for
-from tfrecordfs.index.records.framing import HEADER, OVERHEAD, claimed_length
+from tfrecordfs.index.records.framing import (
+    FOOTER,
+    HEADER,
+    OVERHEAD,
+    claimed_length,
+    surviving_lengths,
+)
 from tfrecordfs.index.records.inflate import (
     Encoding,
     Inflated,
@@ -22,7 +28,8 @@ from tfrecordfs.index.records.inflate import (
     encoding_with_records,
 )
 from tfrecordfs.index.records.loops import walk_records
-from tfrecordfs.index.records.protobuf import is_message
+from tfrecordfs.index.records.parity import Folding
+from tfrecordfs.index.records.protobuf import fields, is_message
 from tfrecordfs.index.records.scanner import Scanner
 from tfrecordfs.index.records.segments import Extent, Segment, Skip
 from tfrecordfs.index.records.window import WINDOW, Blocks, ByteSource, Window, read
@@ -65,6 +72,12 @@ def scan_file(
     raise OSError(errno.EBUSY, "it was rewritten during each of three scans")
 
 
+def scan_open_file(emit: Emit, file: SourceFile, path: str) -> Row:
+    row = _Scan(emit, file, path).run(split=False)
+    assert isinstance(row, Row)
+    return row
+
+
 def scan_as_gzip(emit: Emit, file: SourceFile, path: str) -> Row:
     scan = _Scan(emit, file, path)
     return scan.confirmed(lambda source: scan.compressed(source, "gzip"))
@@ -78,6 +91,7 @@ class _Scan:
         self._start = Checkpoint(path=path, size=file.size, mtime=file.stat.mtime)
         self._hint = hint_for(path)
         self._needs_confirming = False  # whether a bad reading may have cost records
+        self._has_faults = False  # whether it was inflated, and the compression is damaged
         # What was kept, for `still_holds`: of a plain shard, and of a compressed one.
         self._extent_tables: list[bytes] = []
         self._file_extents: list[Extent] = []
@@ -89,6 +103,8 @@ class _Scan:
                 self._emit_plain, self._file, found.scanned, False, found.junk
             )
             self.healed |= span.healed
+            for stripe in span.stripes:
+                self._emit(stripe)
             found = spans.extended(found, span)
         return found
 
@@ -124,7 +140,10 @@ class _Scan:
         if isinstance(found, Checkpoint) or found.kind == "shard":
             return found
         self._needs_confirming |= self._hint.is_shard or claimed_length(source.head) is not None
-        return looked_into(found, source)
+        row = looked_into(found, source)
+        is_unexplained = row.content in ("unknown", "damaged") and row.encoding == "none"
+        is_one_record = is_unexplained and _may_be_one_record(source.head, source.size)
+        return row._replace(nearly=self._has_faults or is_one_record)
 
     def _identify(self, source: Readings) -> Row | Checkpoint:
         """Decide what the file is. A plain shard gives a checkpoint with nothing scanned yet.
@@ -225,7 +244,8 @@ class _Scan:
                 raise OSError(errno.EIO, "it has bad sectors")
             return data
 
-        stream = Inflated(Blocks(source.size, load), encoding, careful, reach=32)
+        raw = Folding(Blocks(source.size, load))
+        stream = Inflated(raw, encoding, careful, reach=32, patches=self._file.patches)
         head = bytes(read(stream, 0, HEAD))
         content = _inflated_content(head)
         if content and DIAGNOSES[content].container:
@@ -236,6 +256,7 @@ class _Scan:
         if not totals.records and (faults or scanner.position):
             if claimed_length(head) is not None:
                 content = _why_no_record(head, scanner.position)
+            self._has_faults = bool(faults) and encoding_of(source.head) == encoding
             return without_records(self._start, content, encoding)
         crcs = [crc for _, crc in sorted(source.crcs.items())]
         self._file_extents = [
@@ -243,7 +264,9 @@ class _Scan:
             for number, crc in enumerate(crcs)
         ]
         block = MapBlock.of(struct.pack(f"<{len(crcs)}I", *crcs))
-        self._emit(block)
+        stripes = list(map(MapBlock.of, raw.stripes(source.size)))
+        for each in (block, *stripes):
+            self._emit(each)
         inflated_from = source.size - sum(fault.length for fault in faults)
         kept = inflated_from * totals.kept // scanner.position if scanner.position else source.size
         return Row(
@@ -255,6 +278,7 @@ class _Scan:
             encoding=encoding,
             lost=source.size - kept,
             file_crcs=block.name,
+            parity="".join(each.name for each in stripes),
             members=0 if faults else members,
         )
 
@@ -295,6 +319,16 @@ def _first_record(source: Readings) -> tuple[int, int]:
         return 0, 0
     found = scanner.next_record(junk := source.next_header(), source.size)
     return source.size if found is None else found, junk
+
+
+def _may_be_one_record(head: bytes, size: int) -> bool:
+    """Going by half of its header, or else by a payload that starts as an Example's does."""
+    if size - OVERHEAD in surviving_lengths(head):
+        return True
+    with suppress(ValueError):
+        for first in fields(lambda at, count: head[at : at + count], HEADER, size - FOOTER):
+            return first.number == 1 and first.value is None and 2 * first.stop > size
+    return False
 
 
 def _is_opaque(source: ByteSource, record: int, head: bytes) -> bool:

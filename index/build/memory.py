@@ -60,7 +60,7 @@ def _with_former_size(row: Row, job: ScanJob, store: Store) -> Row:
 def _start_alike(old: Row, new: Row, store: Store) -> bool:
     """Whether the files agree in the sizes and tags of their first records, or it can't be told."""
 
-    def first(row: Row) -> list[tuple[int, int]]:
+    def first(row: Row) -> list[tuple[int, bytes]]:
         blocks = filter(None, map(store.map_block, block_names(row.map_blocks)))
         return map_blocks.first_records(blocks, _COMPARED)
 

@@ -16,11 +16,13 @@ from tfrecordfs.index.records.inflate import (
     encoding_with_records,
 )
 from tfrecordfs.index.records.loops import find_header
+from tfrecordfs.index.records.patches import MOST_PATCHES, Patches
 from tfrecordfs.index.records.scanner import LOOK_AHEAD, Scanner
 from tfrecordfs.index.records.segments import Segment, Skip, load
 from tfrecordfs.index.records.sifter import Sifter
 from tfrecordfs.index.records.tally import Tally
-from tfrecordfs.index.records.window import WINDOW, Memory, gather, read
+from tfrecordfs.index.records.window import WINDOW, Memory, Window, gather, read
+from tfrecordfs.index.restore.reframing import reframe_gaps
 
 _IN_MEMORY = LOOK_AHEAD // WINDOW + 8
 
@@ -34,6 +36,7 @@ class _Backlog:
     size = None
 
     def __init__(self, fetch: Callable[[int], bytes | bytearray]) -> None:
+        self.patches = Patches()
         self._fetch = fetch
         self._blocks: dict[int, bytes | bytearray | int] = {}  # or where it is in the overflow
         self._next = 0
@@ -41,7 +44,9 @@ class _Backlog:
         self._overflow: IO[bytes] | None = None
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
-        return gather(buffer, offset, WINDOW, self._block)
+        done = gather(buffer, offset, WINDOW, self._block)
+        self.patches.lay_over(buffer[:done], offset)
+        return done
 
     def release(self, offset: int) -> None:
         while (first := next(iter(self._blocks), self._next)) < min(
@@ -103,7 +108,7 @@ class Pipe:
     """The counts are complete once `chunks` has run to its end."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self.records = self.kept = self.seen = 0
+        self.records = self.restored = self.kept = self.seen = 0
         self.tally = Tally()
         self._raw = _Backlog(lambda _: stream.read(WINDOW))
         # `content` is a key of DIAGNOSES, if the stream does not start with a record.
@@ -129,8 +134,8 @@ class Pipe:
 
         def found() -> Iterator[Segment | Skip]:
             nonlocal has_garbage
-            for item in (scanner := Scanner(plain)).scan():
-                self.seen = scanner.position
+            for item in self._scan(plain):
+                self.seen = item.offset + item[1]
                 has_garbage |= isinstance(item, Skip) and bool(read(plain, self.seen, 1))
                 yield item
 
@@ -151,3 +156,15 @@ class Pipe:
         finally:
             plain.close()
             self._raw.close()
+
+    def _scan(self, plain: _Backlog) -> Iterator[Segment | Skip]:
+        """Where a gap's framing can be restored, a new scan goes on from the start of that gap."""
+        items, window = Scanner(plain).scan(), Window(plain)
+        while item := next(items, None):
+            gaps = [item] if isinstance(item, Skip) and self.restored < MOST_PATCHES else []
+            if patches := list(reframe_gaps(window, gaps)):
+                plain.patches.add(patches)
+                self.restored += len(patches)
+                items, window = Scanner(plain).scan(item.offset), Window(plain)
+            else:
+                yield item

@@ -2,9 +2,10 @@
 
 A *task* is what a worker is given: one job, one span of a large plain shard (see `spans`), or a
 *bundle* of small files, because handing one of those over costs more than scanning it. A scan that
-leaves questions open is followed by one more task for its file (see `examine`).
+leaves questions open is followed by more tasks for its file (see `patching` and `examine`).
 """
 
+import errno
 import logging
 import time
 from collections import deque
@@ -20,9 +21,10 @@ from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.catalog import Failure
 from tfrecordfs.index.content.checks import Checks
 from tfrecordfs.index.content.filtering import check_shard
+from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.sources.file import SUSPECT_MACHINE
 from tfrecordfs.index.sources.tree import Tree
-from tfrecordfs.index.storage.map_blocks import BlockReader, MapBlock
+from tfrecordfs.index.storage.map_blocks import BlockReader, MapBlock, patches_of
 from tfrecordfs.index.storage.rows import Checkpoint, CheckResult, Row, block_names, now
 from tfrecordfs.index.storage.stores import Store
 
@@ -30,6 +32,7 @@ from .examine import examine, needs_examining
 from .identify import scan_file
 from .jobs import CheckJob, ExamineJob, Job, ScanJob, is_small
 from .memory import known_before, with_memory
+from .patching import may_have_rotted, may_need_patches, patch
 from .runners import Done, Runner, bundle
 from .spans import Changed, Span, Stitcher, scan_span
 
@@ -65,6 +68,7 @@ class _File:
         self.stitcher: Stitcher | None = None  # while it is being scanned in spans
         self.healed = False
         self.examinations = 0
+        self.may_be_patched = isinstance(job, ScanJob)  # until that has been tried for this scan
 
 
 class _Task(NamedTuple):
@@ -164,8 +168,8 @@ class Schedule:
     def _begin(self, file: _File) -> None:
         job = file.job
         if isinstance(job, CheckJob):
-            blocks = self._blocks(job.row)
-            self._submit(_Task(file), check_shard, job.row, blocks, self._checks, job.rules)
+            shard = job.row, *self._blocks(job.row)
+            self._submit(_Task(file), check_shard, *shard, self._checks, job.rules)
         elif isinstance(job, ExamineJob):
             file.started = job.row.verified
             self._finish(file, job.row)
@@ -192,8 +196,9 @@ class Schedule:
         else:
             self._runner.submit(task, function, location, *args)
 
-    def _blocks(self, row: Row) -> list[bytes]:
-        return [self._read_block(row, name) for name in block_names(row.map_blocks)]
+    def _blocks(self, row: Row) -> tuple[list[bytes], Patches]:
+        blocks = [self._read_block(row, name) for name in block_names(row.map_blocks)]
+        return blocks, patches_of(row, self._read_block)
 
     def _locate(self, file: _File) -> str:
         folder, name = split(file.job.path)
@@ -247,7 +252,13 @@ class Schedule:
         for span in stitcher.add(start, done.result or Span.nothing()):
             file.healed |= span.healed
             self._count(file, span.end - file.counted)
-            self._store.put(stitcher.result)
+            for stripe in span.stripes:
+                self._store.put(stripe)
+            # A checkpoint would take the place of the old row, which may be needed to undo rot.
+            before = file.job.before if isinstance(file.job, ScanJob) else None
+            is_needed = before and before.size == stitcher.begun.size and before.records
+            if isinstance(stitcher.result, Checkpoint) and not is_needed:
+                self._store.put(stitcher.result)
         self._go_on(file, stitcher)
 
     def _go_on(self, file: _File, stitcher: Stitcher) -> None:
@@ -264,19 +275,24 @@ class Schedule:
         elif isinstance(error, OSError) and file.examinations == 1:  # it has changed or rotted
             if isinstance(job, ExamineJob):
                 file.job, file.started = ScanJob(job.path, job.size, job.row, fresh=True), now()
-            file.examinations += 1
+            file.examinations, file.may_be_patched = file.examinations + 1, True
             self._submit(_Task(file), scan_file, file.job, False)
         elif isinstance(error, OSError | HelperDied):
             known = isinstance(job, CheckJob) or bool(stitcher and stitcher.result.records)
+            file.may_be_patched &= (
+                getattr(error, "errno", None) == errno.EIO
+            )  # as from a bad sector
             self._finish(file, Failure(job.path, job.size, "unreadable", cause_of(error), known))
         else:
             raise error
 
     def _finish(self, file: _File, result: Result) -> None:
         file.stitcher = None
+        if not isinstance(result, CheckResult) and self._begin_patching(file, result):
+            return
         if isinstance(result, Row) and needs_examining(result):
             file.examinations += 1
-            self._submit(_Task(file), examine, result, self._blocks(result))
+            self._submit(_Task(file), examine, result, *self._blocks(result))
             return
         if isinstance(result, Row) and isinstance(file.job, ScanJob):
             result = with_memory(result, file.job, self._store)
@@ -286,6 +302,20 @@ class Schedule:
             self._store.put(result)
         if file.healed:
             log.warning("%s read badly, and then well: %s.", quote(result.path), SUSPECT_MACHINE)
+
+    def _begin_patching(self, file: _File, found: Row | Failure) -> bool:
+        before = file.job.before if isinstance(file.job, ScanJob) else None
+        if not (file.may_be_patched and may_need_patches(found, before)):
+            return False
+        file.may_be_patched, blocks = False, {}
+        if before and may_have_rotted(found, before):
+            with suppress(Error):  # the index may have lost them
+                blocks = {name: self._store.map_block(name) for name in before.blocks}
+        before = before if blocks and all(blocks.values()) else None
+        if isinstance(found, Row):
+            blocks |= {name: self._read_block(found, name) for name in found.blocks}
+        self._submit(_Task(file), patch, found, before, blocks)
+        return True
 
     def _count(self, file: _File, size: int) -> None:
         size = max(0, min(size, file.job.size - file.counted))

@@ -6,17 +6,18 @@ there. Otherwise that span is scanned again from the true place, so the result i
 one scan from the start.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tfrecordfs.index.records.framing import HEADER, claimed_length
+from tfrecordfs.index.records.parity import GROUP, Folding
 from tfrecordfs.index.records.scanner import Scanner
 from tfrecordfs.index.records.segments import Reason, Segment, Skip
 from tfrecordfs.index.records.window import WINDOW, ByteSource, read
 from tfrecordfs.index.sources.attributes import Signature
 from tfrecordfs.index.sources.file import SECTOR, RetryingReader, SourceFile
-from tfrecordfs.index.storage.map_blocks import Emit, MapTotals, pack_all
-from tfrecordfs.index.storage.rows import Checkpoint, Row
+from tfrecordfs.index.storage.map_blocks import Emit, MapBlock, MapTotals, pack_all
+from tfrecordfs.index.storage.rows import Checkpoint, Row, block_names
 
 from .no_records import without_records
 
@@ -33,6 +34,7 @@ class Span(NamedTuple):
     totals: MapTotals
     healed: bool  # something read badly once, and then well
     holes: bool  # it has sectors that could not be read
+    stripes: Sequence[MapBlock] = ()  # the parity of the groups that end in it
 
     @classmethod
     def nothing(cls) -> "Span":
@@ -83,8 +85,11 @@ def extended(checkpoint: Checkpoint, span: Span) -> Checkpoint | Row:
     """The checkpoint with one more span, or the file's row if that was the last."""
     so_far = MapTotals(*(getattr(checkpoint, name) for name in MapTotals._fields))
     totals, retry = so_far.plus(span.totals), checkpoint.retry or span.holes
+    parity = checkpoint.parity + "".join(each.name for each in span.stripes)
+    if len(block_names(checkpoint.parity)) < span.start // GROUP:
+        parity = ""  # the scan began in a format that had none
     if span.end < checkpoint.size:
-        return checkpoint._replace(**totals._asdict(), scanned=span.end, retry=retry)
+        return checkpoint._replace(**totals._asdict(), scanned=span.end, retry=retry, parity=parity)
     if totals.records:
         # It may have been taken for a ruined compressed stream with plain records inside. But the
         # header and the trailer of such a stream make two skips, so with fewer it is just plain.
@@ -97,6 +102,7 @@ def extended(checkpoint: Checkpoint, span: Span) -> Checkpoint | Row:
             expected=expected,
             lost=checkpoint.size - totals.kept,
             opaque=checkpoint.opaque,
+            parity=parity,
             **totals._asdict(),
         )
     else:
@@ -127,7 +133,7 @@ def scan_open_span(emit: Emit, file: SourceFile, start: int, guess: bool, junk: 
     """
     stop = min(start - start % SPAN + SPAN, file.size)
     source = RetryingReader(file, progress=emit)
-    scanner = Scanner(source, junk)
+    scanner = Scanner(folding := Folding(source, start), junk)
     if guess:
         found = scanner.next_record(start, min(stop, start + _reach(source)))
         if found is None:
@@ -138,10 +144,12 @@ def scan_open_span(emit: Emit, file: SourceFile, start: int, guess: bool, junk: 
     healed = source.healed
     if second_reading.casts_doubt:
         first, source = totals, RetryingReader(file, read_twice=True)
-        scanner = Scanner(source)
+        scanner = Scanner(folding := Folding(source, start))
         totals = pack_all(_blaming_holes(scanner.scan(start, stop), source), emit)
         healed |= totals.kept > first.kept
-    return Span(start, scanner.position, totals, healed and not source.holes, bool(source.holes))
+    stripes = list(map(MapBlock.of, folding.stripes(scanner.position)))
+    healed, holes = healed and not source.holes, bool(source.holes)
+    return Span(start, scanner.position, totals, healed, holes, stripes)
 
 
 def _reach(source: ByteSource) -> int:

@@ -8,7 +8,7 @@ block's inflated size before that.
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tfrecordfs.index.records.framing import HEADER, OVERHEAD, claimed_length
+from tfrecordfs.index.records.framing import FOOTER, HEADER, OVERHEAD, claimed_length
 from tfrecordfs.index.records.loops import walk_records
 from tfrecordfs.index.records.window import WINDOW, ByteSource, read
 
@@ -33,7 +33,7 @@ def intact_records(source: ByteSource, size: int) -> int:
             pending += block
             if _has_a_record(pending):
                 done, _, tags = walk_records(pending, len(pending))
-                records, pending = records + len(tags), pending[done:]
+                records, pending = records + len(tags) // FOOTER, pending[done:]
                 if _has_a_record(pending):  # so that one is bad
                     return 0
         return 0 if pending else records

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.records.inflate import Inflated
+from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.records.segments import (
     Reason,
     Segment,
@@ -35,18 +36,29 @@ class Checker(Protocol):
 
 
 def check_shard(
-    emit: Emit, location: str, row: Row, blocks: list[bytes], checks: Checks, rules: Sequence[Fact]
+    emit: Emit,
+    location: str,
+    row: Row,
+    blocks: list[bytes],
+    patches: Patches,
+    checks: Checks,
+    rules: Sequence[Fact],
 ) -> tuple[CheckResult, bool]:
     """Returns the result, and whether the file read badly once and then read well.
 
     `rules` are those of the schema of the shard's set, as far as that is known yet.
     """
-    with SourceFile(location) as file:
+
+    def check(source: ByteSource) -> CheckResult:
+        if row.encoding != "none":
+            source = Inflated(source, row.encoding, True, patches=patches)
+        return _Filter(emit, source, row, checks, rules).run(blocks)
+
+    with SourceFile(location, patches) as file:
         try:
-            return _Filter(emit, RetryingReader(file), row, checks, rules).run(blocks), False
+            return check(RetryingReader(file)), False
         except OSError:
-            source = RetryingReader(file, read_twice=True)
-            return _Filter(emit, source, row, checks, rules).run(blocks), True
+            return check(RetryingReader(file, read_twice=True)), True
 
 
 class _Filter:
@@ -56,7 +68,7 @@ class _Filter:
         self, emit: Emit, source: ByteSource, row: Row, checks: Checks, rules: Sequence[Fact]
     ) -> None:
         self._emit = emit
-        self._source = source if row.encoding == "none" else Inflated(source, row.encoding, True)
+        self._source = source
         self._row = row
         self._number = 0  # of the next record
         self._checked = 0  # bytes of records

@@ -95,9 +95,17 @@ def _explain(row: Row, loss: Loss) -> Explanation:
     if row.skips and row.saved:
         diagnosis = "of a saved dataset only whole elements are served"
         return Explanation("", diagnosis, "save it again for the rest")
+    if row.patches and not row.skips:
+        return Explanation("", "its damage is undone as it is read", _how_to_mend(row))
     if row.members > 1:
         return Explanation("", f"{row.members:,} compressed members", "they are served as one")
     return Explanation()
+
+
+def _how_to_mend(row: Row) -> str:
+    if row.is_patched_inside:
+        return "it was damaged before it was compressed, so put the view's file in its place"
+    return "run `tfrecordfs repair`, which needs no other copy"
 
 
 def explain_rejected(skips: Sequence[Skip], keys_seen: str) -> Explanation:
@@ -119,6 +127,7 @@ def in_shard(row: Row, skips: Sequence[Skip], loss: Loss, why: Explanation) -> I
     """For a file that has valid records. The losses of its findings add up to `loss`."""
     failed = [skip for skip in skips if skip.reason in CONTENT_REASONS]
     ranges = [skip for skip in skips if skip.reason not in CONTENT_REASONS]
+    restored = f", which restores {count(row.restored, 'record')}" * bool(row.restored)
     if ranges or loss.absent:
         damage, loss = loss._replace(records=loss.records - len(failed)), Loss(len(failed))
         lost = damage.in_words if damage.may_be_records else "no record"
@@ -128,8 +137,12 @@ def in_shard(row: Row, skips: Sequence[Skip], loss: Loss, why: Explanation) -> I
             code, places = Code.DAMAGED, count(len(ranges), "place")
             problem = f"It is damaged in {places} from {where}, and has lost {lost}."
             problem += " Its end is cut off, so more may be missing." * damage.cut
+        problem += f" Other damage is undone{restored}." * bool(row.patches)
         fix = sentence(why.advice) if why.content or damage.witness == "index" else RESTORE
         yield Finding(code, row.path, f"{problem} {sentence(why.diagnosis)}".rstrip(), fix, damage)
+    elif row.patches:
+        problem = f"It is damaged. A view undoes that{restored}, but other readers may fail on it."
+        yield Finding(Code.DAMAGED, row.path, problem, sentence(_how_to_mend(row)))
     if failed:
         problem = f"The content checks drop {count(len(failed), 'record')} of it, "
         problem += f"starting with record {failed[0].record} ({failed[0].detail})."

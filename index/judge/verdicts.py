@@ -56,6 +56,10 @@ class Verdict(NamedTuple):
         return 0 if isinstance(self.row, Failure) else self.row.records - withheld
 
     @property
+    def restored(self) -> int:
+        return 0 if isinstance(self.row, Failure) else self.row.restored
+
+    @property
     def stand_ins(self) -> int:
         return self.amendment.records - self.records if self.amendment else 0
 
@@ -102,7 +106,7 @@ class Verdicts:
         catalog = self.catalog
         failed = catalog.diagnosed("lfs_pointer", "html", "xml_error")
         doubted = {*(row.path for row in (*catalog.lossy(), *failed)), *catalog.failures}
-        doubted.update(amended.amendments)
+        doubted.update(amended.amendments, (row.path for row in catalog.patched()))
         doubted.update(path for path in corrections.stated if path in catalog.rows)
         # The files that have findings, by path.
         self.faulted = {v.path: v for v in map(self._judge, sorted(doubted)) if v.findings}

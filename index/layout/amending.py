@@ -21,6 +21,7 @@ from tfrecordfs.index.judge.kinds.kinds import Kinds
 from tfrecordfs.index.judge.kinds.positions import Position
 from tfrecordfs.index.judge.sidecars.tfds import Slices
 from tfrecordfs.index.judge.verdicts import Verdicts
+from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.records.places import IN_DOUBT
 from tfrecordfs.index.sources.file import RetryingReader, SourceFile
 from tfrecordfs.index.sources.tree import Tree
@@ -65,7 +66,7 @@ class Amending:
         may_have_lost = row and row.records and (row.skips or row.records < earlier.records)
         if not (row and may_have_lost and kinds.allows_stand_ins(path)):
             return
-        with suppress(IndexDamaged, OSError), self._opened(row) as shard:
+        with suppress(IndexDamaged), self._opened(row) as shard, suppress(OSError):
             own, change = row, Change(earlier, row, self._blocks.read)
             if not change.is_loss and (row.size, row.mtime) == (earlier.size, earlier.mtime):
                 own = shard.as_in(earlier)  # storage has put another file's records into it
@@ -184,7 +185,9 @@ class Amending:
         """An OSError in the block is noted as a trouble, and goes no further."""
         try:
             with ExitStack() as stack:
-                file = _Lazily(stack, self._tree, row)
+                file = _Lazily(
+                    stack, self._tree, row, map_blocks.patches_of(row, self._blocks.read)
+                )
                 yield Scanned(row, file, self._blocks.read, self._blocks.emit)
         except OSError as error:
             self.troubles[row.path] = f"can't be read as it was indexed ({cause_of(error)})"
@@ -194,13 +197,13 @@ class Amending:
 class _Lazily:
     """A `ByteSource` that opens its file when it is first read. Most twins need not be."""
 
-    def __init__(self, stack: ExitStack, tree: Tree, row: Row) -> None:
-        self.size = row.size
+    def __init__(self, stack: ExitStack, tree: Tree, row: Row, patches: Patches) -> None:
+        self.size, self._patches = row.size, patches
         self._stack, self._tree, self._path = stack, tree, row.path
         self._reader: RetryingReader | None = None
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         if self._reader is None:
-            file = self._stack.enter_context(SourceFile(self._tree.locate(self._path)))
-            self._reader = RetryingReader(file)
+            file = SourceFile(self._tree.locate(self._path), self._patches)
+            self._reader = RetryingReader(self._stack.enter_context(file))
         return self._reader.read_into(buffer[: max(0, self.size - offset)], offset)

@@ -47,7 +47,7 @@ class Change:
         assert self._places is not None
         before = self._before
 
-        def vacant(lost: range) -> Iterator[tuple[int, int]]:
+        def vacant(lost: range) -> Iterator[tuple[int, bytes]]:
             for number in range(before.holding(lost[0]), before.holding(lost[-1]) + 1):
                 records = enumerate(before.segment(number).records(), before.firsts[number])
                 yield from ((size, tag) for place, (_, size, tag) in records if place in lost)

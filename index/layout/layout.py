@@ -1,6 +1,6 @@
 """A layout says, as data, how the bytes of a shard in the view are made from its source.
 
-    source file --`extents`--> checked bytes --inflate--> `records` --`wrap`--> the view's file
+    source and `patches` --`extents`--> checked bytes --inflate--> `records` --`wrap`--> the file
 
 The records are served in segments. Each part of a segment is either a range of the source that is
 kept, or a *stand-in*: a copy of another record of the same shard, its *donor*, at the size of the
@@ -11,18 +11,17 @@ holds nothing open, so any thread may ask it.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import repeat
 from operator import eq
 from typing import NamedTuple
 
 from tfrecordfs.index.judge.sidecars.tfds import Slices
 from tfrecordfs.index.records.inflate import Encoding
-from tfrecordfs.index.records.segments import Extent, u32s
-from tfrecordfs.index.records.window import WINDOW
-from tfrecordfs.index.storage.map_blocks import BlockReader, MapBlock
+from tfrecordfs.index.records.patches import Patch
+from tfrecordfs.index.storage.map_blocks import BlockReader, MapBlock, patches_of
 from tfrecordfs.index.storage.rows import Row
-from tfrecordfs.index.storage.segment_map import Extents, SegmentMap
+from tfrecordfs.index.storage.segment_map import Extents, SegmentMap, extents_in_file
 
 StandIns = Mapping[int, int]  # for the number of each record that has one, that of its donor
 
@@ -42,6 +41,7 @@ class Layout(NamedTuple):
     stand_ins: Mapping[int, StandIns] = {}
     stored: int = 0  # how many of them the row has
     slices: Slices = Slices()  # a donor comes from the same one as the lost record
+    patches: Sequence[Patch] = ()  # laid over the source before its extents are checked
 
     @property
     def record_map(self) -> SegmentMap | None:
@@ -95,20 +95,16 @@ class Layout(NamedTuple):
 
 def layout_of(row: Row, encoding: Encoding, read_block: BlockReader, *, mendable: bool) -> Layout:
     """For serving a shard in an encoding. If it is `mendable`, it may get more stand-ins."""
-    if row.encoding == "none":
-        records = SegmentMap(row, read_block)
+    extents, patches = extents_in_file(row, read_block), patches_of(row, read_block)
+    if isinstance(extents, SegmentMap):
         # A wrapped stream ends in a checksum of all its records, so none of them may ever change.
-        replaceable = mendable and encoding == "none"
-        layout = Layout(row, records, records, encoding, replaceable)
+        layout = Layout(row, extents, extents, encoding, mendable and encoding == "none")
+    elif row.intact and encoding == row.encoding:
+        return Layout(row, extents, patches=[*patches])
     else:
-        whole_file = Extents()
-        for number, crc in enumerate(u32s(read_block(row, row.file_crcs))):
-            whole_file.append(Extent(number * WINDOW, min(WINDOW, row.size - number * WINDOW), crc))
-        if row.intact and encoding == row.encoding:
-            return Layout(row, whole_file)
-        layout = Layout(row, whole_file, SegmentMap(row, read_block), encoding)
+        layout = Layout(row, extents, SegmentMap(row, read_block), encoding)
     stored = stand_ins_of(row, read_block)
-    return layout.with_stand_ins(stored)._replace(stored=len(stored))
+    return layout.with_stand_ins(stored)._replace(stored=len(stored), patches=[*patches])
 
 
 def stand_ins_of(row: Row, read_block: BlockReader) -> StandIns:
@@ -116,5 +112,5 @@ def stand_ins_of(row: Row, read_block: BlockReader) -> StandIns:
 
 
 def pack(stand_ins: StandIns) -> MapBlock:
-    """The block that `Row.stand_ins` names. Another kind of extent would be another key."""
+    """The block that `Row.stand_ins` names."""
     return MapBlock.of(json.dumps({"stand_ins": sorted(stand_ins.items())}).encode())

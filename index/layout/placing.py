@@ -11,10 +11,18 @@ from itertools import chain
 from statistics import median_high
 
 from tfrecordfs.index.judge.sidecars.tfds import Slices
-from tfrecordfs.index.records.framing import OVERHEAD
+from tfrecordfs.index.records.framing import FOOTER, OVERHEAD
 from tfrecordfs.index.records.inflate import Inflated
 from tfrecordfs.index.records.places import IN_DOUBT, gaps_among, keep_only, locate
-from tfrecordfs.index.records.segments import CONTENT_REASONS, Reason, Segment, Skip, load, u32s
+from tfrecordfs.index.records.segments import (
+    CONTENT_REASONS,
+    Reason,
+    Segment,
+    Skip,
+    comparable,
+    load,
+    u32s,
+)
 from tfrecordfs.index.records.tally import measure
 from tfrecordfs.index.records.window import ByteSource
 from tfrecordfs.index.storage import map_blocks
@@ -33,7 +41,10 @@ class Scanned:
         self.row = row
         self.blocks = read_block, emit
         self._is_compressed = row.encoding != "none"
-        self.records = Inflated(file, row.encoding, True) if self._is_compressed else file
+        self.records = file
+        if self._is_compressed:
+            patches = map_blocks.patches_of(row, read_block)
+            self.records = Inflated(file, row.encoding, True, patches=patches)
         found = list(map_blocks.items(read_block(row, n) for n in block_names(row.map_blocks)))
         self._segments = [each for each in found if isinstance(each, Segment)]
         skips = [each for each in found if isinstance(each, Skip)]
@@ -58,8 +69,9 @@ class Scanned:
 
     def as_in(self, earlier: Row) -> Row:
         """The row with only the segments whose records all lie where an earlier row had them."""
-        had = {e for each in SegmentMap(earlier, self.blocks[0]).segments() for e in each.records()}
-        own = ((had.issuperset(each.records()), len(each.tags)) for each in self._segments)
+        old, new = comparable([*SegmentMap(earlier, self.blocks[0]).segments()], self._segments)
+        had = {record for each in old for record in each.records()}
+        own = ((had.issuperset(each.records()), each.record_count) for each in new)
         return self._only([is_own for is_own, records in own for _ in range(records)])
 
     def _only(self, keep: list[bool]) -> Row:
@@ -80,7 +92,7 @@ class Scanned:
                 sizes.append(size)
             # A later part of a large record starts none, and comes before the next place.
             place = known[first] if segment.tags else known[first - 1] + 1
-            if segment.tags and known[len(sizes) - 1] - place >= len(segment.tags):
+            if segment.tags and known[len(sizes) - 1] - place >= segment.record_count:
                 return None  # a compressed member is missing from its middle
             placed.append((segment, place))
 
@@ -90,7 +102,7 @@ class Scanned:
             near = sizes[bisect_left(known, fence.start) : bisect_left(known, fence.stop)]
             return set(near), min(near, default=0), median_high(near or [OVERHEAD])
 
-        def vacant(lost: range) -> Iterator[tuple[int, int]]:
+        def vacant(lost: range) -> Iterator[tuple[int, bytes]]:
             """A place keeps its size if that is known and a donor fits, so that no offset moves."""
             after = bisect_left(known, lost.stop)
             start = bisect_left(gaps, (offsets[after - 1],)) if after else 0
@@ -99,7 +111,7 @@ class Scanned:
             for place, size in zip(lost, own or [0] * len(lost), strict=True):
                 there, smallest, middle = donors_in(slices.around(place))
                 is_paddable = not self.row.opaque and size >= smallest + SMALLEST_GAP
-                yield size if size in there or (is_paddable and there) else middle, 0
+                yield size if size in there or (is_paddable and there) else middle, bytes(FOOTER)
 
         vacancies = Vacancies(placed, written, vacant)
         return vacancies.fill(

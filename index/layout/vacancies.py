@@ -17,7 +17,7 @@ from .layout import Layout, pack
 
 Emit = Callable[[MapBlock], None]  # it must make the block readable at once
 # The framed size and the tag of each record of a run that is lost.
-Vacant = Callable[[range], Iterable[tuple[int, int]]]
+Vacant = Callable[[range], Iterable[tuple[int, bytes]]]
 
 
 class Vacancies:
@@ -32,7 +32,7 @@ class Vacancies:
                 self._segments += _placeholders(vacant(gap), end)
             if segment:
                 self._segments.append(segment)
-                following, end = place + len(segment.tags), segment.offset + segment.size
+                following, end = place + segment.record_count, segment.offset + segment.size
 
     def fill(
         self,
@@ -72,9 +72,9 @@ def pack_in_turn(segments: Iterable[Segment], skips: Iterable[Skip], emit: Emit)
     return reduce(MapTotals.plus, [*(pack_all(run, emit) for run in runs), pack_all(skips, emit)])
 
 
-def _placeholders(records: Iterable[tuple[int, int]], offset: int) -> Iterator[Segment]:
+def _placeholders(records: Iterable[tuple[int, bytes]], offset: int) -> Iterator[Segment]:
     """Segments that keep the places of lost records. Their bytes are never read."""
-    groups: list[list[tuple[int, int]]] = []
+    groups: list[list[tuple[int, bytes]]] = []
     room = 0
     for size, tag in records:
         if size > room:
@@ -84,7 +84,9 @@ def _placeholders(records: Iterable[tuple[int, int]], offset: int) -> Iterator[S
         room -= size
     for group in groups:
         lengths = struct.pack(f"<{len(group)}I", *(size - OVERHEAD for size, _ in group))
-        tags, end = bytes(tag for _, tag in group), offset + sum(size for size, _ in group)
+        shortest = min(len(tag) for _, tag in group)
+        tags = b"".join(tag[:shortest] for _, tag in group)
+        end = offset + sum(size for size, _ in group)
         for at in range(offset, end, SEGMENT):  # a large record takes several
             yield Segment(at, min(SEGMENT, end - at), 0, lengths, tags)
             lengths = tags = b""

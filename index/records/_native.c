@@ -18,7 +18,7 @@ INLINE uint32_t masked(const uint8_t *p, size_t n) {
 INLINE int is_header(const uint8_t *p) { return !load32(p + 4) && masked(p, 8) == load32(p + 8); }
 
 static size_t walk_records(const uint8_t *data, size_t size, size_t limit, uint32_t *lengths,
-                           uint8_t *tags, size_t *found) {
+                           uint32_t *tags, size_t *found) {
     size_t at = 0, count = 0;
     while (at < limit && size - at >= OVERHEAD && is_header(data + at)) {
         const uint8_t *payload = data + at + HEADER;
@@ -26,7 +26,7 @@ static size_t walk_records(const uint8_t *data, size_t size, size_t limit, uint3
         if (length > size - at - OVERHEAD) break;
         if (masked(payload, length) != load32(payload + length)) break;
         memcpy(&lengths[count], data + at, 4); /* stays little-endian */
-        tags[count++] = payload[length];
+        memcpy(&tags[count++], payload + length, 4);
         at += length + OVERHEAD;
     }
     *found = count;
@@ -58,6 +58,24 @@ static Py_ssize_t first_header(const uint8_t *data, size_t size) {
     return -1;
 }
 
+/* XORs `data` into a ring, from `at` on. Several turns go at once, which saves most of the stores. */
+enum { TURNS = 4 };
+
+static void fold(uint8_t *restrict ring, size_t width, const uint8_t *restrict data, size_t size,
+                 size_t at) {
+    while (size) {
+        size_t done = size < width - at ? size : width - at;
+        if (at || size / TURNS < width) {
+            for (size_t i = 0; i < done; i++) ring[at + i] ^= data[i];
+        } else {
+            for (size_t i = 0; i < width; i++)
+                for (size_t turn = 0; turn < TURNS; turn++) ring[i] ^= data[turn * width + i];
+            done *= TURNS;
+        }
+        data += done, size -= done, at = 0;
+    }
+}
+
 INLINE PyThreadState *release_for(const Py_buffer *data) {
     return data->len < KEEP_GIL_BELOW ? NULL : PyEval_SaveThread();
 }
@@ -82,18 +100,18 @@ static PyObject *py_walk_records(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t limit;
     if (!PyArg_ParseTuple(args, "y*n", &data, &limit)) return NULL;
     size_t most = (size_t)data.len / OVERHEAD, count;
-    uint32_t *lengths = PyMem_Malloc(most * 5 + 1);
+    uint32_t *lengths = PyMem_Malloc(most * 8 + 1);
     if (!lengths) {
         PyBuffer_Release(&data);
         return PyErr_NoMemory();
     }
-    uint8_t *tags = (uint8_t *)(lengths + most);
+    uint32_t *tags = lengths + most;
     PyThreadState *released = release_for(&data);
     size_t size = walk_records(data.buf, (size_t)data.len, limit < 0 ? 0 : (size_t)limit, lengths,
                                tags, &count);
     finish(released, &data);
     PyObject *result = Py_BuildValue("ny#y#", (Py_ssize_t)size, (char *)lengths,
-                                     (Py_ssize_t)count * 4, (char *)tags, (Py_ssize_t)count);
+                                     (Py_ssize_t)count * 4, (char *)tags, (Py_ssize_t)count * 4);
     PyMem_Free(lengths);
     return result;
 }
@@ -107,10 +125,23 @@ static PyObject *py_find_header(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromSsize_t(at);
 }
 
+static PyObject *py_fold(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer ring, data;
+    unsigned long long at;
+    if (!PyArg_ParseTuple(args, "w*y*K", &ring, &data, &at)) return NULL;
+    PyThreadState *released = release_for(&data);
+    size_t width = (size_t)ring.len;
+    if (width) fold(ring.buf, width, data.buf, (size_t)data.len, at % width);
+    finish(released, &data);
+    PyBuffer_Release(&ring);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
     {"crc32c", py_crc32c, METH_VARARGS, NULL},
     {"walk_records", py_walk_records, METH_VARARGS, NULL},
     {"find_header", py_find_header, METH_VARARGS, NULL},
+    {"fold", py_fold, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -41,8 +41,25 @@ def claimed_length(data: Bytes) -> int | None:
 def surviving_lengths(damaged: Bytes) -> tuple[int, int]:
     """What a bad header said if only its CRC was hit, and if only its length was."""
     # Only one 32-bit length has a given CRC. Running the CRC's register backwards finds it.
-    rotated = (int.from_bytes(damaged[8:HEADER], "little") - _MASK) & _U32
-    register = ~(rotated << 15 | rotated >> 17) & _U32
+    register = _unmasked(damaged[8:HEADER]) ^ _U32
     for _ in range(8):
         register = (register << 8 & _U32) ^ _BYTE_UNDONE[register >> 24]
     return int.from_bytes(damaged[:4], "little"), register ^ _U32
+
+
+def bursts(crc: int, footer: bytes, length: int) -> list[int]:
+    """Where a change of one byte, or else of two, would give a payload with this CRC this footer.
+
+    Each place counts back from the payload's end. It is only a hint: larger damage often fits one.
+    """
+    register, found = crc ^ _unmasked(footer), []
+    for before_end in range(1, length + 1):
+        register = (register << 8 & _U32) ^ _BYTE_UNDONE[register >> 24]
+        if register >> 16 == 0 and register & 0xFF:
+            found.append((register > 0xFF, before_end))
+    return [before_end for _, before_end in sorted(found)]
+
+
+def _unmasked(field: Bytes) -> int:
+    rotated = (int.from_bytes(field, "little") - _MASK) & _U32
+    return (rotated << 15 | rotated >> 17) & _U32

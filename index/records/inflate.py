@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from .framing import claimed_length
 from .loops import find_header
+from .patches import INFLATED, Patches
 from .segments import Reason, Skip
 from .window import WINDOW, ByteSource, Memory, gather, read
 
@@ -204,16 +205,24 @@ class Inflated:
     size = None
 
     def __init__(
-        self, raw: ByteSource, encoding: Encoding, careful: bool, reach: int = 4, lean: bool = False
+        self,
+        raw: ByteSource,
+        encoding: Encoding,
+        careful: bool,
+        reach: int = 4,
+        lean: bool = False,
+        patches: Patches | None = None,
     ) -> None:
         """`reach` is how many MiB behind the cursor stay cheap to return to.
 
         A `lean` one is a little slower, and holds far less between two reads. It is only for
         undamaged streams, because it may give up on damage at another byte than the indexer did.
+        `patches` are the shard's. Those that are not for the inflated bytes are left to `raw`.
         """
         self._raw = raw
         self._encoding = encoding
         self._careful = careful
+        self._patches = patches
         self._block_size = _LEAN if lean else _BLOCK
         self._most_recent = max(1, reach // 4)
         self._blocks_a_mib = WINDOW // self._block_size
@@ -225,7 +234,10 @@ class Inflated:
         self._last: _Cursor | None = None
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
-        return gather(buffer, offset, self._block_size, self._block)
+        done = gather(buffer, offset, self._block_size, self._block)
+        if self._patches:
+            self._patches.lay_over(buffer[:done], INFLATED + offset)
+        return done
 
     def outcome(self) -> tuple[int, tuple[Skip, ...]]:
         """How many members the file has, and what is wrong with its compression."""

@@ -18,4 +18,5 @@ except ImportError:
 CRC_ENGINE = _loops.CRC_ENGINE
 crc32c = _loops.crc32c
 find_header = _loops.find_header
+fold = _loops.fold
 walk_records = _loops.walk_records

@@ -22,8 +22,7 @@ def _masked(data: memoryview) -> int:
 def walk_records(data: bytes | bytearray | memoryview, limit: int, /) -> tuple[int, bytes, bytes]:
     """Follow valid records from the start of `data`, for as long as they start before `limit`.
 
-    Returns the bytes they cover, their payload lengths (u32 LE each) and their tags (the first
-    byte of each footer).
+    Returns the bytes they cover, their payload lengths (u32 LE each) and their footers.
     """
     view = memoryview(data)
     last = len(view) - 16
@@ -38,7 +37,7 @@ def walk_records(data: bytes | bytearray | memoryview, limit: int, /) -> tuple[i
         if _masked(view[at + 12 : footer]) != _FOOTER(view, footer)[0]:
             break
         lengths.append(length)
-        tags.append(view[footer])
+        tags += view[footer : footer + 4]
         at = footer + 4
     return at, struct.pack(f"<{len(lengths)}I", *lengths), bytes(tags)
 
@@ -57,3 +56,16 @@ def find_header(data: bytes | bytearray | memoryview, /) -> int:
         else:
             at += 1
     return -1
+
+
+def fold(ring: bytearray | memoryview, data: bytes | bytearray | memoryview, at: int, /) -> None:
+    """XOR each byte of `data` into `ring`, from the place `at` on, and round and round."""
+    if not (width := len(ring)):
+        return
+    view, rest = memoryview(data), width - at % width
+    total = int.from_bytes(ring, "little") ^ int.from_bytes(view[:rest], "little") << 8 * (
+        at % width
+    )
+    for start in range(rest, len(view), width):
+        total ^= int.from_bytes(view[start : start + width], "little")
+    ring[:] = total.to_bytes(width, "little")

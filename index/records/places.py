@@ -69,7 +69,7 @@ def keep_only(
             if isinstance(whole, Skip):
                 yield whole
                 continue
-            dropped = [not each for each in keep[at : at + len(whole[0].tags)]]
+            dropped = [not each for each in keep[at : at + whole[0].record_count]]
             at += len(dropped)
             yield from drop_records(whole, dropped, reason, fetch)
 

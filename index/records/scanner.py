@@ -109,7 +109,7 @@ class Scanner:
             # tried with the cheap `_valid_end` first, so that the range is not read once for each.
             self._wary_until = end
             return []
-        segments[0] = segments[0]._replace(lengths=length.to_bytes(4, "little"), tags=footer[:1])
+        segments[0] = segments[0]._replace(lengths=length.to_bytes(4, "little"), tags=footer)
         return segments
 
     # Resynchronising

@@ -8,7 +8,7 @@ from enum import Enum
 from itertools import groupby
 from typing import NamedTuple
 
-from .framing import OVERHEAD, Bytes
+from .framing import FOOTER, OVERHEAD, Bytes
 from .loops import crc32c
 from .window import WINDOW, ByteSource, read
 
@@ -78,6 +78,10 @@ class Extent(NamedTuple):
     size: int
     crc: int
 
+    @property
+    def stop(self) -> int:
+        return self.offset + self.size
+
     def matches(self, data: Bytes) -> bool:
         return len(data) == self.size and crc32c(data) == self.crc
 
@@ -93,14 +97,38 @@ class Segment(NamedTuple):
     size: int
     crc: int
     lengths: bytes  # of each payload, u32 LE
-    tags: bytes  # the first byte of each footer: tells a record from another of the same length
+    # Each record's footer, which tells it from another of the same length. An index may have only
+    # *short* tags, which are the first bytes of those.
+    tags: bytes
 
-    def records(self) -> Iterator[tuple[int, int, int]]:
+    @property
+    def record_count(self) -> int:
+        return len(self.lengths) // 4
+
+    @property
+    def has_short_tags(self) -> bool:
+        return len(self.tags) < len(self.lengths)
+
+    def with_short_tags(self) -> "Segment":
+        return self if self.has_short_tags else self._replace(tags=self.tags[::FOOTER])
+
+    def tags_of(self, start: int, stop: int) -> bytes:
+        size = 1 if self.has_short_tags else FOOTER
+        return self.tags[size * start : size * stop]
+
+    def records(self) -> Iterator[tuple[int, int, bytes]]:
         """The offset, framed size and tag of each record that starts here."""
-        offset = self.offset
-        for length, tag in zip(u32s(self.lengths), self.tags, strict=True):
-            yield offset, length + OVERHEAD, tag
+        offset, tags, size = self.offset, self.tags, 1 if self.has_short_tags else FOOTER
+        for length, at in zip(u32s(self.lengths), range(0, len(tags), size), strict=True):
+            yield offset, length + OVERHEAD, tags[at : at + size]
             offset += length + OVERHEAD
+
+
+def comparable(*maps: list[Segment]) -> Sequence[list[Segment]]:
+    """The segments of several scans, all with tags of one size."""
+    if any(segment.has_short_tags for each in maps for segment in each):
+        return [[segment.with_short_tags() for segment in each] for each in maps]
+    return maps
 
 
 def whole_records(items: Iterable[Segment | Skip]) -> Iterator[list[Segment] | Skip]:
@@ -112,7 +140,7 @@ def whole_records(items: Iterable[Segment | Skip]) -> Iterator[list[Segment] | S
             yield item
             continue
         if not whole:
-            left = u32s(item.lengths)[0] + OVERHEAD if len(item.tags) == 1 else item.size
+            left = u32s(item.lengths)[0] + OVERHEAD if item.record_count == 1 else item.size
         whole.append(item)
         if (left := left - item.size) <= 0:
             yield whole
@@ -151,7 +179,7 @@ def drop_records(
             yield Skip(start, stop - start, reason)
         else:
             crc = crc32c(data[start - first.offset : stop - first.offset])
-            lengths, tags = first.lengths[4 * low : 4 * high], first.tags[low:high]
+            lengths, tags = first.lengths[4 * low : 4 * high], first.tags_of(low, high)
             yield Segment(start, stop - start, crc, lengths, tags)
 
 

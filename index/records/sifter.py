@@ -45,7 +45,7 @@ class Sifter:
         for item in join_skips(self._judged(items), Reason.COPY):
             if isinstance(item, Segment):
                 self.kept += item.size
-                self.records += len(item.tags)
+                self.records += item.record_count
             yield item
 
     def total(self) -> Tally:
@@ -117,7 +117,7 @@ class Sifter:
         restarts = self._restarts.verdicts
         replays = self._replays.verdicts if self._replays else restarts
         while self._waiting:
-            count = len(self._waiting[0][0].tags)
+            count = self._waiting[0][0].record_count
             if min(len(restarts), len(replays)) < count:
                 return
             whole, verdicts = self._waiting.popleft(), (restarts[:count], replays[:count])

@@ -1,1 +1,1 @@
-"""Putting the original bytes of a shard back, from other copies of it."""
+"""Putting the original bytes of a shard back, from its index or from other copies of it."""

@@ -10,6 +10,7 @@ from tfrecordfs.index.base.paths import within
 from tfrecordfs.index.dataset import Dataset, LiveDataset
 from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.index.records.inflate import Encoding, Inflated
+from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.records.scanner import Scanner
 from tfrecordfs.index.records.segments import Reason, Skip
 from tfrecordfs.index.records.window import ByteSource
@@ -33,10 +34,12 @@ class Copy(NamedTuple):
     pieces: list[Piece]  # of a compressed shard, these are places in the inflated bytes
     faults: list[Skip]  # in its compression
     has_copies: bool  # whether damage has repeated some of its records
+    is_restored: bool  # whether `whole` differs from the file, by its patches
 
     @property
     def is_whole(self) -> bool:
-        return self.row.kind == "shard" and not self.row.skips
+        """With its patches, which all its pieces are read with."""
+        return self.row.kind == "shard" and not (self.row.skips or self.row.is_patched_inside)
 
     @property
     def shows_encoding(self) -> bool:
@@ -46,7 +49,8 @@ class Copy(NamedTuple):
 
 def open_copy(name: str, dataset: Dataset, row: Row, opened: ExitStack) -> Copy:
     """Raises OSError if the file is not as its row describes it."""
-    file = opened.enter_context(SourceFile(dataset.tree.locate(row.path)))
+    patches = map_blocks.patches_of(row, dataset.map_block)
+    file = opened.enter_context(SourceFile(dataset.tree.locate(row.path), patches))
     if not file.stat.signature.matches(dataset.signature(row)):
         raise OSError("it has changed since it was scanned; run the command again")
     raw, is_compressed = RetryingReader(file), row.encoding != "none"
@@ -55,13 +59,23 @@ def open_copy(name: str, dataset: Dataset, row: Row, opened: ExitStack) -> Copy:
     )
     faults = [e for e in found if isinstance(e, Skip) and e.decompressed != is_compressed]
     inside = (e for e in found if not isinstance(e, Skip) or e.decompressed == is_compressed)
-    pieces = pieces_of(_stream(raw, row.encoding), sorted(inside, key=lambda each: each.offset))
+    pieces = pieces_of(
+        _stream(raw, row.encoding, patches), sorted(inside, key=lambda each: each.offset)
+    )
     if row.content == "text_mode":
         pieces = [piece._replace(gap=MISPLACED) if piece.gap else piece for piece in pieces]
     elif not (pieces or is_compressed) and has_remains(row):
         pieces = pieces_of(raw, [Skip(0, row.size, Reason.NO_RECORDS)])
     has_copies = any(isinstance(each, Skip) and each.reason == Reason.COPY for each in found)
-    return Copy(name, row, Piece(raw, 0, row.size), pieces, faults, has_copies)
+    return Copy(
+        name,
+        row,
+        Piece(raw, 0, row.size),
+        pieces,
+        faults,
+        has_copies,
+        bool(patches.within(0, row.size)),
+    )
 
 
 def has_remains(row: Row) -> bool:
@@ -77,8 +91,8 @@ def scan_bytes(raw: ByteSource, encoding: Encoding) -> tuple[list[Piece], bool]:
     return pieces, not faults and not any(piece.gap for piece in pieces)
 
 
-def _stream(raw: ByteSource, encoding: Encoding) -> ByteSource:
-    return raw if encoding == "none" else Inflated(raw, encoding, careful=True, reach=32)
+def _stream(raw: ByteSource, encoding: Encoding, patches: Patches | None = None) -> ByteSource:
+    return raw if encoding == "none" else Inflated(raw, encoding, True, reach=32, patches=patches)
 
 
 class Replica:

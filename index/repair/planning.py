@@ -1,4 +1,4 @@
-"""Works out, for each damaged shard, the best that its copies can make of it. It writes nothing."""
+"""Works out, for each damaged shard, the best that can be made of it. It writes nothing."""
 
 import os
 from collections import Counter
@@ -18,7 +18,7 @@ from tfrecordfs.index.storage.segment_map import SegmentMap
 
 from .copies import Copy, Replica, has_remains, open_copy
 from .merging import OtherVersion
-from .pieces import Result, keys_of
+from .pieces import Joined, Result, keys_of
 from .rebuilding import rebuild
 from .targets import Targets, own_name
 from .versions import Known, stated_digest
@@ -28,6 +28,10 @@ _AMBIGUOUS = (
 )
 _STALE = "it is of a stale series, and `tfrecordfs check` says which shards to move out"
 _NO_HELP = "it is damaged too, and can't make up for the damage"
+_INSIDE = (
+    "it was damaged before it was compressed; give --from a copy, or put the file that "
+    "`tfrecordfs export` makes of it in its place"
+)
 _NO_RECORDS = "it has no valid record"
 _TOO_SHORT = (
     "it may be cut short, as it ends after {} where more are expected, and a part of a shard "
@@ -38,20 +42,21 @@ _TOO_SHORT = (
 class Plan(NamedTuple):
     path: str
     records: int  # that survive in the source
-    result: Result | None  # None if the copies can do nothing for it
+    result: Result | None  # None if nothing can be done for it
     used: list[str]  # the copies that the result takes bytes from
     passed_over: dict[str, str]  # the copies that can't be used, and why
     problem: str = ""  # what else is in the way
     scanned: Stat | None = None  # the source's file that it was made for; None if that is missing
     removed: int = 0  # bytes, if all that it does is to take out what the copy does not have
     gain: int = 0  # records that come back
+    is_restored: bool = False  # it has bytes that the index has restored
     is_short: bool = False  # it looks whole, but is far shorter than the rest of its set
 
 
 class Planner:
     def __init__(self, dataset: Dataset, found: Snapshot, replicas: Sequence[Replica]) -> None:
         self._dataset = dataset
-        self._catalog = found.catalog
+        self._catalog, self._verdicts = found.catalog, found.report.verdicts
         self._replicas = replicas
         self.targets = Targets(dataset.tree, found, replicas)
 
@@ -82,6 +87,26 @@ class Planner:
                 f"its folder is a link to {quote(folder)}, and copies are never written to"
             )
         ours = self._open_ours(path, opened)
+        alone = self._restored(ours) if ours and ours.row.patches else None
+        # A stream that gives the right records may yet differ from the original, which a copy has.
+        if alone and alone.is_whole and alone.encoding == "none":
+            plan = Plan(path, len(alone.keys), None, [], {})
+        else:
+            plan = self._from_copies(path, ours, opened)
+        if not (ours and alone):
+            return plan
+        if not plan.result and ours.is_restored:
+            plan = plan._replace(result=alone, problem="")
+        if not plan.result:
+            return plan._replace(problem=plan.problem or _INSIDE)
+        is_ours = any(each.file is ours.whole.file for each in plan.result.data.ranges)
+        return plan._replace(gain=plan.gain + ours.row.restored, is_restored=is_ours)
+
+    def _restored(self, ours: Copy) -> Result:
+        is_whole = ours.is_whole and not self._verdicts[ours.row.path].loss.may_be_records
+        return Result(Joined([ours.whole]), ours.row.encoding, keys_of(ours.pieces), is_whole)
+
+    def _from_copies(self, path: str, ours: Copy | None, opened: ExitStack) -> Plan:
         known, records = self._known(path, ours), ours.row.records if ours else 0
         remains = ours if ours and has_remains(ours.row) else None
         copies: list[Copy] = []
@@ -121,7 +146,9 @@ class Planner:
     def _why_not(self, path: str, ours: Copy | None, known: Known, result: Result) -> str:
         """Why the best that the copies give is not to be written, or "" if it is."""
         records = ours.row.records if ours else 0
-        removes_damage = result.is_whole and not (ours and records and ours.is_whole)
+        removes_damage = result.is_whole and not (
+            ours and records and ours.is_whole and not ours.row.patches
+        )
         if not (removes_damage or len(result.keys) > records):
             return _NO_HELP
         if known.digest or self.targets.stated.get(path) == known.records is not None:

@@ -6,7 +6,7 @@ from tfrecordfs.index.records.framing import FOOTER, OVERHEAD, claimed_length
 from tfrecordfs.index.records.loops import walk_records
 from tfrecordfs.index.records.segments import Segment
 
-_CONVINCING = 4  # records in a row, each of which a foreign record matches 1 time in 256
+_CONVINCING = 4  # records in a row, where a foreign one has the same short tag 1 time in 256
 
 
 class Gathering:
@@ -17,23 +17,24 @@ class Gathering:
         self.places = {n: (at - segment.offset, size, tag) for n, (at, size, tag) in records}
         self.missing = set(self.places)  # those that no copy has had yet
         self.data = bytearray(segment.size)
+        self._has_short_tags = segment.has_short_tags
 
     def take_from(self, copy: bytes) -> bool:
         """Takes what the copy has as it was indexed. Returns whether it has foreign records.
 
         A foreign record is valid, but has another length or tag. Where there are such, some will
-        have the right tag by chance. So then only long runs count, without those of their ends that
-        touch a foreign record.
+        have the right short tag by chance. So then only long runs count, without those of their
+        ends that touch a foreign record.
         """
         good, foreign, view = [], set(), memoryview(copy)
         for number, (start, size, tag) in self.places.items():
             record = view[start : start + size]
             is_valid = walk_records(record, 1)[0] == size
-            if is_valid and record[-FOOTER] == tag:
+            if is_valid and record[-FOOTER:][: len(tag)] == tag:
                 good.append(number)
             elif is_valid or claimed_length(record) not in (None, size - OVERHEAD):
                 foreign.add(number)
-        if foreign:
+        if foreign and self._has_short_tags:
             runs = (
                 [n for _, n in run] for _, run in groupby(enumerate(good), lambda e: e[1] - e[0])
             )

@@ -5,7 +5,7 @@ A proof follows the bytes as they come, so that a wrong choice can be given up e
 
 from collections.abc import Iterator
 from copy import copy
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from zlib_ng import zlib_ng
 
@@ -14,6 +14,10 @@ from tfrecordfs.index.records.inflate import WBITS, Encoding
 from tfrecordfs.index.records.loops import crc32c, walk_records
 from tfrecordfs.index.records.segments import Extent
 from tfrecordfs.index.records.window import WINDOW
+
+P = TypeVar("P", bound="Proof")
+
+_CALL = 10_000  # the work of one call to the inflater, apart from its bytes
 
 
 class Proof:
@@ -28,7 +32,7 @@ class Proof:
         """Whether the bytes so far are right, and may end here."""
         raise NotImplementedError
 
-    def fork(self) -> "Proof":
+    def fork(self: P) -> P:
         return copy(self)
 
 
@@ -49,6 +53,12 @@ class AsIndexed(Proof):
         return (self._size, self._crc) == (self._extent.size, self._extent.crc)
 
 
+class BadPayload(NamedTuple):
+    payload: range  # among the inflated bytes
+    crc: int
+    footer: bytes
+
+
 class ValidRecords(Proof):
     """For bytes that no index knows: they are valid records in an encoding, and nothing else."""
 
@@ -60,6 +70,10 @@ class ValidRecords(Proof):
         self._field = b""  # as much of a header or a footer as has come
         self._left: int | None = None  # bytes of the payload; None while the header is awaited
         self._crc = 0
+        self.inflated = 0  # bytes so far
+        self.proven = 0  # where the last valid record ends among those
+        self.bad_payload: BadPayload | None = None  # if that is why it has failed
+        self.work = 0  # a measure that is the same on every host, and about a nanosecond on most
 
     def take(self, data: bytes) -> bool:
         if self._encoding == "none":
@@ -72,8 +86,9 @@ class ValidRecords(Proof):
     def holds(self) -> bool:
         return self._inflater is None and self._left is None and not self._field
 
-    def fork(self) -> Proof:
-        twin = copy(self)
+    def fork(self) -> "ValidRecords":
+        twin = object.__new__(ValidRecords)  # a search makes very many, and `copy` is slow
+        vars(twin).update(vars(self))
         twin._inflater = self._inflater and self._inflater.copy()
         return twin
 
@@ -81,13 +96,17 @@ class ValidRecords(Proof):
         output = b""
         while data or (self._inflater and len(output) == WINDOW):
             self._inflater = self._inflater or zlib_ng.decompressobj(WBITS[self._encoding])
-            yield (output := self._inflater.decompress(data, WINDOW))
+            self.work += _CALL + 4 * len(data)
+            output = self._inflater.decompress(data, WINDOW)
+            self.work += len(output)
+            yield output
             data = self._inflater.unconsumed_tail
             if self._inflater.eof:
                 data, self._inflater = self._inflater.unused_data, None
 
     def _follow_records(self, chunk: bytes) -> bool:
         data = memoryview(chunk)
+        self.inflated += len(data)
         while data:
             if self._left:
                 payload, data = data[: self._left], data[self._left :]
@@ -96,6 +115,7 @@ class ValidRecords(Proof):
             is_header = self._left is None
             if is_header and not self._field:
                 data = data[walk_records(data, len(data))[0] :]
+                self.proven = self.inflated - len(data)
             wanted = (HEADER if is_header else FOOTER) - len(self._field)
             field, data = self._field + data[:wanted], data[wanted:]
             self._field = field if len(field) < (HEADER if is_header else FOOTER) else b""
@@ -106,7 +126,9 @@ class ValidRecords(Proof):
                 if self._left is None:
                     return False
             elif field == masked(self._crc):
-                self._left = None
+                self._left, self.proven = None, self.inflated - len(data)
             else:
+                payload_range = range(self.proven + HEADER, self.inflated - len(data) - FOOTER)
+                self.bad_payload = BadPayload(payload_range, self._crc, field)
                 return False
         return True

@@ -11,6 +11,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
+from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.records.window import WINDOW, Blocks
 
 from .attributes import Signature, Stat
@@ -105,9 +106,18 @@ def held_open(path: str) -> Iterator[None]:
 
 
 class SourceFile:
-    """One open file, as a `ByteSource` of the size it had when opened. Any thread may read."""
+    """One open file, as a `ByteSource` of the size it had when opened. Any thread may read.
 
-    def __init__(self, path: str, opened: tuple[int, os.stat_result] | None = None) -> None:
+    Every read has the file's `patches` laid over it.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        patches: Patches | None = None,
+        opened: tuple[int, os.stat_result] | None = None,
+    ) -> None:
+        self.patches = Patches() if patches is None else patches
         self.path = path
         self.fd, self.as_opened = opened or open_regular(path)
         self.stat = Stat.of(self.as_opened)
@@ -125,7 +135,7 @@ class SourceFile:
             os.close(self.fd)
 
     def duplicate(self) -> "SourceFile":
-        return SourceFile(self.path, (os.dup(self.fd), self.as_opened))
+        return SourceFile(self.path, self.patches, (os.dup(self.fd), self.as_opened))
 
     def changed(self) -> bool:
         """Whether the file was written to since it was opened."""
@@ -167,14 +177,34 @@ class SourceFile:
             os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
+        return self._patched(self._read_into, buffer, offset)
+
+    def read_fresh_into(self, buffer: memoryview, offset: int) -> int:
+        """Read from the storage itself, not from the page cache."""
+        return self._patched(self._read_fresh_into, buffer, offset)
+
+    def _patched(
+        self, read: Callable[[memoryview, int], int], buffer: memoryview, offset: int
+    ) -> int:
+        """What lies under a patch is not read, because it may be a bad sector."""
+        done = 0
+        for at, data in self.patches.within(offset, offset + len(buffer)) if self.patches else ():
+            if at > offset + done:
+                done += read(buffer[done : at - offset], offset + done)
+            if at > offset + done:
+                return done
+            buffer[done : done + len(data)] = data
+            done += len(data)
+        return done + read(buffer[done:], offset + done) if done < len(buffer) else done
+
+    def _read_into(self, buffer: memoryview, offset: int) -> int:
         wanted = min(len(buffer), self.size - offset)
         done = 0
         while done < wanted and (got := os.preadv(self.fd, [buffer[done:wanted]], offset + done)):
             done += got
         return done
 
-    def read_fresh_into(self, buffer: memoryview, offset: int) -> int:
-        """Read from the storage itself, not from the page cache."""
+    def _read_fresh_into(self, buffer: memoryview, offset: int) -> int:
         skip = offset % SECTOR
         span = -(-(skip + len(buffer)) // SECTOR) * SECTOR
         # The kernel ignores advice about pages that are in use, so O_DIRECT comes first.
@@ -189,7 +219,7 @@ class SourceFile:
             finally:
                 os.close(direct)
         self.drop_cached(offset - skip, span)
-        return self.read_into(buffer, offset)
+        return self._read_into(buffer, offset)
 
     def read_fresh(self, offset: int, size: int) -> bytes:
         data = memoryview(bytearray(size))
@@ -215,7 +245,8 @@ class SourceFile:
                 if middle > start:
                     return salvage(start, middle) + salvage(middle, stop)
             holes.append(start)
-            return _FILLER * (stop - start)
+            self.patches.lay_over(filler := bytearray(_FILLER * (stop - start)), start)
+            return bytes(filler)
 
         return (salvage(offset, end) if end > offset else b"").ljust(size, _FILLER), holes
 

@@ -10,7 +10,7 @@ import errno
 import fcntl
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import reduce
 from itertools import chain, islice, takewhile
@@ -171,13 +171,22 @@ class Database:
     def block_keys(self) -> list[bytes]:
         return self.transact(lambda txn: txn.keys(BLOCKS))
 
-    def copy_to(self, target: str, values: dict[bytes, bytes], blocks: Iterable[bytes]) -> None:
-        """Give a file that nobody else uses `values`, and those of our `blocks` that it lacks."""
+    def copy_to(
+        self,
+        target: str,
+        values: dict[bytes, bytes],
+        blocks: Iterable[bytes],
+        changes: Mapping[bytes, Callable[[bytes], bytes]] = {},
+    ) -> None:
+        """Give a file that nobody else uses `values`, and those of our `blocks` that it lacks.
+
+        `changes` has a function for each key whose value is to be changed on the way.
+        """
 
         def payload_of(key: bytes) -> bytes:
             if (payload := values.get(key) or self.get(key)) is None:
                 raise OSError(errno.ESTALE, "the working index was replaced meanwhile")
-            return payload
+            return changes[key](payload) if key in changes else payload
 
         keys = sorted({*blocks, *values})
         sizes = [*map(os.path.getsize, (self._path, target)), *map(len, values.values())]

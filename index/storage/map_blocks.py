@@ -9,15 +9,16 @@ import json
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import blake2b
-from itertools import accumulate, islice
-from operator import add
+from itertools import accumulate, islice, pairwise
+from operator import add, index
 from typing import Any, NamedTuple
 
 from isal import isal_zlib
 
 from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.base.text import shorten
-from tfrecordfs.index.records.framing import OVERHEAD
+from tfrecordfs.index.records.framing import FOOTER, OVERHEAD
+from tfrecordfs.index.records.patches import Patch, Patches
 from tfrecordfs.index.records.segments import SEGMENT, Extent, Reason, Segment, Skip, u32s
 
 from .rows import NAME_DIGITS, Row, block_names
@@ -74,7 +75,7 @@ def pack_all(found: Iterable[Segment | Skip], emit: Callable[[MapBlock], None]) 
                 skips.append(item)
                 continue
             segments.append(item)
-            records += len(item.tags)
+            records += item.record_count
             if records >= _MOST_RECORDS:
                 break
         if not segments and not skips:
@@ -88,18 +89,26 @@ def pack_all(found: Iterable[Segment | Skip], emit: Callable[[MapBlock], None]) 
 def encode(segments: list[Segment], skips: list[Skip]) -> MapBlock:
     table, end = bytearray(), 0
     for segment in segments:
-        table += _EXTENT.pack(segment.offset - end, segment.size, segment.crc, len(segment.tags))
+        table += _EXTENT.pack(segment.offset - end, segment.size, segment.crc, segment.record_count)
         end = segment.offset + segment.size
     sections = [
         _to_planes(bytes(table), _EXTENT.size),
         _to_planes(b"".join(segment.lengths for segment in segments), 4, trim=True),
         json.dumps(skips, separators=(",", ":")).encode() if skips else b"",
     ]
-    tags = b"".join(segment.tags for segment in segments)
+    tags = short = b"".join(segment.with_short_tags().tags for segment in segments)
+    if not any(segment.has_short_tags for segment in segments):
+        tags = b"".join(segment.tags for segment in segments)
     packed = [isal_zlib.compress(part, 1, -15) if part else b"" for part in sections]
     data = b"".join([_SECTIONS.pack(*map(len, packed)), *packed, tags])
-    # Compressors differ between machines, so the name comes from what was compressed.
-    return MapBlock.of(data, [*sections, tags])
+    # Compressors differ between machines, so the name comes from what was compressed. It is the
+    # same with short tags, or a view's fingerprint would depend on which its index has.
+    return MapBlock.of(data, [*sections, short])
+
+
+def with_short_tags(data: bytes) -> bytes:
+    start, records = _bounds(data)[-1], sum(count for _, count in extents(data))
+    return data if len(data) - start == records else data[:start] + data[start::FOOTER]
 
 
 def extents(data: bytes) -> list[tuple[Extent, int]]:
@@ -120,24 +129,27 @@ def extents_only(data: bytes) -> bytes:
 
 
 def segments(data: bytes) -> list[Segment]:
-    tags = data[_bounds(data)[-1] :]
-    lengths = _from_planes(_section(data, 1).ljust(4 * len(tags), b"\0"), 4)
-    found, first = [], 0
-    for extent, count in extents(data):
+    tags, table = data[_bounds(data)[-1] :], extents(data)
+    records = sum(count for _, count in table)
+    if len(tags) not in (records, FOOTER * records):
+        raise Malformed("record counts disagree")
+    lengths = _from_planes(_section(data, 1).ljust(4 * records, b"\0"), 4)
+    if len(lengths) != 4 * records:
+        raise Malformed("record counts disagree")
+    found, first, every = [], 0, Segment(0, 0, 0, lengths, tags)
+    for extent, count in table:
         own = lengths[4 * first : 4 * (first + count)]
         if count > 1 and sum(u32s(own)) + OVERHEAD * count != extent.size:
             raise Malformed("impossible segment")
-        found.append(Segment(*extent, own, tags[first : first + count]))
+        found.append(Segment(*extent, own, every.tags_of(first, first + count)))
         first += count
-    if not len(lengths) == 4 * len(tags) == 4 * first:
-        raise Malformed("record counts disagree")
     return found
 
 
-def first_records(blocks: Iterable[bytes], most: int) -> list[tuple[int, int]]:
-    """The framed size and the tag of a shard's first records. Later blocks are not asked for."""
+def first_records(blocks: Iterable[bytes], most: int) -> list[tuple[int, bytes]]:
+    """The size and the short tag of a shard's first records. Later blocks are not asked for."""
     records = (each for data in blocks for segment in segments(data) for each in segment.records())
-    return [(size, tag) for _, size, tag in islice(records, most)]
+    return [(size, tag[:1]) for _, size, tag in islice(records, most)]
 
 
 def skips(data: bytes) -> list[Skip]:
@@ -163,6 +175,26 @@ def items(blocks: Iterable[bytes]) -> Iterator[Segment | Skip]:
     for data in blocks:
         yield from skips(data)
         yield from segments(data)
+
+
+def pack_patches(patches: Patches) -> MapBlock:
+    return MapBlock.of(json.dumps([[at, data.hex()] for at, data in patches]).encode())
+
+
+def patches_of(row: Row, read_block: BlockReader) -> Patches:
+    return patches(read_block(row, row.patches)) if row.patches else Patches()
+
+
+def patches(data: bytes) -> Patches:
+    try:
+        found = [Patch(index(at), bytes.fromhex(text)) for at, text in json.loads(data)]
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Malformed("malformed patches") from error
+    if not all(
+        0 <= a.offset < a.stop <= b.offset for a, b in pairwise([*found, Patch(1 << 63, b"")])
+    ):
+        raise Malformed("impossible patch")
+    return Patches(found)
 
 
 def _bounds(data: bytes) -> list[int]:

@@ -6,14 +6,17 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
-from tfrecordfs.index.base.errors import Error, IndexDamaged, cause_of
-from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.base.errors import Error, IndexDamaged, LossError, cause_of
+from tfrecordfs.index.base.text import quote, some_names
+from tfrecordfs.index.sources.tree import Tree
 
 from . import file_checksum
 from .database import DATA, FORMAT, LARGE, Database
 from .location import DRAFT, PUBLISHED, WORKING, find_marker, marker_path, refuse_inside
+from .map_blocks import BlockReader, patches_of
+from .privacy import HOW_TO_SHARE, more_private, shows_content
 from .published_file import PublishedFile
-from .rows import Value
+from .rows import Row, Value
 from .stores import WorkingStore
 
 log = logging.getLogger(__name__)
@@ -32,9 +35,10 @@ def check_destination(folder: str, source: str, working_folder: str | None) -> N
 
 def publish(
     folder: str,
-    source: str,
+    tree: Tree,
     store: WorkingStore,
     values: Sequence[Value],
+    read_block: BlockReader,
     scan_again: Callable[[str], object],
 ) -> int:
     """Returns the size of the copy. `scan_again` brings back map blocks that `store` has lost."""
@@ -48,21 +52,30 @@ def publish(
             os.chmod(folder, 0o755)
         fd, draft = tempfile.mkstemp(prefix=DRAFT, dir=folder)
         os.close(fd)
-        if lacking := store.copy(draft, values):
+        os.chmod(draft, 0o644)
+        rows = [each for each in values if isinstance(each, Row)]
+        private = more_private(tree, rows, draft)
+        _require_no_content([row for row in rows if row.path in private], read_block)
+        values = [
+            e._replace(parity="") if isinstance(e, Row) and e.path in private else e for e in values
+        ]
+        if lacking := store.copy(draft, values, private):
             for path in lacking:
                 scan_again(path)
-            if store.copy(draft, values):
+            if store.copy(draft, values, private):
                 raise OSError(errno.ESTALE, "the source changed meanwhile")
         _keep_map_blocks(folder, draft)
         file_checksum.append(draft)
         os.chmod(draft, 0o444)
         size = os.path.getsize(draft)
         with open(marker_path(folder, PUBLISHED), "wb") as marker:
-            marker.write(os.fsencode(source))
+            marker.write(os.fsencode(tree.source))
         os.replace(draft, os.path.join(folder, DATA))
         for older in range(1, FORMAT):
             with suppress(FileNotFoundError):
                 os.unlink(marker_path(folder, PUBLISHED, older))
+    except LossError:
+        raise
     except (OSError, Error) as error:
         cause = error.cause if isinstance(error, Error) else cause_of(error)
         advice = "Check the folder's space and permissions. An earlier copy there is untouched."
@@ -71,7 +84,24 @@ def publish(
         if draft:
             with suppress(FileNotFoundError):
                 os.unlink(draft)
+    if private:
+        log.warning(
+            "Not all who can read %s may read %s, so the index has no parity for %s. To have rot "
+            "undone there too, %s.",
+            quote(folder),
+            some_names(sorted(private)),
+            "them" if len(private) > 1 else "it",
+            HOW_TO_SHARE,
+        )
     return size
+
+
+def _require_no_content(private: list[Row], read_block: BlockReader) -> None:
+    """Without its patches a shard would not be served as its row says."""
+    for row in private:
+        if any(map(shows_content, patches_of(row, read_block))):
+            cause = "its restored bytes would be published, and not everyone may read it"
+            raise LossError(row.path, cause, f"Run `tfrecordfs repair`, or {HOW_TO_SHARE}.")
 
 
 def _keep_map_blocks(folder: str, draft: str) -> None:

@@ -19,7 +19,7 @@ from tfrecordfs.index.records.inflate import Encoding
 
 NAME_DIGITS = 24  # the length of a map block's name, in hexadecimal
 
-_NAMING_BLOCKS = ("map_blocks", "file_crcs", "stand_ins")
+_NAMING_BLOCKS = ("map_blocks", "file_crcs", "stand_ins", "parity", "patches")
 
 
 class Row(NamedTuple):
@@ -43,9 +43,14 @@ class Row(NamedTuple):
     skips: int = 0
     lost: int = 0  # bytes of the file; in proportion, for bytes that were skipped after inflating
     file_crcs: str = ""  # compressed shards: the map block with a CRC for each MiB of the file
+    parity: str = (
+        ""  # the map blocks with a stripe for each 64 MiB of the file; see `records.parity`
+    )
+    patches: str = ""  # the map block with its restored bytes; all else describes it with those
+    restored: int = 0  # records that it would have lost without them
     stand_ins: str = ""  # the map block that lists its stand-ins, if it has any; see `layout`
     keeps: str = ""  # if stand-ins keep the offsets of an earlier row: that row's `offsets`
-    members: int = 0  # compressed shards: how many, or 0 if the compression itself is damaged
+    members: int = 0  # compressed shards: how many, or 0 if the stream as it stands is damaged
     listed_records: int = 0  # offset indexes: how many records they list
     listed_bytes: int = 0  # offset indexes: where the last of those records ends
     retry: bool = False  # parts could not be read, so the next run tries again
@@ -57,6 +62,9 @@ class Row(NamedTuple):
     repeated: int = 0  # those of the `lost` bytes that a download fetched twice
     headless: bool = False  # plain shards: it does not start with a valid record
     inner: str = ""  # compressed files with no records: what is inside, as a key of `DIAGNOSES`
+    nearly: bool = (
+        False  # files with no records: its start suggests that patches could give it some
+    )
     known_size: int = 0  # if the shard has shrunk: the size that it had; see `build.memory`
     known_records: int = 0  # and its `written_records` then
     opaque: bool = False  # plain shards: its first record is known not to be a protobuf message
@@ -80,9 +88,18 @@ class Row(NamedTuple):
 
     @property
     def intact(self) -> bool:
-        """Whether the file can be served as it is: nothing skipped, and at most one member."""
+        """Whether it is served whole, with any patches: nothing skipped, and at most one member."""
         is_altered = self.skips or self.stand_ins
         return self.kind == "shard" and not is_altered and self.members == (self.encoding != "none")
+
+    @property
+    def is_patched_inside(self) -> bool:
+        """Whether its patches are for the bytes after inflating, and leave no other damage."""
+        return (
+            bool(self.patches)
+            and self.kind == "shard"
+            and not (self.skips or self.members or self.encoding == "none")
+        )
 
     @property
     def blocks(self) -> list[str]:
@@ -155,6 +172,7 @@ class Checkpoint(NamedTuple):
     content: str = ""  # what the file is, should it turn out to have no records
     expected: Encoding = "none"
     map_blocks: str = ""
+    parity: str = ""
     records: int = 0
     kept: int = 0
     skips: int = 0

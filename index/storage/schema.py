@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tfrecordfs.index.base.errors import Malformed
 
-from . import migration, rows
+from . import map_blocks, migration, rows
 from .database import BLOCKS, FILES, Database, Transaction
 from .rows import Amendment, Checkpoint, CheckResult, Glimpse, Row, SuspectMark, Terms, Value
 
@@ -105,8 +105,8 @@ def interpret(found: Unparsed, unsaved_marks: list[bytes]) -> Stored:
         for mark in rows.decode(SuspectMark, parse(marks)).values()
         if (scan := scanned.get(mark.path)) and scan.verified < mark.time
     )
-    digits = sum(len(row.map_blocks) + len(row.file_crcs) for row in scanned.values())
-    digits += sum(len(each.map_blocks) for each in checkpoints.values())
+    digits = sum(len(e.map_blocks + e.file_crcs + e.parity + e.patches) for e in scanned.values())
+    digits += sum(len(each.map_blocks + each.parity) for each in checkpoints.values())
     digits += sum(len(each.map_blocks) for each in results.values())
     digits += sum(len(each.map_blocks) + len(each.stand_ins) for each in amendments.values())
     has_garbage = found.blocks * rows.NAME_DIGITS > digits
@@ -134,19 +134,24 @@ def sweep(database: Database) -> None:
         database.transact(delete, write=True)
 
 
-def copy(database: Database, target: str, values: dict[bytes, bytes]) -> set[str]:
+def copy(
+    database: Database, target: str, values: dict[bytes, bytes], private: Collection[str]
+) -> set[str]:
     """Write a new file with just these values, and the map blocks that they name.
 
     If some of those are not here, nothing is written, and the paths that need them are returned.
+    The records of the `private` paths get short tags.
     """
     here = set(database.block_keys())
-    needed, lacking = set(), set()
+    needed, lacking, short = set(), set(), set[bytes]()
     for fields in parse(values.values()):
         needed.update(keys := _block_keys(fields))
         if not here.issuperset(keys):
             lacking.add(fields["path"])
+        if fields["path"] in private:
+            short.update(map(block_key, rows.block_names(fields.get("map_blocks", ""))))
     if not lacking:
-        database.copy_to(target, values, needed)
+        database.copy_to(target, values, needed, dict.fromkeys(short, map_blocks.with_short_tags))
     return lacking
 
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 
 from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.records.framing import OVERHEAD
-from tfrecordfs.index.records.segments import Extent, Segment, u32s
+from tfrecordfs.index.records.segments import Extent, Segment, comparable, u32s
+from tfrecordfs.index.records.window import WINDOW
 
 from . import map_blocks
 from .map_blocks import BlockReader
@@ -28,6 +29,9 @@ class Extents:
 
     def __len__(self) -> int:
         return len(self.offsets)
+
+    def __iter__(self) -> Iterator[Extent]:
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, number: int) -> Extent:
         size = self.starts[number + 1] - self.starts[number]
@@ -99,16 +103,17 @@ class SegmentMap(Extents):
         None means that these are not just some of the other's records, in their order. The
         segments whose numbers are in `but` are not looked for.
         """
-        tags, lengths, offsets = bytearray(), bytearray(), other.record_offsets()
-        for segment in other.segments():
-            tags += segment.tags
-            lengths += segment.lengths
+        ours, theirs = comparable([*self.segments()], [*other.segments()])
+        tags, lengths = b"".join(e.tags for e in theirs), b"".join(e.lengths for e in theirs)
+        offsets = other.record_offsets()
+        size = len(tags) // len(offsets) if offsets else 1  # of a tag
 
         def is_at(segment: Segment, at: int) -> bool:
-            return tags.startswith(segment.tags, at) and lengths.startswith(segment.lengths, 4 * at)
+            has_tags = tags.startswith(segment.tags, size * at)
+            return has_tags and lengths.startswith(segment.lengths, 4 * at)
 
         places, at = [], 0
-        for number, segment in enumerate(self.segments()):
+        for number, segment in enumerate(ours):
             if number in but:
                 places.append(at)
                 continue
@@ -118,9 +123,19 @@ class SegmentMap(Extents):
             if segment.tags and segment.offset in offsets[own : own + 1] and is_at(segment, own):
                 at = own
             while at >= 0 and not is_at(segment, at):
-                at = tags.find(segment.tags, at + 1)
+                at = tags.find(segment.tags, size * (at + 1)) // size
             if at < 0:
                 return None
             places.append(at)
-            at += len(segment.tags)
+            at += segment.record_count
         return places
+
+
+def extents_in_file(row: Row, read_block: BlockReader) -> Extents:
+    """What is read and checked of a shard: a plain one's segments, or each MiB of any other."""
+    if row.encoding == "none":
+        return SegmentMap(row, read_block)
+    extents = Extents()
+    for number, crc in enumerate(u32s(read_block(row, row.file_crcs))):
+        extents.append(Extent(number * WINDOW, min(WINDOW, row.size - number * WINDOW), crc))
+    return extents

@@ -250,10 +250,11 @@ class WorkingStore(_FolderStore):
         if sweep:
             self._call(schema.sweep)
 
-    def copy(self, target: str, values: Iterable[Value]) -> set[str]:
+    def copy(self, target: str, values: Iterable[Value], private: Collection[str]) -> set[str]:
         """See `schema.copy`."""
         changes = (schema.changes_for(value, self._checks).items() for value in values)
-        return self._call(schema.copy, target, {k: v for each in changes for k, v in each if v})
+        payloads = {key: payload for each in changes for key, payload in each if payload}
+        return self._call(schema.copy, target, payloads, private)
 
     def is_as_loaded(self) -> bool:
         return self._file is self._loaded

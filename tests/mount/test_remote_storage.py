@@ -24,8 +24,8 @@ from kit import (
 import tfrecordfs
 from tfrecordfs.index.base import mounts
 from tfrecordfs.index.base.errors import Error
+from tfrecordfs.index.sources.gates import no_more_private
 from tfrecordfs.index.sources.tree import Tree
-from tfrecordfs.vfs.view.access import no_more_private
 
 PAYLOADS = examples(20)
 CLEAN = shard(without(PAYLOADS, 3))

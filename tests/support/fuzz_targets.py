@@ -52,7 +52,7 @@ def scanner(recipe):
         assert item.offset == at and item[1] > 0
         at += item[1]
         if isinstance(item, Segment):
-            assert len(parse(data[item.offset : at])) == len(item.tags)
+            assert len(parse(data[item.offset : at])) == item.record_count
             assert map_blocks.segments(map_blocks.encode([item], []).data) == [item]
     assert at == len(data)
 

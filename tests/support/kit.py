@@ -214,10 +214,13 @@ def replace(path, data):
 
 
 def rot(path, at, data=None):
-    """Damage a file as a disk would, with no change to its size or mtime."""
+    """Damage a file as a disk would, with no change to its size or mtime.
+
+    By default two bits are flipped, because one alone is found again in a compressed shard.
+    """
     before = path.stat()
     with open(path, "r+b") as file:
-        os.pwrite(file.fileno(), data or flip(os.pread(file.fileno(), 1, at), 0), at)
+        os.pwrite(file.fileno(), data or bytes([os.pread(file.fileno(), 1, at)[0] ^ 3]), at)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 

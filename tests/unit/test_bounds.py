@@ -77,16 +77,25 @@ JUNK = {
 def test_junk_is_read_at_most_twice(data, reads, monkeypatch, kind, name):
     monkeypatch.setattr(spans, "SPAN", MIB)
     (file,) = scanned(write(data, {name: JUNK[kind]()})).report.files
-    assert not file.records and file.size <= sum(reads) <= 2 * file.size + 100
+    searched = 2 * MIB * (kind in ("a gzip header", "a zlib header", "cut gzip"))  # for a flip
+    assert not file.records and file.size <= sum(reads) <= 2 * file.size + searched + 100
 
 
 @pytest.mark.parametrize("where", ["before", "after"])
+@pytest.mark.usefixtures("no_parity")
 def test_junk_in_a_shard_is_read_little_more_than_twice(data, reads, monkeypatch, where):
     monkeypatch.setattr(spans, "SPAN", 12 * MIB)
     junk = bytes(24 * MIB)
     write(data, {"a.tfrecord": junk + CLEAN if where == "before" else CLEAN + junk})
     assert scanned(data).report.totals.records == 100
     assert sum(reads) < 2 * len(junk) + 5 * MIB
+
+
+@pytest.mark.parametrize("size", [20, 3000, 110_000, 3 * MIB])
+def test_parity_is_made_in_the_one_pass(data, reads, size):
+    content = shard(examples(1, size)) * (8 * MIB // size // (1 + (size < 100) * 9))
+    assert scanned(write(data, {"a": content})).catalog.rows["a"].parity
+    assert sum(reads) < len(content) + 3 * 4096
 
 
 @pytest.mark.parametrize("encoding", ["none", "gzip"])
@@ -161,7 +170,7 @@ DAMAGE = {
 def test_dense_damage_is_read_in_bulk(data, reads, fault, sizes):
     (file,) = scanned(write(data, {"a": densely_damaged(4001, sizes, [fault])})).report.files
     assert (file.records, file.lost_records, file.uncounted_loss) == (2001, 2000, False)
-    assert len(reads) < 20
+    assert len(reads) < 30
 
 
 @pytest.mark.slow

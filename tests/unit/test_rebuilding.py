@@ -226,7 +226,7 @@ def test_the_crcs_of_damaged_records_tell_the_true_copy(tmp_path):
         shard([*payloads[:50], *examples(3, 100, 5000), *payloads[53:]]),
     )
     assert planned(tmp_path, spoil(payloads, 50, 51, 52), other)[1] is None
-    stored = compress(spoil(payloads, 50), "gzip", 0)[:-8] + compress(original, "gzip", 0)[-8:]
+    stored = compress(spoil(payloads, 50, 70), "gzip", 0)[:-8] + compress(original, "gzip", 0)[-8:]
     other = shard([*payloads[:50], *examples(1, 100, 5000), *payloads[51:]])
     assert planned(tmp_path, stored, compress(other, "gzip", 0))[1] is None
     bad_footer = overwrite(original, start_of(payloads, 51) - 4, b"oops")

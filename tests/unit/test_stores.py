@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 from inprocess import helpers_of
-from kit import flip, replace
+from kit import flip, replace, write
 
 from tfrecordfs.index.base.errors import Error, IndexDamaged
+from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage import publish, schema
 from tfrecordfs.index.storage.database import find_flaw
 from tfrecordfs.index.storage.map_blocks import MapBlock
@@ -22,6 +23,11 @@ from tfrecordfs.index.storage.stores import MemoryStore, PublishedStore, Working
 BLOCK, OTHER_BLOCK = MapBlock.of(b"one block"), MapBlock.of(b"another block")
 ROW = Row("a", 1, 2, "shard", map_blocks=BLOCK.name, verified=100)
 CHECKS = b"12345678"
+
+
+def publish_in(folder, store, rows):
+    with closing(Tree(str(write(folder / "source", {ROW.path: b""})))) as tree:
+        return publish.publish(str(folder / "published"), tree, store, rows, None, None)
 
 
 @pytest.fixture
@@ -55,7 +61,7 @@ def test_every_store_answers_the_same_calls(store, tmp_path, kind):
     if kind == "memory":
         save(store := MemoryStore(), BLOCK, ROW)
     elif kind == "published":
-        publish.publish(str(tmp_path / "published"), "/", store, [ROW], None)
+        publish_in(tmp_path, store, [ROW])
         store = PublishedStore(str(tmp_path / "published"), b"")
         with pytest.raises(Error):
             store.put(ROW)
@@ -212,9 +218,9 @@ def test_wrong_flags_in_the_header_are_proof_of_damage(store, folder, offset):
 def republish(store, tmp_path):
     """Publishes ROW at once, and then with each call a row that has only the other map block."""
     save(store, OTHER_BLOCK)
-    publish.publish(str(tmp_path / "published"), "/", store, [ROW], None)
+    publish_in(tmp_path, store, [ROW])
     newer = [ROW._replace(map_blocks=OTHER_BLOCK.name)]
-    return lambda: publish.publish(str(tmp_path / "published"), "/", store, newer, None)
+    return lambda: publish_in(tmp_path, store, newer)
 
 
 @pytest.fixture
@@ -278,7 +284,7 @@ def test_a_published_index_is_tightly_packed(store, tmp_path):
     blocks = [MapBlock.of(b"%0200d" % number) for number in range(5000)]
     rows = [ROW._replace(path=block.name, map_blocks=block.name) for block in blocks]
     save(store, *blocks, *rows)
-    size = publish.publish(str(tmp_path / "published"), "/", store, rows, None)
+    size = publish_in(tmp_path, store, rows)
     assert size < 1.25 * sum(200 + len(encode(row)) + 60 for row in rows)
 
 

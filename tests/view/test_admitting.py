@@ -28,7 +28,7 @@ from kit import (
 from tfrecordfs.index.base.errors import IndexDamaged, LossError
 from tfrecordfs.vfs.view import opener
 
-pytestmark = pytest.mark.usefixtures("pauses")
+pytestmark = pytest.mark.usefixtures("no_parity", "pauses")
 
 SET = [examples(1, 50, 999) + examples(49, (100, 300), 1000 * n + 1000) for n in range(4)]
 PAYLOADS, NAME = SET[1], "toy-train.tfrecord-00001-of-00004"

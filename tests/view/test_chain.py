@@ -7,7 +7,7 @@ import pytest
 from inprocess import indexed, read, read_all, view_of
 from kit import MIB, compress, examples, raises_eio, rot, shard, start_of, write
 
-pytestmark = pytest.mark.usefixtures("pauses")
+pytestmark = pytest.mark.usefixtures("no_parity", "pauses")
 
 PAYLOADS = examples(200, 100)
 CLEAN = shard(PAYLOADS)

@@ -12,7 +12,7 @@ from kit import MIB, examples, parse, raises_eio, replace, rot, shard, start_of,
 from tfrecordfs.index.layout import allowance
 from tfrecordfs.vfs.read import disk_cache
 
-pytestmark = pytest.mark.usefixtures("pauses")
+pytestmark = pytest.mark.usefixtures("no_parity", "pauses")
 
 FIRST = 1 << 14  # from here on, every id takes three bytes
 

@@ -36,7 +36,7 @@ from kit import (
 from tfrecordfs.index.base.errors import LossError
 from tfrecordfs.index.content.checks import Checks
 
-pytestmark = pytest.mark.usefixtures("pauses")
+pytestmark = pytest.mark.usefixtures("no_parity", "pauses")
 
 SEEDS = int(os.environ.get("PLACES_SEEDS", "15"))
 IMAGES, LABELS = examples(100, (100, 300)), labels(100)

@@ -105,6 +105,7 @@ def test_of_two_reloads_at_once_the_later_wins(data, monkeypatch):
         assert view.contents.names("") == ["a", "new"]
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_a_reload_keeps_a_stand_in_and_a_rescan_drops_it(data, tmp_path):
     with view_of(write(data, {"a": OLD}), tmp_path / "index") as view:
         heard = Recorder(view)

@@ -11,7 +11,7 @@ from tfrecordfs.index.layout import padding
 from tfrecordfs.index.records.protobuf import is_message
 from tfrecordfs.vfs.read import disk_cache
 
-pytestmark = pytest.mark.usefixtures("pauses")
+pytestmark = pytest.mark.usefixtures("no_parity", "pauses")
 
 PAYLOADS = examples(100, 100)
 

@@ -13,7 +13,7 @@ from tfrecordfs.vfs.fuse.adapter import Filesystem
 from tfrecordfs.vfs.read.cache import SegmentReader
 from tfrecordfs.vfs.recovery import delivery
 
-pytestmark = pytest.mark.usefixtures("pauses")
+pytestmark = pytest.mark.usefixtures("no_parity", "pauses")
 
 
 @pytest.fixture(autouse=True)

@@ -30,7 +30,7 @@ class Shard(Sequence[bytes]):
         self._file = file
         self._segments = segments
         self._resources = resources
-        self._records: tuple[int, list[tuple[int, int, int]]] = (-1, [])  # of the last segment
+        self._records: tuple[int, list[tuple[int, int, bytes]]] = (-1, [])  # of the last segment
 
     def __reduce__(self) -> tuple[Callable[["Recipe"], "Shard"], tuple["Recipe"]]:
         return open_by, (self._recipe,)

@@ -76,7 +76,7 @@ class _File:
             raise Error(name, why.diagnosis, "Check its permissions and its storage.")
         self.expected, self.encoding, self.records = row.is_shard, row.outward_encoding, row.records
         self.findings = [each._replace(path=name) for each in verdicts.of_data]
-        self.size = verdicts.shard_bytes
+        self.size, self.restored = verdicts.shard_bytes, row.restored
         self.diagnosis = "; ".join(filter(None, (why.diagnosis, why.advice)))
         if row.kind != "shard":
             log.warning("%s is left out: %s.", quote(name), self.diagnosis)
@@ -105,7 +105,7 @@ class _Stream:
         self._pipe = Pipe(stream)
         self.encoding = self._pipe.encoding
         self.diagnosis = "; ".join(DIAGNOSES[self._pipe.content or "damaged"][:2])
-        self.records = self.size = 0
+        self.records = self.restored = self.size = 0
         self._is_cut = False
         self.findings: list[Finding] = []
 
@@ -117,6 +117,7 @@ class _Stream:
         pipe = self._pipe
         yield from pipe.chunks(self._skipped)
         self.records, self.size, tally = pipe.records, pipe.seen, pipe.tally
+        self.restored = pipe.restored
         lost = tally.estimate(pipe.kept, pipe.records)
         sizes = pipe.seen - pipe.kept, tally.absent, tally.repeated
         loss = Loss(lost, tally.exact, *sizes, cut=int(self._is_cut and not tally.exact))
@@ -149,6 +150,8 @@ def cat(args: Namespace, settings: Settings) -> None:
         except BrokenPipeError:
             return
     loss = total(finding.loss for each in inputs for finding in each.findings)
+    if restored := sum(each.restored for each in inputs):
+        tell(f"{count(restored, 'damaged record')} restored.")
     if loss.skipped:
         records = count(sum(each.records for each in inputs), "record")
         tell(f"{records} written, {loss.in_words} lost, {amount(loss.skipped)} skipped.")

@@ -59,7 +59,7 @@ def report(args: Namespace, settings: Settings) -> None:
             records, shards = sum(gains.values()), count(len(gains), "shard")
             gain = f"bring back {count(records, 'record')}, in {shards}"
             purpose = (
-                f"A repair from the replicas would {gain if records else f'make {shards} whole'}"
+                f"A repair with the replicas would {gain if records else f'make {shards} whole'}"
             )
             out.offer(purpose, repair_command(source, settings))
     enforce_given_limits(snapshot)

@@ -123,6 +123,7 @@ def status(args: Namespace, settings: Settings) -> None:
         "served": f"{served}; {count(state['open_files'], 'file')} open",
         "healed reads": f"{state['healed_reads']:,}",
         "failed reads": f"{state['failed_reads']:,}",
+        "restored": (restored := state.get("restored_records")) and count(restored, "record"),
         "stand-ins": f"{state['substituted_records']:,}",
         "not exact": some_names(failed) if (failed := state["exact_failures"]) else "",
         "dropped": dropped(state),

@@ -52,6 +52,7 @@ class _Outcome(NamedTuple):
     passed_over: dict[str, str] = {}  # noqa: RUF012
     problem: str = ""
     original: str | None = None
+    used_index: bool = False
 
     @property
     def is_written(self) -> bool:
@@ -59,8 +60,7 @@ class _Outcome(NamedTuple):
 
 
 def repair(args: Namespace, settings: Settings) -> None:
-    if not (folders := settings.given.get("from_")):
-        raise UsageError(None, "repair needs another copy", "Name it with --from DIR.")
+    folders = settings.given.get("from_", ())
     replicas = [Replica(folder, "--from", settings.given.get("jobs")) for folder in folders]
     settings = settings.without_stores().as_raw_files().but(rescan=not args.quick)
     out = Terminal(sys.stdout)
@@ -146,6 +146,7 @@ def _predicted(plan: Plan) -> _Outcome:
         records=len(plan.result.keys),
         records_back=plan.gain,
         used=tuple(plan.used),
+        used_index=plan.is_restored,
     )
 
 
@@ -174,11 +175,13 @@ def _carry_out(
 
 def _say_outcome(outcome: _Outcome, is_plan: bool, out: Terminal) -> None:
     back = f"which brings back {count(outcome.records_back, 'record')}"
-    how = f"from {' and '.join(map(quote, outcome.used))}, {back}"
+    used = [*["the index"] * outcome.used_index, *map(quote, outcome.used)]
+    how = f"from {' and '.join(used)}, {back}"
+    why = f": {outcome.problem}" if outcome.problem else " with no copy" * (not outcome.passed_over)
     state = {
         "repaired": f"{'would be ' * is_plan}repaired {how}",
-        "improved": f"{'would be ' * is_plan}partly repaired {how}; no copy has the rest",
-        "damaged": f"can't be repaired{': ' * bool(outcome.problem)}{outcome.problem}",
+        "improved": f"{'would be ' * is_plan}partly repaired {how}; the rest needs another copy",
+        "damaged": f"can't be repaired{why}",
         "failed": f"can't be written: {outcome.problem}",
     }[outcome.state]
     style = None if outcome.state == "repaired" else "yellow"

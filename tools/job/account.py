@@ -33,6 +33,7 @@ _EVENTS: Reply = {
     "dropped_by_shard": {},
     "exact_failures": [],
     "substituted_records": 0,
+    "restored_records": 0,
 }
 
 
@@ -86,6 +87,7 @@ class Account:
         start = ReportTotals(**totals) if totals else None
         dropped, substituted = (start.dropped_records, start.stand_ins) if start else (0, 0)
         counts = {"dropped_records": dropped, "substituted_records": substituted}
+        counts["restored_records"] = start.restored_records if start else 0
         return self.state or {**_EVENTS, "totals_at_start": totals, **counts}
 
     def closing_lines(self, code: int, how_to_read: str, quiet: bool) -> Iterator[str]:

@@ -104,8 +104,12 @@ COMMANDS = {
     ),
     "repair": Command(
         "source",
-        "put the original bytes of damaged shards back, from other copies",
-        ("data --from /backup/data --dry-run", "data --from /backup/data --from /mirror/data"),
+        "put the original bytes of damaged shards back, from the index or from other copies",
+        (
+            "data",
+            "data --from /backup/data --dry-run",
+            "data --from /backup/data --from /mirror/data",
+        ),
         {*_AFRESH, *options_of(declared.Repairing)},
         {
             "--dry-run": "show the plan, and change nothing",
@@ -154,7 +158,6 @@ _OPERANDS = {
     "dest": "the folder to write",
     "shard": "a shard, or - for standard input",
 }
-_ALSO_NEEDED = {"run": " -- COMMAND...", "repair": " --from DIR"}
 _COMPLETE_FILES = {"bash": "_shtab_compgen_files", "zsh": "_files", "tcsh": "f"}  # for shtab
 _FOOTNOTE = """\
 example:
@@ -229,7 +232,7 @@ def _add_arguments(parser: ArgumentParser, name: str) -> None:
             action = parser.add_argument(dest, metavar=word, nargs=count, type=parse, help=meaning)
             vars(action)["complete"] = _COMPLETE_FILES
         usage += {None: " {}", "+": " {}...", "*": " [{}...]", "?": " [{}]"}[count].format(word)
-    parser.usage = usage + _ALSO_NEEDED.get(name, "")
+    parser.usage = usage + " -- COMMAND..." * (name == "run")
     for flags, meaning in command.switches.items():
         parser.add_argument(*flags.split(), action="store_true", help=meaning)
     for title, section in SECTIONS.items():

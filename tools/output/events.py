@@ -8,6 +8,7 @@ from tfrecordfs.index.judge.losses import how_many
 
 _EVENTS = {
     "substituted_records": ("record", "substituted"),
+    "restored_records": ("record", "restored"),
     "healed_reads": ("read", "healed"),
     "failed_reads": ("read", "failed"),
     "outages": ("outage", "of the source"),

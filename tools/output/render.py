@@ -165,6 +165,9 @@ def _headline(report: Report, out: Terminal) -> None:
     elif totals.log_records and not totals.records:
         outcome = "There are only logs."
     outcome = _verdict(report) if totals.lost_records or troubles else outcome
+    outcome += f" Restored: {count(totals.restored_records, 'record')}." * bool(
+        totals.restored_records
+    )
     line = f"{quote(report.source)}: {kept} ({amount(totals.shard_bytes)}). {outcome}"
     out.say(line, style="green" if outcome == _ALL_IS_WELL else "yellow")
     if troubles:
@@ -197,6 +200,8 @@ def _state(file: Verdict) -> str:
         state += " kept"
     if row.outward_encoding != "none":
         state += f" ({row.outward_encoding})"
+    if file.restored:
+        state += f", {file.restored:,} of them restored"
     if loss.may_be_records:
         state += f", {loss.in_words} lost"
     if file.stand_ins:

@@ -115,7 +115,7 @@ class Export:
     def _output(self, item: Item) -> _Output:
         assert item.row
         as_it_is = item.sidecar is None and is_served_as_it_is(item.row, self.view.options)
-        if as_it_is and not self._copy:
+        if as_it_is and not (self._copy or item.row.patches):
             link = self.view.tree.real(item.path)
             return _Output(item, link, link)
         # A sidecar's bytes follow its shards', so any change to the view writes it again.

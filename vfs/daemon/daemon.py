@@ -99,9 +99,10 @@ class Daemon:
             raise self._refusal(os.fsdecode(os.read(complaints, 1 << 16)))
         stats = self._view.stats
         log.info(
-            "Unmounted %s. Healed reads: %d, stand-ins: %d, failed reads: %d.",
+            "Unmounted %s. Healed reads: %d, restored: %d, stand-ins: %d, failed reads: %d.",
             quote(self._options.point),
             stats.healed_reads,
+            stats.restored_records,
             stats.substituted_records,
             stats.failed_reads,
         )
@@ -177,9 +178,11 @@ class Daemon:
         suspect = {row.path for row in rows if row and row.kind == "shard"}
         lossy = catalog.lossy()
         salvaged = sum(bool(row.skips) and row.path not in suspect for row in lossy)
+        restored = sum(not (row.skips or row.path in suspect) for row in catalog.patched())
         shards = len(catalog.rows) - sum(1 for _ in catalog.without_records())
         return {
-            "intact": shards - salvaged - len(suspect),
+            "intact": shards - restored - salvaged - len(suspect),
+            "restored": restored,
             "salvaged": salvaged,
             "suspect": len(suspect),
             "unusable": sum(row.kind == "unusable" for row in lossy),
@@ -221,6 +224,7 @@ class Daemon:
             "dropped_by_shard": stats.dropped_by_shard.copy(),
             "exact_failures": sorted(stats.exact_failures.copy()),
             "refused_write": stats.refused_write,
+            "restored_records": stats.restored_records,
             "substituted_records": stats.substituted_records,
             "substitutions": [each._asdict() for each in listed],
         }

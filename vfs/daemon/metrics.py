@@ -29,6 +29,7 @@ class _Collector(Collector):
             ("served_bytes", "Bytes served by either route", stats.bytes_served),
             ("in_process_bytes", "Bytes that preloaded readers read", stats.bytes_in_process),
             ("healed_reads", "Reads cured by reading again or by a replica", stats.healed_reads),
+            ("restored_records", "Damaged records served as written", stats.restored_records),
             ("substituted_records", "Records served as stand-ins", stats.substituted_records),
             ("failed_reads", "Reads answered with EIO", stats.failed_reads),
             ("dropped_records", "Records lost since the mount began", stats.dropped_records),

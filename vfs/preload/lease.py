@@ -22,7 +22,7 @@ class Lease:
         self._inside = inside = file.inside  # None if an exported shard has become unusable
         self._guard = inside and Cursors(inside.reader, inside.shard.damage.delivery, is_new)
         row = inside and inside.shard.damage.layout.row
-        content = (row.blocks, row.members) if row else ()
+        content = (row.identity, row.stand_ins, row.members) if row else ()
         digest = blake2b(repr((content, file.size)).encode(), digest_size=8).digest()
         self.version = int.from_bytes(digest, "little") | 1  # 0 stands for no version
         self._lock = threading.Lock()

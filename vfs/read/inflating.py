@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from tfrecordfs.index.base.process import allowed_cores
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.records.inflate import Inflated, StreamDamaged
+from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.records.window import read
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.segment_map import Extents
@@ -48,12 +49,13 @@ _turns = _Turns(min(2 * allowed_cores(), 16))
 class InflatingLoader(Loader):
     sequential = True
 
-    def __init__(self, compressed: Reader, row: Row, extents: Extents) -> None:
+    def __init__(self, compressed: Reader, row: Row, extents: Extents, patches: Patches) -> None:
         """`extents` count inflated bytes."""
         self.starts = extents.starts
         self._compressed = compressed
         self._row = row
         self._extents = extents
+        self._patches = patches
         self._lock = threading.Lock()  # the stream has one position
         self._stream: Inflated | None = None  # it is made by the first load
 
@@ -76,7 +78,13 @@ class InflatingLoader(Loader):
         row = self._row
         if self._stream is None:
             is_damaged = not row.members
-            self._stream = Inflated(self._compressed, row.encoding, is_damaged, lean=not is_damaged)
+            self._stream = Inflated(
+                self._compressed,
+                row.encoding,
+                is_damaged,
+                lean=not is_damaged,
+                patches=self._patches,
+            )
         try:
             return read(self._stream, offset, size)
         except StreamDamaged:  # the fast engine has given up, and the careful one takes over

@@ -133,7 +133,7 @@ def _has_new_start(file: SourceFile, segments: SegmentMap) -> bool:
         if file.changed():
             at, size, tag = next(segments.segment(0).records())
             length = claimed_length(file.read_fresh(at, HEADER))
-            has_our_tag = file.read_fresh(at + size - FOOTER, 1) in (b"", bytes([tag]))
+            has_our_tag = tag.startswith(file.read_fresh(at + size - FOOTER, len(tag)))
             return length is not None and not (length == size - OVERHEAD and has_our_tag)
     return False
 

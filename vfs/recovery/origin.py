@@ -4,6 +4,9 @@ import errno
 import os
 import threading
 
+from tfrecordfs.index.records.framing import Bytes
+from tfrecordfs.index.records.patches import Patches
+from tfrecordfs.index.records.window import read
 from tfrecordfs.index.sources.attributes import Signature
 from tfrecordfs.index.sources.file import SourceFile
 from tfrecordfs.index.sources.tree import Tree
@@ -19,13 +22,19 @@ class Origin:
         self.is_replaced = False  # we have no file, and the path leads to another version
         self._tree = tree
         self._signature = signature
+        self._patches = Patches()
         self._lock = threading.Lock()
+
+    def read_with(self, patches: Patches) -> None:
+        self._patches = patches
+        if self.file:
+            self.file.patches = patches
 
     def require(self) -> SourceFile:
         """The file, which is opened now if it never was. Raises OSError if that can't be done."""
         if self.file:
             return self.file
-        with SourceFile(self._tree.locate(self.path)) as found:
+        with SourceFile(self._tree.locate(self.path), self._patches) as found:
             self.is_replaced = not found.stat.signature.matches(self._signature)
             if self.is_replaced:
                 raise OSError(errno.ENOENT, "the source file is not the one that was indexed")
@@ -33,7 +42,9 @@ class Origin:
                 self.file = self.file or found.duplicate()
                 return self.file
 
-    def read(self, offset: int, size: int) -> bytes:
+    def read(self, offset: int, size: int) -> Bytes:
+        if self._patches and self._patches.within(offset, offset + size):
+            return read(self.require(), offset, size)
         return os.pread(self.require().fd, size, offset)
 
     def reopen(self) -> None:

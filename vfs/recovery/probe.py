@@ -1,11 +1,11 @@
 """The glance that an open takes at a shard which is counting on stand-ins."""
 
-import os
 from contextlib import suppress
 
 from tfrecordfs.index.records.framing import HEADER, OVERHEAD, claimed_length
 from tfrecordfs.index.records.loops import walk_records
 from tfrecordfs.index.records.segments import u32s
+from tfrecordfs.index.records.window import read
 from tfrecordfs.index.sources.file import SourceFile
 from tfrecordfs.index.storage.segment_map import SegmentMap
 
@@ -24,9 +24,9 @@ def doubtful_segments(records: SegmentMap, file: SourceFile) -> list[int]:
     number, offset = _smallest(records) if records.firsts[-1] <= _MOST_COMPARED else (0, 0)
     offset += records.offsets[number]
     with suppress(OSError):
-        if (length := claimed_length(os.pread(file.fd, HEADER, offset))) is not None:
+        if (length := claimed_length(read(file, offset, HEADER))) is not None:
             size = length + OVERHEAD
-            if size > _LONGEST_READ or walk_records(os.pread(file.fd, size, offset), 1)[0] == size:
+            if size > _LONGEST_READ or walk_records(read(file, offset, size), 1)[0] == size:
                 return []
     return [number]
 

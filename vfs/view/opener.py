@@ -25,6 +25,8 @@ from tfrecordfs.index.layout.allowance import Allowance
 from tfrecordfs.index.layout.layout import Layout, StandIns, layout_of
 from tfrecordfs.index.records.window import WINDOW
 from tfrecordfs.index.sources.file import SourceFile
+from tfrecordfs.index.sources.gates import no_more_private
+from tfrecordfs.index.storage.map_blocks import patches_of
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.segment_map import SegmentMap
 from tfrecordfs.vfs.read.cache import SegmentCache, SegmentReader
@@ -36,6 +38,7 @@ from tfrecordfs.vfs.recovery.chain import CheckedLoader, OpenShard, Recovery, St
 from tfrecordfs.vfs.recovery.damage import DamageState
 from tfrecordfs.vfs.recovery.delivery import Delivery, WholeRecords
 from tfrecordfs.vfs.recovery.exact import ReadAgain, WaitForSource
+from tfrecordfs.vfs.recovery.from_index import FromIndex
 from tfrecordfs.vfs.recovery.joining import FromCopies
 from tfrecordfs.vfs.recovery.origin import Origin
 from tfrecordfs.vfs.recovery.outages import Outages, SourceOut
@@ -44,7 +47,6 @@ from tfrecordfs.vfs.recovery.probe import doubtful_segments
 from tfrecordfs.vfs.recovery.stand_ins import StandInLoader
 from tfrecordfs.vfs.stats import Stats
 
-from .access import no_more_private
 from .contents import Item
 from .failures import Failures
 from .options import ViewOptions, served_encoding
@@ -73,6 +75,8 @@ class Owner(Protocol):
     def forget(self, version: Version, start: int, stop: int) -> bool: ...
 
     def announce(self, row: Row, stand_ins: StandIns) -> None: ...
+
+    def announce_restored(self, row: Row, records: int) -> None: ...
 
     def may_drop(self, path: str) -> bool: ...
 
@@ -150,6 +154,7 @@ class Opener:
         advice = dataset.to_get_new_version
         steps: list[Step] = [
             ReadAgain(),
+            FromIndex(dataset, owner.outages, owner.announce_restored),
             FromCopies(dataset.tree, options.replicas, self._may_lend, owner.outages, advice),
             WaitForSource(owner.outages),
         ]
@@ -196,10 +201,14 @@ class Opener:
         self, version: Version, row: Row, file: SourceFile | None, check: bool | None
     ) -> tuple[Reader, Inside]:
         layout = known.layout if (known := version.damage) else self._layout(row)
+        if known and row.patches != layout.row.patches:  # a scan has restored the same bytes
+            with known.restoring:
+                known.patches.add(patches_of(row, self._dataset.reader_for(row)))
         storage, origin = self._storage(file), self._origin(version, file)
         if file and storage.is_streaming:
             file.expect_reads_in_order()
         damage = self._join(version, layout)
+        origin.read_with(damage.patches)
         shard, leave = OpenShard(origin, damage), partial(self._leave, version, damage)
         loader = CheckedLoader(shard, storage, self._recovery, leave)
         top, source, reader = self._stack(shard, loader, version.trailer)
@@ -232,7 +241,7 @@ class Opener:
         if layout.records is not None:
             if layout.record_map is None:
                 source = SegmentReader(self._cache, loader, feeds_a_stream=True)
-                top = InflatingLoader(source, layout.row, layout.records)
+                top = InflatingLoader(source, layout.row, layout.records, shard.damage.patches)
             top = StandInLoader(top, shard, self._recovery)
         records = SegmentReader(self._cache, top, observe)
         return top, source or records, WrappingReader(records, trailer) if trailer else records

@@ -113,6 +113,7 @@ class View:
         self._lock = threading.RLock()  # keeps `contents` and `_versions` in step; never for I/O
         dataset.store.keep_open()
         self.stats.start_stand_ins(self._stored_stand_ins())
+        self._count_restored(self._served.catalog.patched())
 
     def close(self) -> None:
         self._opener.close()
@@ -177,6 +178,16 @@ class View:
     def announce(self, row: Row, stand_ins: StandIns) -> None:
         """Count and log the stand-ins that a reader has needed, and have their shard marked."""
         self._tell_of(row, stand_ins)
+        self._mark_suspect(row.path)
+
+    def announce_restored(self, row: Row, records: int) -> None:
+        """The mark has the next scan store the patches, and make the parity anew."""
+        self.stats.restored(row.path, records)
+        log.warning(
+            "%s: damaged since it was indexed, and restored from the index. The file itself needs "
+            "`tfrecordfs repair`.",
+            quote(row.path),
+        )
         self._mark_suspect(row.path)
 
     def _tell_of(self, row: Row, stand_ins: StandIns) -> None:
@@ -292,6 +303,10 @@ class View:
                 return True
         return False
 
+    def _count_restored(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            self.stats.restored(row.path, row.restored)
+
     def _stored_stand_ins(self) -> dict[str, StandIns]:
         rows = (row for row in self._served.altered.values() if row.stand_ins)
         return {row.path: stand_ins_of(row, self.dataset.map_block) for row in rows}
@@ -392,6 +407,7 @@ class View:
                     del self.suspects[path]
             for listener in self._listeners:
                 listener.versions_replaced(outdated)
+        self._count_restored([new.catalog.rows[changed]] if changed else new.catalog.patched())
         if served.roles is not before.roles:
             self.stats.dropped(served.dropped_since(before))
 

@@ -198,7 +198,8 @@ class InSource(Overlay):
         is_same = indexed.signature.matches(now.signature) and indexed.mode == now.mode
         row, contents = catalog.rows[viewed], self._view.contents
         # A log that is whole stays the real file, so that its readers see it grow.
-        is_altered = not row.intact if viewed in contents.roles.logs else bool(row.records)
+        is_whole = row.intact and not row.patches
+        is_altered = not is_whole if viewed in contents.roles.logs else bool(row.records)
         return is_same and ((row.is_shard and is_altered) or viewed in contents.sidecars)
 
     def _loose_paths(self) -> frozenset[str]:

@@ -111,7 +111,7 @@ def _scan(folder: Path, expected: int) -> float:
     for path in folder.iterdir():
         with SourceFile(str(path)) as file:
             records += sum(
-                len(each.tags) for each in Scanner(file).scan() if isinstance(each, Segment)
+                each.record_count for each in Scanner(file).scan() if isinstance(each, Segment)
             )
     if records != expected:
         raise AssertionError(f"{folder} gave {records} records")

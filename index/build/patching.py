@@ -1,0 +1,132 @@
+"""The task that restores what it can of a file in which a scan has found damage.
+
+Whenever it has found patches, it scans the file again with them laid over it. So the row is the one
+that the file would have had without that damage, and no later stage needs to know more.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, islice
+
+from tfrecordfs.index.catalog import Failure
+from tfrecordfs.index.records.inflate import Inflated, encoding_of
+from tfrecordfs.index.records.patches import INFLATED, MOST_PATCHES, Patch, Patches
+from tfrecordfs.index.records.segments import Extent, Reason, Skip
+from tfrecordfs.index.records.window import Window, read
+from tfrecordfs.index.restore.flips import find_flip
+from tfrecordfs.index.restore.reframing import reframe_gaps
+from tfrecordfs.index.restore.rot import Rot, count_restored
+from tfrecordfs.index.sources.file import RetryingReader, SourceFile
+from tfrecordfs.index.storage import map_blocks
+from tfrecordfs.index.storage.map_blocks import Emit, MapBlock
+from tfrecordfs.index.storage.rows import Row, block_names
+from tfrecordfs.index.storage.segment_map import extents_in_file
+
+from .identify import scan_open_file
+
+
+def may_have_rotted(found: Row | Failure, before: Row | None) -> bool:
+    """Whether a file that is damaged now may be the one that an earlier row describes."""
+    is_damaged = isinstance(found, Failure) or found.kind != "shard" or found.skips
+    return bool(is_damaged and before and before.records and before.size == found.size)
+
+
+def may_need_patches(found: Row | Failure, before: Row | None) -> bool:
+    is_damaged = isinstance(found, Row) and bool(found.skips or found.nearly)
+    return is_damaged or may_have_rotted(found, before)
+
+
+def patch(
+    emit: Emit, location: str, found: Row | Failure, before: Row | None, blocks: Mapping[str, bytes]
+) -> tuple[Row | Failure, bool]:
+    """`blocks` are those of the two rows. The result is `found` if nothing can be restored."""
+    with suppress(OSError), SourceFile(location) as file:
+        if file.size == found.size and (
+            isinstance(found, Failure) or found.mtime == file.stat.mtime
+        ):
+            patched = _Patching(emit, file, found, blocks).run(before)
+            return found if file.changed() else patched, False
+    return found, False
+
+
+class _Patching:
+    def __init__(
+        self, emit: Emit, file: SourceFile, found: Row | Failure, blocks: Mapping[str, bytes]
+    ) -> None:
+        self._emit, self._file, self._found, self._blocks = emit, file, found, dict(blocks)
+
+    def run(self, before: Row | None) -> Row | Failure:
+        row, file = self._found, self._file
+        if before:
+            self._undo_rot(before)
+            row = self._scan() if file.patches else row
+        if isinstance(row, Failure):
+            return row
+        for restore in (self._flip, self._framing):
+            if patches := list(islice(restore(row), max(0, MOST_PATCHES - len(file.patches)))):
+                file.patches.add(patches)
+                row = self._scan()
+        if not (file.patches and row.kind == "shard"):
+            return self._found
+        self._emit(block := map_blocks.pack_patches(file.patches))
+        members = 0 if file.patches.within(INFLATED, 2 * INFLATED) else row.members
+        return row._replace(patches=block.name, restored=self._count_restored(row), members=members)
+
+    def _count_restored(self, row: Row) -> int:
+        if row.encoding == "none":
+            return count_restored(extents_in_file(row, self._read), self._file.patches)
+        return max(0, row.records - (self._found.records if isinstance(self._found, Row) else 0))
+
+    def _undo_rot(self, before: Row) -> None:
+        """The patches that the shard had come first, because its parity was made with them."""
+        file, found, extents = self._file, self._found, extents_in_file(before, self._read)
+        rot, was_written = Rot(before, extents, self._read), before.mtime != file.stat.mtime
+        doubted = dict(enumerate(extents))
+        if isinstance(found, Row) and found.kind == "shard":
+            unchanged = set(extents_in_file(found, self._read))
+            doubted = {number: each for number, each in doubted.items() if each not in unchanged}
+        old, kept = map_blocks.patches_of(before, self._read), list[Patch]()
+        for number, extent in doubted.items():
+            own = [e for e in old.within(extent.offset, extent.stop) if self._read_at(e) != e.data]
+            if own and not rot.is_rewrite(Patches(own), number, RetryingReader(file), was_written):
+                kept += own
+        file.patches.add(kept)
+        for number in [*doubted, *doubted]:
+            rot.undo(number, file, was_written)
+        if was_written:  # then only an extent's CRC can show that it is still the same shard
+            parts = (
+                (each, file.patches.within(each.offset, each.stop)) for each in doubted.values()
+            )
+            proven = (own for each, own in parts if own and each.matches(self._read_at(each)))
+            file.patches = Patches(chain.from_iterable(proven))
+
+    def _read_at(self, place: Patch | Extent) -> bytearray:
+        return read(RetryingReader(self._file), place.offset, place.stop - place.offset)
+
+    def _flip(self, row: Row) -> Iterator[Patch]:
+        source = RetryingReader(self._file)
+        encoding = encoding_of(read(source, 0, 4)) if row.nearly else row.outward_encoding
+        if encoding != "none" and (row.nearly or row.skips) and not row.members:
+            yield from filter(None, [find_flip(source, encoding)])
+
+    def _framing(self, row: Row) -> Iterator[Patch]:
+        source, names = RetryingReader(self._file), block_names(row.map_blocks)
+        gaps = (skip for name in names for skip in map_blocks.skips(self._blocks[name]))
+        if row.nearly and row.encoding == "none":
+            yield from reframe_gaps(Window(source), [Skip(0, row.size, Reason.NO_RECORDS)])
+        elif row.encoding == "none":
+            yield from reframe_gaps(Window(source), gaps)
+        elif row.members and row.skips:  # it was damaged before it was compressed
+            inside = reframe_gaps(Window(Inflated(source, row.encoding, careful=True)), gaps)
+            yield from (Patch(INFLATED + at, data) for at, data in inside)
+
+    def _scan(self) -> Row:
+        def collect(item: MapBlock | int) -> None:
+            if isinstance(item, MapBlock):
+                self._blocks[item.name] = item.data
+                self._emit(item)
+
+        return scan_open_file(collect, self._file, self._found.path)
+
+    def _read(self, _: Row, name: str) -> bytes:
+        return self._blocks[name]

@@ -1,0 +1,169 @@
+"""Undoes damage that has come since a shard was scanned, by what the index knows of it.
+
+Parity says what the damaged bytes were, so the one guess is where they lie. At most 200 places are
+tried, and the extent's CRC has to confirm one. So the chance of a wrong record is under 200 in
+2**31, which is 9.3 in 10**8. The mount and the indexer share this. One thread at a time.
+"""
+
+from contextlib import suppress
+from heapq import nsmallest
+from itertools import product
+
+from isal import isal_zlib
+
+from tfrecordfs.index.records.framing import FOOTER, HEADER
+from tfrecordfs.index.records.inflate import Inflated, StreamDamaged
+from tfrecordfs.index.records.loops import fold, walk_records
+from tfrecordfs.index.records.parity import GROUP, Run, run_in, syndrome
+from tfrecordfs.index.records.patches import Patch, Patches, differences
+from tfrecordfs.index.records.scanner import END, Scanner
+from tfrecordfs.index.records.segments import Extent, Reason, Segment, Skip
+from tfrecordfs.index.records.window import WINDOW, Blocks, ByteSource, Memory, Window, read
+from tfrecordfs.index.sources.file import SECTOR, RetryingReader, SourceFile
+from tfrecordfs.index.storage.map_blocks import BlockReader
+from tfrecordfs.index.storage.rows import Row, block_names
+from tfrecordfs.index.storage.segment_map import Extents, SegmentMap
+
+from .reframing import reframe
+
+_MOST_TRIED = 200
+_TRAILER = 8
+
+
+class Rot:
+    def __init__(self, row: Row, extents: Extents, read_block: BlockReader) -> None:
+        """`extents` are those that are read from the file. A plain shard's are its segments."""
+        self._row, self._extents, self._read_block = row, extents, read_block
+        self._records = extents if isinstance(extents, SegmentMap) else None
+        self._stripes = block_names(row.parity)
+        # By group, so that it is not read again for each of its extents. None is too much damage.
+        self._runs: dict[int, Run | None] = {}
+
+    def undo(self, number: int, file: SourceFile, was_written: bool) -> bool:
+        """Add to the file's patches what can be restored of an extent. Returns whether any can.
+
+        Framing comes first, and a second call may then find that the parity does for the rest.
+        """
+        extent, source = self._extents[number], RetryingReader(file)
+        if extent.matches(data := read(source, extent.offset, extent.size)):
+            return False
+        patches = self._by_framing(number, data) or self._by_parity(extent, data, source)
+        if not patches or self.is_rewrite(Patches(patches), number, source, was_written):
+            return False
+        file.patches.add(patches)
+        self._runs = {group: run for group, run in self._runs.items() if not run}
+        return True
+
+    def is_rewrite(
+        self, patches: Patches, number: int, source: ByteSource, was_written: bool
+    ) -> bool:
+        """Whether an extent's patches would undo what someone has meant to write.
+
+        Damage always breaks a record. It may bring valid ones too, in a page of another file. But
+        in a file that `was_written` to, every valid record is taken as meant. So is one with a new
+        payload and a new footer, even if those disagree.
+        """
+        if self._records is None:
+            return self._is_another_stream(patches, source)
+
+        def is_altered(item: Segment | Skip) -> bool:
+            own = patches.within(item.offset, item.offset + item[1])
+            return any(read(source, at, len(data)) != data for at, data in own)
+
+        def has_new_payload_and_footer(item: Segment | Skip) -> bool:
+            if not isinstance(item, Skip) or item.reason != Reason.BAD_PAYLOAD or altered[1:]:
+                return False
+            footer = item.offset + item.length - FOOTER
+            parts = (item.offset + HEADER, footer), (footer, footer + FOOTER)
+            return all(patches.within(*each) for each in parts) and any(read(source, footer, 1))
+
+        # A rewrite may have moved the border between this extent and the one before.
+        start = self._records.offsets[self._records.segments_with(max(0, number - 1)).start]
+        stop = self._records[number].stop
+        altered = [*filter(is_altered, Scanner(source).scan(start, stop))]
+        valid = [isinstance(item, Segment) for item in altered]
+        if was_written:
+            return any(valid) or any(map(has_new_payload_and_footer, altered))
+        return all(valid)
+
+    def _by_framing(self, number: int, data: bytearray) -> list[Patch]:
+        if self._records is None or len(self._records.segments_with(number)) > 1:
+            return []
+        segment, window, view = (
+            self._records.segment(number),
+            Window(Memory(data)),
+            memoryview(data),
+        )
+        found: list[Patch] = []
+        for offset, size, tag in segment.records():
+            start = offset - segment.offset
+            if not walk_records(view[start : start + size], 1)[0]:
+                found += reframe(window, start, start + size, tag)
+        return [Patch(segment.offset + at, patch) for at, patch in found]
+
+    def _by_parity(self, extent: Extent, data: bytearray, source: RetryingReader) -> list[Patch]:
+        start, stop = extent.offset, extent.stop
+        groups = range(start // GROUP, min((stop - 1) // GROUP + 1, len(self._stripes)))
+        runs = filter(None, (self._run_of(group, source) for group in groups))
+        # For each group that the extent reaches into: no change, or its run at one of its places.
+        choices = [
+            [None, *(Patch(at, change) for at in starts if start - len(change) < at < stop)]
+            for change, starts in runs
+        ]
+        guesses = ([*filter(None, guess)] for guess in product(*choices))
+        for guess in nsmallest(_MOST_TRIED, filter(None, guesses), key=_spread):
+            right = bytearray(data)
+            for at, change in Patches(guess).within(start, stop):
+                fold(memoryview(right)[at - start :][: len(change)], change, 0)
+            if extent.matches(right):
+                # A sector that can't be read is covered whole, so that it need not be tried again.
+                whole = Patches([Patch(start, bytes(right))])
+                holes = (whole.within(hole, hole + SECTOR) for hole in sorted(source.holes))
+                return [*differences(data, right, start), *(e for some in holes for e in some)]
+        return []
+
+    def _run_of(self, number: int, source: ByteSource) -> Run | None:
+        if number not in self._runs:
+            group = range(number * GROUP, min((number + 1) * GROUP, self._row.size))
+            found = syndrome(source, group, self._read_block(self._row, self._stripes[number]))
+            if not any(found):
+                return None
+            self._runs[number] = run_in(found, group)
+        return self._runs[number]
+
+    def _is_another_stream(self, patches: Patches, source: ByteSource) -> bool:
+        """Whether it is valid as it stands, with other records. Those need another trailer."""
+        row = self._row
+        if row.members == 1 and not patches.within(row.size - _TRAILER, row.size):
+            return False
+
+        def patched(offset: int) -> bytearray:
+            patches.lay_over(data := read(source, offset, WINDOW), offset)
+            return data
+
+        def checksum(file: ByteSource) -> int:
+            crc = 0
+            for chunk in Window(Inflated(file, row.encoding, careful=False)).chunks(0, END):
+                crc = isal_zlib.crc32(chunk, crc)
+            return crc
+
+        now = None
+        with suppress(StreamDamaged):
+            now = checksum(source)
+            return now != checksum(Blocks(row.size, patched))
+        return now is not None
+
+
+def count_restored(extents: Extents, patches: Patches) -> int:
+    """The records that have patches. Of a compressed shard, each extent counts as one."""
+    hit = [number for number, each in enumerate(extents) if patches.within(each.offset, each.stop)]
+    if not isinstance(extents, SegmentMap):
+        return len(hit)
+    segments = map(extents.segment, sorted({extents.segments_with(each).start for each in hit}))
+    records = (record for segment in segments for record in segment.records())
+    return sum(bool(patches.within(at, at + size)) for at, size, _ in records)
+
+
+def _spread(guess: list[Patch]) -> int:
+    """One run is likelier than two, and two that touch are one across the border of the groups."""
+    return guess[-1].offset - guess[0].offset
