@@ -60,11 +60,14 @@ def scan_jobs(compared: Comparison, options: IndexOptions) -> list[ScanJob]:
         fresh = path not in compared.changed
         old = stored.rows.get(path)
         is_meant = accept or bool(old and options.made_at(path) > old.verified)
-        jobs.append(ScanJob(path, found.size, old, resume, fresh, accept=is_meant))
+        job = ScanJob(path, found.size, old, resume, fresh, accept=is_meant)
+        jobs.append(job._replace(is_asked_for=options.rescan))
     if options.rescan:
         rest = map(stored.rows.__getitem__, set(files) - needed - compared.unscanned.keys())
         for row in sorted(rest, key=lambda row: (row.verified, row.path)):
-            jobs.append(ScanJob(row.path, row.size, row, fresh=True, optional=True))
+            jobs.append(
+                ScanJob(row.path, row.size, row, fresh=True, optional=True, is_asked_for=True)
+            )
     return jobs
 
 

@@ -18,6 +18,7 @@ class ScanJob(NamedTuple):
     resume: Checkpoint | None = None
     fresh: bool = False  # read past the page cache
     optional: bool = False  # not to be started once the time budget is spent
+    is_asked_for: bool = False  # by --rescan, which may move records
     accept: bool = False  # if the shard has shrunk, that was meant
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import chain, islice
 
 from tfrecordfs.index.catalog import Failure
-from tfrecordfs.index.records.inflate import Inflated, encoding_of
+from tfrecordfs.index.records.inflate import Encoding, Inflated, encoding_of
 from tfrecordfs.index.records.patches import INFLATED, MOST_PATCHES, Patch, Patches
 from tfrecordfs.index.records.segments import Extent, Reason, Skip
 from tfrecordfs.index.records.window import Window, read
@@ -23,6 +23,7 @@ from tfrecordfs.index.storage.rows import Row, block_names
 from tfrecordfs.index.storage.segment_map import extents_in_file
 
 from .identify import scan_open_file
+from .jobs import ScanJob
 
 
 def may_have_rotted(found: Row | Failure, before: Row | None) -> bool:
@@ -37,14 +38,14 @@ def may_need_patches(found: Row | Failure, before: Row | None) -> bool:
 
 
 def patch(
-    emit: Emit, location: str, found: Row | Failure, before: Row | None, blocks: Mapping[str, bytes]
+    emit: Emit, location: str, job: ScanJob, found: Row | Failure, blocks: Mapping[str, bytes]
 ) -> tuple[Row | Failure, bool]:
-    """`blocks` are those of the two rows. The result is `found` if nothing can be restored."""
+    """`blocks` are those of `found` and `job.before`. The result is `found` if nothing helps."""
     with suppress(OSError), SourceFile(location) as file:
         if file.size == found.size and (
             isinstance(found, Failure) or found.mtime == file.stat.mtime
         ):
-            patched = _Patching(emit, file, found, blocks).run(before)
+            patched = _Patching(emit, file, found, blocks).run(job)
             return found if file.changed() else patched, False
     return found, False
 
@@ -55,15 +56,23 @@ class _Patching:
     ) -> None:
         self._emit, self._file, self._found, self._blocks = emit, file, found, dict(blocks)
 
-    def run(self, before: Row | None) -> Row | Failure:
+    def run(self, job: ScanJob) -> Row | Failure:
         row, file = self._found, self._file
-        if before:
+        if before := job.before:
             self._undo_rot(before)
             row = self._scan() if file.patches else row
         if isinstance(row, Failure):
             return row
+        # An index of an earlier format has gaps that can be restored. But that would move the
+        # offsets that a job may hold, so it waits for --rescan.
+        settled = (
+            set(map_blocks.skips_of(before, self._read))
+            if before and not job.is_asked_for
+            else set()
+        )
         for restore in (self._flip, self._framing):
-            if patches := list(islice(restore(row), max(0, MOST_PATCHES - len(file.patches)))):
+            found = restore(row, (each for each in self._skips(row) if each not in settled))
+            if patches := list(islice(found, max(0, MOST_PATCHES - len(file.patches)))):
                 file.patches.add(patches)
                 row = self._scan()
         if not (file.patches and row.kind == "shard"):
@@ -103,21 +112,25 @@ class _Patching:
     def _read_at(self, place: Patch | Extent) -> bytearray:
         return read(RetryingReader(self._file), place.offset, place.stop - place.offset)
 
-    def _flip(self, row: Row) -> Iterator[Patch]:
-        source = RetryingReader(self._file)
-        encoding = encoding_of(read(source, 0, 4)) if row.nearly else row.outward_encoding
-        if encoding != "none" and (row.nearly or row.skips) and not row.members:
-            yield from filter(None, [find_flip(source, encoding)])
+    def _encoding_of(self, row: Row) -> Encoding:
+        return encoding_of(read(self._file, 0, 4)) if row.nearly else row.outward_encoding
 
-    def _framing(self, row: Row) -> Iterator[Patch]:
-        source, names = RetryingReader(self._file), block_names(row.map_blocks)
-        gaps = (skip for name in names for skip in map_blocks.skips(self._blocks[name]))
-        if row.nearly and row.encoding == "none":
-            yield from reframe_gaps(Window(source), [Skip(0, row.size, Reason.NO_RECORDS)])
-        elif row.encoding == "none":
-            yield from reframe_gaps(Window(source), gaps)
-        elif row.members and row.skips:  # it was damaged before it was compressed
-            inside = reframe_gaps(Window(Inflated(source, row.encoding, careful=True)), gaps)
+    def _skips(self, row: Row) -> Iterator[Skip]:
+        if row.nearly:
+            yield Skip(0, row.size, Reason.NO_RECORDS)
+        for name in block_names(row.map_blocks):
+            yield from map_blocks.skips(self._blocks[name])
+
+    def _flip(self, row: Row, skips: Iterator[Skip]) -> Iterator[Patch]:
+        if (encoding := self._encoding_of(row)) != "none" and not row.members and any(skips):
+            yield from filter(None, [find_flip(RetryingReader(self._file), encoding)])
+
+    def _framing(self, row: Row, skips: Iterator[Skip]) -> Iterator[Patch]:
+        source = RetryingReader(self._file)
+        if row.encoding == "none" and not (row.nearly and self._encoding_of(row) != "none"):
+            yield from reframe_gaps(Window(source), skips)
+        elif row.members:  # it was damaged before it was compressed
+            inside = reframe_gaps(Window(Inflated(source, row.encoding, careful=True)), skips)
             yield from (Patch(INFLATED + at, data) for at, data in inside)
 
     def _scan(self) -> Row:

@@ -68,7 +68,7 @@ class _File:
         self.stitcher: Stitcher | None = None  # while it is being scanned in spans
         self.healed = False
         self.examinations = 0
-        self.may_be_patched = isinstance(job, ScanJob)  # until that has been tried for this scan
+        self.may_be_patched = True  # until that has been tried for this scan
 
 
 class _Task(NamedTuple):
@@ -304,17 +304,20 @@ class Schedule:
             log.warning("%s read badly, and then well: %s.", quote(result.path), SUSPECT_MACHINE)
 
     def _begin_patching(self, file: _File, found: Row | Failure) -> bool:
-        before = file.job.before if isinstance(file.job, ScanJob) else None
-        if not (file.may_be_patched and may_need_patches(found, before)):
+        job = file.job
+        if not (
+            file.may_be_patched and isinstance(job, ScanJob) and may_need_patches(found, job.before)
+        ):
             return False
         file.may_be_patched, blocks = False, {}
-        if before and may_have_rotted(found, before):
+        if job.before and may_have_rotted(found, job.before):
             with suppress(Error):  # the index may have lost them
-                blocks = {name: self._store.map_block(name) for name in before.blocks}
-        before = before if blocks and all(blocks.values()) else None
+                blocks = {name: self._store.map_block(name) for name in job.before.blocks}
+        if not (blocks and all(blocks.values())):
+            job = job._replace(before=None)
         if isinstance(found, Row):
             blocks |= {name: self._read_block(found, name) for name in found.blocks}
-        self._submit(_Task(file), patch, found, before, blocks)
+        self._submit(_Task(file), patch, job, found, blocks)
         return True
 
     def _count(self, file: _File, size: int) -> None:

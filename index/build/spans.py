@@ -106,7 +106,7 @@ def extended(checkpoint: Checkpoint, span: Span) -> Checkpoint | Row:
             **totals._asdict(),
         )
     else:
-        row = without_records(checkpoint, checkpoint.content)
+        row = without_records(checkpoint, checkpoint.content)._replace(nearly=True)
     row = row._replace(known_size=checkpoint.known_size, known_records=checkpoint.known_records)
     return row._replace(retry=retry and row.is_shard, verified=checkpoint.verified)
 

@@ -5,6 +5,7 @@
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <endian.h>
 
 #include "crc32c.h"
 
@@ -58,22 +59,36 @@ static Py_ssize_t first_header(const uint8_t *data, size_t size) {
     return -1;
 }
 
-/* XORs `data` into a ring, from `at` on. Several turns go at once, which saves most of the stores. */
-enum { TURNS = 4 };
-
-static void fold(uint8_t *restrict ring, size_t width, const uint8_t *restrict data, size_t size,
-                 size_t at) {
-    while (size) {
-        size_t done = size < width - at ? size : width - at;
-        if (at || size / TURNS < width) {
-            for (size_t i = 0; i < done; i++) ring[at + i] ^= data[i];
-        } else {
-            for (size_t i = 0; i < width; i++)
-                for (size_t turn = 0; turn < TURNS; turn++) ring[i] ^= data[turn * width + i];
-            done *= TURNS;
-        }
-        data += done, size -= done, at = 0;
+/* Returns the XOR of the 64-bit words of `data`. The compiler turns this into vector code. */
+INLINE uint64_t xor_into(uint8_t *restrict ring, const uint8_t *restrict data, size_t size) {
+    uint64_t sum = 0, word, old;
+    size_t i = 0;
+#pragma GCC unroll 4
+    for (; i + 8 <= size; i += 8) {
+        memcpy(&word, data + i, 8);
+        memcpy(&old, ring + i, 8);
+        sum ^= word, old ^= word;
+        memcpy(ring + i, &old, 8);
     }
+    for (sum = le64toh(sum); i < size; i++) {
+        ring[i] ^= data[i];
+        sum ^= (uint64_t)data[i] << i % 8 * 8;
+    }
+    return sum;
+}
+
+#if defined(__x86_64__) && defined(__GLIBC__) && __has_attribute(target_clones)
+__attribute__((target_clones("avx2", "default")))
+#endif
+static uint64_t fold(uint8_t *ring, size_t width, const uint8_t *data, size_t size, size_t at,
+                     uint64_t trace) {
+    for (size_t done; size; data += done, size -= done, at = 0) {
+        done = size < width - at ? size : width - at;
+        uint64_t sum = xor_into(ring + at, data, done);
+        trace ^= sum << at % 8 * 8 | sum >> (64 - at % 8 * 8) % 64;
+        if (at + done == width) trace ^= trace << 13, trace ^= trace >> 7, trace ^= trace << 17;
+    }
+    return trace;
 }
 
 INLINE PyThreadState *release_for(const Py_buffer *data) {
@@ -127,14 +142,14 @@ static PyObject *py_find_header(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *py_fold(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer ring, data;
-    unsigned long long at;
-    if (!PyArg_ParseTuple(args, "w*y*K", &ring, &data, &at)) return NULL;
+    unsigned long long at, trace = 0;
+    if (!PyArg_ParseTuple(args, "w*y*K|K", &ring, &data, &at, &trace)) return NULL;
     PyThreadState *released = release_for(&data);
     size_t width = (size_t)ring.len;
-    if (width) fold(ring.buf, width, data.buf, (size_t)data.len, at % width);
+    if (width) trace = fold(ring.buf, width, data.buf, (size_t)data.len, at % width, trace);
     finish(released, &data);
     PyBuffer_Release(&ring);
-    Py_RETURN_NONE;
+    return PyLong_FromUnsignedLongLong(trace);
 }
 
 static PyMethodDef functions[] = {

@@ -2,12 +2,14 @@
 
 import re
 import struct
+from functools import lru_cache
 
 from crc32c import crc32c as crc32c
 from crc32c import hardware_based
 
 CRC_ENGINE = "hardware" if hardware_based else "software"
 
+_U64 = (1 << 64) - 1
 _HEADER = struct.Struct("<III").unpack_from
 _FOOTER = struct.Struct("<I").unpack_from
 _FOUR_ZEROS = re.compile(b"\0\0\0\0").search
@@ -58,14 +60,32 @@ def find_header(data: bytes | bytearray | memoryview, /) -> int:
     return -1
 
 
-def fold(ring: bytearray | memoryview, data: bytes | bytearray | memoryview, at: int, /) -> None:
-    """XOR each byte of `data` into `ring`, from the place `at` on, and round and round."""
-    if not (width := len(ring)):
-        return
-    view, rest = memoryview(data), width - at % width
-    total = int.from_bytes(ring, "little") ^ int.from_bytes(view[:rest], "little") << 8 * (
-        at % width
-    )
-    for start in range(rest, len(view), width):
-        total ^= int.from_bytes(view[start : start + width], "little")
+def fold(
+    ring: bytearray | memoryview, data: bytes | bytearray | memoryview, at: int, trace: int = 0, /
+) -> int:
+    """XOR each byte of `data` into `ring`, from the place `at` on, and round and round.
+
+    Returns the new `trace`. Each byte is XORed into that too, as into a ring of 8 bytes, and after
+    each full turn it is scrambled by Marsaglia's xorshift. So it depends on the turn of each byte.
+    """
+    view, width, total = memoryview(data), len(ring), int.from_bytes(ring, "little")
+    while view and width:
+        part, view = view[: width - (at := at % width)], view[width - at :]
+        turn = int.from_bytes(part, "little") << 8 * at
+        total ^= turn
+        for bits, mask in _halves(width):
+            turn = turn >> bits ^ turn & mask
+        trace ^= turn
+        if (at := at + len(part)) == width:
+            trace ^= trace << 13 & _U64
+            trace ^= trace >> 7
+            trace ^= trace << 17 & _U64
     ring[:] = total.to_bytes(width, "little")
+    return trace
+
+
+@lru_cache(maxsize=8)
+def _halves(size: int) -> list[tuple[int, int]]:
+    """The shifts and masks that fold a number of so many bytes in half, down to 64 bits."""
+    shifts = (64 << power for power in reversed(range(((size - 1) // 8).bit_length())))
+    return [(bits, (1 << bits) - 1) for bits in shifts]

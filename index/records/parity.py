@@ -1,19 +1,22 @@
 """A little parity for each *group* of 64 MiB of a file, from which one run of damage is undone.
 
-A group is cut into pieces of one width, and its *stripe* is the XOR of them all. If the group is
-folded into that stripe once more, all cancels out but what has changed. That shows how the damaged
-bytes differ, and where they lie in their piece. Which piece it is, a CRC has to tell.
+A group is cut into pieces of one width. Its *stripe* is the XOR of them all, and then a *trace* of
+8 bytes, which depends on their order too. If the group is folded into its stripe once more, all
+cancels out but what has changed. What is left of the pieces shows how the damaged bytes differ, and
+where they lie in their piece. What is left of the trace shows which piece that is.
 """
 
 import re
 from typing import NamedTuple
 
+from .framing import Bytes
 from .loops import fold
 from .window import WINDOW, ByteSource, read
 
 GROUP = 64 << 20
 
 _WIDEST, _NARROWEST = 8 << 10, 2
+_TRACE = 8  # bytes
 _ENOUGH_ZEROS = 32  # in a row, for a stripe not to be all damage
 _ZEROS = re.compile(rb"\0+")
 
@@ -25,7 +28,7 @@ class Folding:
         """It begins with the group that has the offset `start`. A read that leaps is missed."""
         self.size = source.size or 0
         self._source = source
-        self._width = min(_WIDEST, self.size // 100)
+        self._width = min(_WIDEST, self.size // 100 - _TRACE)
         self._first = start // GROUP
         self._stripes: list[bytearray] = []
         self._done = self._first * GROUP if self._width >= _NARROWEST else self.size
@@ -35,9 +38,9 @@ class Folding:
         got = self._source.read_into(buffer, offset)
         while offset <= self._done < offset + got:
             if not (at := self._done % GROUP):
-                self._stripes.append(bytearray(self._width))
+                self._stripes.append(bytearray(self._width + _TRACE))
             part = buffer[self._done - offset : got][: GROUP - at]
-            fold(self._stripes[-1], part, at)
+            _fold_into(self._stripes[-1], part, at)
             self._done += len(part)
         return got
 
@@ -56,15 +59,16 @@ class Run(NamedTuple):
     """A stretch of damage, as a stripe shows it."""
 
     change: bytes  # the XOR of the damaged bytes and the right ones
-    starts: range  # the offsets in the file at which it may begin
+    starts: list[int]  # the offsets in the file at which it may begin, of which there is mostly one
 
 
 def syndrome(source: ByteSource, group: range, stripe: bytes) -> bytes:
     """The XOR of a group's stripe and the one that it would have now."""
-    found, buffer = bytearray(stripe), memoryview(bytearray(min(WINDOW, len(group))))
+    found, buffer = bytearray(len(stripe)), memoryview(bytearray(min(WINDOW, len(group))))
     for at in group[::WINDOW]:
         part = buffer[: group.stop - at]
-        fold(found, part[: source.read_into(part, at)], at - group.start)
+        _fold_into(found, part[: source.read_into(part, at)], at - group.start)
+    fold(found, stripe, 0)
     return bytes(found)
 
 
@@ -72,12 +76,27 @@ def run_in(syndrome: bytes, group: range) -> Run | None:
     """A stripe is a ring, and a run is what lies outside its longest stretch of zeros.
 
     That is always right for a run of up to half the width, and mostly for a longer one. None means
-    that the damage is too large. The syndrome must not be all zeros.
+    that the damage is too large.
     """
-    width = len(syndrome)
-    zeros = max(_ZEROS.finditer(syndrome * 2), key=lambda each: len(each[0]), default=None)
-    if not zeros or len(zeros[0]) < min(_ENOUGH_ZEROS, width // 2):
+    ring, trace = syndrome[:-_TRACE], int.from_bytes(syndrome[-_TRACE:], "little")
+    width = len(ring)
+    zeros = max(_ZEROS.finditer(ring * 2), key=lambda each: len(each[0]), default=None)
+    if not (zeros and min(_ENOUGH_ZEROS, width // 2) <= len(zeros[0]) < width):
         return None
-    start, size = zeros.end() % width, width - len(zeros[0])
-    starts = range(group.start + start, group.stop - size + 1, width)
-    return Run((syndrome * 2)[start : start + size], starts)
+    at, size = zeros.end() % width, width - len(zeros[0])
+    run = Run((ring * 2)[at : at + size], [])
+    # The trace that it would leave in its last place, and then in each piece before that.
+    starts = range(at, len(group) - size + 1, width)[::-1]
+    would_leave = fold(bytearray(width), run.change, at)
+    for start in starts:
+        turns = 1 if start != starts[0] else len(group) // width - (start + size) // width
+        would_leave = fold(bytearray(1), bytes(turns), 0, would_leave)
+        if would_leave == trace:
+            run.starts.append(group.start + start)
+    return run
+
+
+def _fold_into(stripe: bytearray, data: Bytes, at: int) -> None:
+    view = memoryview(stripe)
+    trace = fold(view[:-_TRACE], data, at, int.from_bytes(view[-_TRACE:], "little"))
+    view[-_TRACE:] = trace.to_bytes(_TRACE, "little")

@@ -23,7 +23,7 @@ MOST_WORK = 3 * 10**9  # see `ValidRecords.work`
 
 _STEPS = (1 << 16, 1 << 12, 1 << 8, 1 << 4, 1)
 _SYMBOL = 8  # bytes; no deflate symbol is longer
-_NEAR = 256  # bytes before the place where the stream fails
+_NEAR = 256  # bytes
 _LONGEST_SEARCHED = 4 << 20  # payload, for the bursts that its CRC points to
 _MOST_BURSTS = 64
 
@@ -87,7 +87,7 @@ class _Search:
             return range(max(start, first), min(stop, last.at + 1, self._size))
 
         first = max(anchor.at, source_of(last.proof.proven - 1) - _SYMBOL)
-        yield between(first, start := first + 2 * _SYMBOL)
+        yield between(first, start := first + 4 * _SYMBOL)  # with room for a member's header
         # Most flips in an image change a byte or two, and the record's CRC then points to those.
         failed = last.proof.fork()
         failed.take(self._window.peek(last.at, 1))
@@ -96,9 +96,8 @@ class _Search:
                 at = source_of(bad.payload.stop - before_end)
                 yield between(at - _SYMBOL // 2, at + 2)
         yield between(stop := max(start, last.at - _NEAR), last.at + 1)
-        # A flip further back would have led to an error. So a stream that runs out was only cut.
-        if last.at < self._size:
-            yield between(start, stop)
+        # A flip further back makes a stream fail. It runs out only if that is in its header's name.
+        yield between(start, stop if last.at < self._size else min(stop, _NEAR))
 
     def _holds(self, place: _Place, guess: bytes, doubted: int) -> bool:
         """Whether the rest of the file is right with the guess. It is not cut short for work."""

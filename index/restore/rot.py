@@ -1,8 +1,9 @@
 """Undoes damage that has come since a shard was scanned, by what the index knows of it.
 
-Parity says what the damaged bytes were, so the one guess is where they lie. At most 200 places are
-tried, and the extent's CRC has to confirm one. So the chance of a wrong record is under 200 in
-2**31, which is 9.3 in 10**8. The mount and the indexer share this. One thread at a time.
+Parity says what the damaged bytes were and where they lie, and the extent's CRC, which had no part
+in that, has to confirm it. So the chance of a wrong record is 1 in 2**31. Damage that is very
+regular leaves no trace of its place. Then at most 200 places are tried, and the chance is under 200
+in 2**31, which is 9.3 in 10**8. The mount and the indexer share this. One thread at a time.
 """
 
 from contextlib import suppress

@@ -11,6 +11,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
+from tfrecordfs.index.records.framing import HEADER
 from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.records.window import WINDOW, Blocks
 
@@ -186,16 +187,20 @@ class SourceFile:
     def _patched(
         self, read: Callable[[memoryview, int], int], buffer: memoryview, offset: int
     ) -> int:
-        """What lies under a patch is not read, because it may be a bad sector."""
+        """What lies under a long patch is not read, because it may be a bad sector."""
+        if not self.patches:
+            return read(buffer, offset)
         done = 0
-        for at, data in self.patches.within(offset, offset + len(buffer)) if self.patches else ():
-            if at > offset + done:
-                done += read(buffer[done : at - offset], offset + done)
-            if at > offset + done:
-                return done
-            buffer[done : done + len(data)] = data
-            done += len(data)
-        return done + read(buffer[done:], offset + done) if done < len(buffer) else done
+        for at, data in self.patches.within(offset, offset + len(buffer)):
+            if len(data) > HEADER:
+                done += read(buffer[done : at - offset], offset + done) if at > offset + done else 0
+                if at > offset + done:
+                    break
+                done += len(data)
+        else:
+            done += read(buffer[done:], offset + done) if done < len(buffer) else 0
+        self.patches.lay_over(buffer[:done], offset)
+        return done
 
     def _read_into(self, buffer: memoryview, offset: int) -> int:
         wanted = min(len(buffer), self.size - offset)

@@ -237,6 +237,7 @@ def test_commands_that_serve_nothing_only_say_so_and_single_files_drop(data):
 
 
 @pytest.mark.parametrize(("records", "lost"), [(3000, 1000), (12_000, 1200)])
+@pytest.mark.usefixtures("no_parity")
 def test_a_set_may_lose_a_tenth_or_a_thousand_records(data, records, lost):
     content, size = shard([b"%08d" % n for n in range(records)]), 24
     for more in (0, 1):

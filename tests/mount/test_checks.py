@@ -1,5 +1,6 @@
 """Content checks, with the real TensorFlow on both sides."""
 
+import pytest
 from driver import cli, report, without_tensorflow
 from kit import MIB, compress, example, examples, field, parse, rot, shard, spoil, start_of, write
 
@@ -65,6 +66,7 @@ def test_without_tensorflow_the_message_says_what_to_install(data):
     assert result.returncode == 1 and "pip install '.[tf]'" in result.stderr
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_a_check_that_meets_rot_drops_only_the_rotten_record(data):
     cli("index", write(data, {"a": shard(examples(100))}))
     rot(data / "a", 20)

@@ -51,8 +51,8 @@ def both(make, *rest):
     ("encoding", "content", "kept", "reason", "fails_on"),
     [
         *both(lambda e: unclosed(CLEAN[: HALF + 20], e), PAYLOADS[:1500], "unclosed_stream"),
-        *both(lambda e: flip(compress(CLEAN, e), -1), PAYLOADS, "bad_trailer"),
-        *both(lambda e: flip(compress(CLEAN, e), 0), PAYLOADS, "bad_stream_header"),
+        *both(lambda e: flip(flip(compress(CLEAN, e), -1), -2), PAYLOADS, "bad_trailer"),
+        *both(lambda e: b"!" + compress(CLEAN, e)[1:], PAYLOADS, "bad_stream_header"),
         *both(lambda e: compress(spoil(PAYLOADS, 0, 9), e), without(PAYLOADS, 0, 9), "bad_payload"),
         *both(lambda e: unclosed(CLEAN[:HALF], e) + b"\xff" * 50, PAYLOADS[:1500], "bad_deflate"),
         case("gzip", FIRST + b"trailing junk", PAYLOADS[:1500], "trailing_data", ["tf2"]),
@@ -83,6 +83,7 @@ def test_salvage(tf1, tf2, data, mount, encoding, content, kept, reason, fails_o
         )
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_an_intact_stream_is_served_as_it_is_and_checked(tf, data, mount):
     with gzip.open(data / "any name", "wb") as file:  # this header holds a file name
         file.write(CLEAN)
@@ -150,7 +151,9 @@ def test_the_public_samples(tf, data, mount, damaged):
         assert tf.read(point / name, encoding=encoding) == (digests(payloads), None)
 
 
-@pytest.mark.parametrize("ruin", [lambda gz: flip(gz, 12), lambda gz: bytes(512) + gz[512:]])
+@pytest.mark.parametrize(
+    "ruin", [lambda gz: flip(flip(gz, 12), 12, 1), lambda gz: bytes(512) + gz[512:]]
+)
 def test_records_in_the_stored_blocks_of_a_ruined_stream_are_served_as_gzip(tf, data, mount, ruin):
     payloads = [random.Random(number).randbytes(3000) for number in range(100)]
     write(data, {"a.gz": ruin(compress(shard(payloads), "gzip", level=0))})

@@ -82,13 +82,14 @@ def test_tfdss_slices_hold_the_same_examples(tf2, data, mount):
     assert (state["substituted_records"], state["dropped_records"]) == (len(lost), 0)
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_an_iterator_checkpoint_restores_after_a_record_rots_in_the_first_run(data, tmp_path):
     write(data, {"train": shard(IMAGES)})
     resume = [sys.executable, READERS / "resume.py", data, tmp_path / "ckpt"]
     spoil_one = f"from kit import *; rot(Path('/proc/{{}}/root{data}/train'), 5000)"
     script = f'"$0" -c "{spoil_one.format(os.getpid())}" && exec "$@"'
     first = ["sh", "-c", script, sys.executable, *resume, 100]
-    env = {"PYTHONPATH": str(READERS.parent)}
+    env = {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{READERS.parent}"}
     assert "1 record substituted" in cli("run", "--in-place", data, "--", *first, env=env).stderr
     second = cli("run", "--in-place", data, "--", *resume, 50)
     assert list(map(int, second.stdout.split())) == digests(IMAGES[100:150])
@@ -117,7 +118,7 @@ def test_the_commonest_glob_needs_no_option(tf2, data, mount, stray):
     write(data, {stray: b'{"train": [1, 2, 3]}', "notes.txt": b"Read me."})
     assert tf2.read(data / "train*")[1]
     point = mount(data)
-    assert tf2.read(point / "train*") == (digests(IMAGES[1:] + IMAGES), None)
+    assert tf2.read(point / "train*") == (digests(IMAGES + IMAGES), None)
     assert (point / stray).exists() and point / "notes.txt" in point.iterdir()
     globbed = sorted(data.glob("train*"))
     words = cli("run", "--in-place", data, "--", "echo", *globbed).stdout.split()

@@ -103,6 +103,7 @@ def test_a_second_pass_comes_from_the_kernels_cache(data, mount):
     assert status(point)["bytes_served"] == len(CLEAN)
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_a_mismatch_is_eio_and_never_a_short_file(data, mount):
     point = mount(write(data, FILES), "--on-damage", "fail")
     rot(data / "train.tfrecord", 20)

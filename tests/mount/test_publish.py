@@ -43,6 +43,7 @@ def frozen(data, tmp_path):
     return ["--index", tmp_path / "published", "--frozen"]
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_another_host_gets_the_same_bytes_and_fingerprint(data, tmp_path, frozen, mount):
     elsewhere = write(tmp_path / "elsewhere", FILES)
     before = {path: path.stat() for path in frozen[1].iterdir()}

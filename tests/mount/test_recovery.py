@@ -25,6 +25,8 @@ from kit import (
 
 from tfrecordfs.vfs.daemon import logs
 
+pytestmark = pytest.mark.usefixtures("no_parity")
+
 PAYLOADS = examples(20_000)
 CLEAN = shard(PAYLOADS)
 NAME = "train-0.tfrecord"
@@ -293,7 +295,7 @@ def test_a_record_of_a_rewritten_file_never_stands_in(data, mount):
 
 
 def test_a_segment_gets_all_its_stand_ins_or_none(data, mount):
-    payloads = [*examples(20, 5000), b""]
+    payloads = [*examples(20, 5000), b"tiny"]
     point = mount(write(data, {NAME: shard(payloads)}))
     with open(point / NAME, "rb", buffering=0) as file:
         for number in (0, 20):

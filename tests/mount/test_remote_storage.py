@@ -81,6 +81,7 @@ def test_an_acl_is_a_restriction_unless_the_source_has_the_same(lends):
 
 @needs_root
 @pytest.mark.parametrize("denied", ["", "D::bob@lab:r"])
+@pytest.mark.usefixtures("no_parity")
 def test_a_replica_on_nfs4_heals_a_shared_mount(tmp_path, mount, denied):
     server, nfs = write(tmp_path / "server", {"data/a": CLEAN, "copy/a": CLEAN}), tmp_path / "nfs"
     with stalefs.mounted(server, nfs) as settle:

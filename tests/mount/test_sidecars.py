@@ -71,6 +71,7 @@ def test_tfds_lists_a_missing_shard_though_its_metadata_differs_from_a_frozen_in
     assert found["missing"] == NAMES
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_even_then_its_metadata_is_untouched_until_a_shard_changes(tfds, mount):
     point = mount(tfds, "--allow-loss=*")
     assert (point / INFO).read_bytes() == (tfds / INFO).read_bytes()

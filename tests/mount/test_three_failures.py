@@ -19,7 +19,7 @@ def test_a_damaged_first_header(tf, binding, data, mount):
     write(data, {"train.tfrecords": flip(shard(payloads), 2)})
     records, error = tf.read(data / "train.tfrecords")
     assert records == [] and "corrupted record at 0" in error
-    assert tf.read(mount(data) / "train.tfrecords") == (digests(payloads[1:]), None)
+    assert tf.read(mount(data) / "train.tfrecords") == (digests(payloads), None)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ def run(prefix, *command):
     return subprocess.run([*prefix, *command], capture_output=True, timeout=60)
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_an_ordinary_user_mounts(data, tmp_path, binding):
     write(data, {"a": spoil(PAYLOADS, 3), "sub/b": shard(PAYLOADS), "secret": shard(PAYLOADS)})
     (data / "secret").chmod(0o600)
@@ -131,6 +132,7 @@ def test_a_path_swapped_after_indexing(data, tmp_path, mount, target):
 
 
 @pytest.mark.parametrize("privacy", [None, "folder", "mode", "acl", "link"])
+@pytest.mark.usefixtures("no_parity")
 def test_a_private_replica_heals_nothing_for_others(data, tmp_path, mount, privacy):
     replica = write(tmp_path / "replica", {"a": CLEAN})
     if privacy in ("folder", "mode"):

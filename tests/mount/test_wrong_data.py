@@ -112,7 +112,10 @@ def test_a_shard_that_lost_its_head_keeps_the_encoding_of_its_set(
 
 
 def test_an_index_that_stopped_at_damage_or_is_empty_lists_every_record(data, mount):
-    write(data, {"a": flip(CLEAN, start_of(PAYLOADS, 10) + 5), "b": CLEAN, "idx/b.idx": b""})
+    write(
+        data,
+        {"a": flip(spoil(PAYLOADS, 10), start_of(PAYLOADS, 10) + 5), "b": CLEAN, "idx/b.idx": b""},
+    )
     create_index(data / "b", data / "a.idx")
     os.truncate(data / "a.idx", len(offset_lines(PAYLOADS[:10])))
     point = mount(data)
@@ -137,7 +140,10 @@ def pairs(numbers):
     ("damage", "kept"),
     [
         (lambda raw: flip(raw, 31 * 30 + 20), without(range(1000), 10)),
-        (lambda raw: flip(flip(raw, 30 * 30), 95 * 30 + 20), without(range(1000), 10, 31)),
+        (
+            lambda raw: flip(flip(flip(raw, 30 * 30), 30 * 30 + 20), 95 * 30 + 20),
+            without(range(1000), 10, 31),
+        ),
         (lambda raw: overwrite(raw, 31 * 30 + 20, bytes(100)), without(range(1000), 10, 11)),
         (lambda raw: raw[: 31 * 30] + raw[32 * 30 + 5 :], without(range(1000), 10)),
         (lambda raw: raw[: 31 * 30], range(10)),
@@ -194,6 +200,7 @@ def test_a_ruined_saved_dataset_gives_what_precedes_the_damage(tf2, data, mount)
     assert not error and len(found) > 300 and found == pairs(range(len(found)))
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_a_saved_dataset_gets_no_stand_ins(tf2, data, mount):
     path, _ = saved_shard(tf2, data)
     point = mount(data)
@@ -205,6 +212,7 @@ def test_a_saved_dataset_gets_no_stand_ins(tf2, data, mount):
 
 @pytest.mark.parametrize("cached", ["the start", "the end", "nothing"])
 @pytest.mark.usefixtures("binding")
+@pytest.mark.usefixtures("no_parity")
 def test_a_record_is_never_spliced_with_its_stand_in(data, mount, cached):
     payloads = examples(40, 110_000)
     start, stop = start_of(payloads, 20), start_of(payloads, 21)
@@ -242,6 +250,7 @@ def test_a_second_epoch_outlives_rot_once_the_cache_has_let_go(tf2, data, mount,
     assert not error and without(ids, *bad) == without(IDS, *bad)
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_a_mount_says_when_the_layout_has_changed(data, mount, tmp_path):
     def says_so(*options):
         subprocess.run(["fusermount3", "-u", mount(data, *options)], check=True, timeout=30)
@@ -261,6 +270,7 @@ def test_a_mount_says_when_the_layout_has_changed(data, mount, tmp_path):
     assert says_so() and says_so("--encoding", "gzip")
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_an_export_that_meets_rot_blames_the_source_and_then_succeeds(data, tmp_path):
     cli("index", write(data, {"a": compress(CLEAN, "gzip")}))
     rot(data / "a", 5000)

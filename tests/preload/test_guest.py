@@ -26,6 +26,7 @@ def host(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", hosts.SANITIZERS)
+@pytest.mark.usefixtures("no_parity")
 def test_whatever_the_program_does(host, kind, data, tmp_path, mount):
     """One segment has rotted, and a replica heals it, so the daemon has a part in every case."""
     files = {"train-0": spoil(PAYLOADS, 3)}

@@ -28,6 +28,8 @@ from kit import (
     write,
 )
 
+pytestmark = pytest.mark.usefixtures("no_parity")
+
 PAYLOADS = examples(40, 100_000)
 CLEAN = shard(PAYLOADS)
 # Reads as it is told. Each line has a descriptor, a size and an offset, and the bytes go to a file.

@@ -40,6 +40,7 @@ def read_after_rot(*options, names=("train-0", "validation-0")):
     return job.returncode, said
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_the_receipt_has_the_losses_and_every_stand_in_with_its_donor(source, mount):
     (source / "validation-0").rename(source / "more-0")
     fingerprint = status(mount(source))["fingerprint"]
@@ -101,6 +102,7 @@ def test_the_receipt_is_written_however_it_ends(source):
 
 
 @pytest.mark.parametrize("then", ["cat {}/validation-0", f"{COMMAND} reload {{}}"])
+@pytest.mark.usefixtures("no_parity")
 def test_a_shard_that_is_replaced_by_a_damaged_copy_counts_as_a_loss(source, then):
     (source / "train-0").unlink()
     Path("copy").write_bytes(spoil(VALIDATION, 5, 6))
@@ -122,6 +124,7 @@ def test_a_failed_command_that_opened_nothing_is_told_so(source):
 
 
 @pytest.mark.parametrize("options", [[], ["--exact", "val*"]], ids=["by name", "by option"])
+@pytest.mark.usefixtures("no_parity")
 def test_exact_shards_get_no_stand_ins_while_the_training_set_goes_on(source, options):
     code, said = read_after_rot(*options)
     assert code == 3 and "Input/output error" in said and "No record may go missing" in said
@@ -132,6 +135,7 @@ def test_exact_shards_get_no_stand_ins_while_the_training_set_goes_on(source, op
 
 
 @pytest.mark.parametrize("harm", ["rot in gzip", "cut", "deleted"])
+@pytest.mark.usefixtures("no_parity")
 def test_an_exact_shard_is_never_salvaged(source, mount, harm):
     path = source / "validation-0"
     path.write_bytes(compress(shard(VALIDATION), "gzip" if "gzip" in harm else "none"))
@@ -147,6 +151,7 @@ def test_an_exact_shard_is_never_salvaged(source, mount, harm):
         assert "--exact allows no loss" in cli("reload", view, code=3).stderr
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_any_loss_in_exact_shards_is_exit_code_3_on_every_command(source):
     assert "Warning" not in cli("index", source, "--exact=val*").stdout
     write(source, {"validation-0": spoil(VALIDATION, 5)})

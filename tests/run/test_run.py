@@ -55,6 +55,7 @@ def test_the_documented_form_for_a_glob(source):
     assert result.stdout == CLEAN and result.stderr.count(b"\n") == 1
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_the_last_line_tells_of_stand_ins_even_when_quiet(data):
     write(data, {"a": shard(examples(20, 50))})
     program = f"import kit, sys; kit.rot(kit.Path(r'{data}/a'), 20); open(sys.argv[1], 'rb').read()"

@@ -7,17 +7,21 @@ import contextlib
 import ctypes
 import tempfile
 import zlib
+from unittest import mock
 
+from damage import xor
 from inprocess import scanned_alone
-from kit import compress, flip, frame, header, parse
+from kit import compress, flip, frame, header, overwrite, parse
 
 from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES
-from tfrecordfs.index.records import _native, loops_py
+from tfrecordfs.index.records import _native, loops_py, parity
 from tfrecordfs.index.records.inflate import Inflated
 from tfrecordfs.index.records.scanner import Scanner
 from tfrecordfs.index.records.segments import Segment
-from tfrecordfs.index.records.window import Memory, read
+from tfrecordfs.index.records.window import Memory, Window, read
+from tfrecordfs.index.restore import flips
+from tfrecordfs.index.restore.reframing import reframe_gaps
 from tfrecordfs.index.storage import map_blocks, rows, schema
 
 
@@ -69,6 +73,10 @@ def loops(recipe):
             assert _native.walk_records(exact, limit) == loops_py.walk_records(data, limit)
         assert _native.find_header(exact) == loops_py.find_header(data)
         assert _native.crc32c(exact, len(data)) == loops_py.crc32c(data, len(data))
+        for width in (0, 1, 13, 64, len(data) // 3):
+            ours, theirs, rest = bytearray(width), bytearray(width), (len(recipe), len(data) << 40)
+            assert _native.fold(ours, exact, *rest) == loops_py.fold(theirs, data, *rest)
+            assert ours == theirs
 
 
 def codecs(recipe):
@@ -97,13 +105,44 @@ def codecs(recipe):
         assert zlib.decompress(data, 47) == served
 
 
+def restoring(recipe):
+    """Patches for any bytes give valid records, and parity undoes any run that it has room for."""
+    data = cook(recipe[4:]) if recipe[:1] < b"\xe0" else recipe[1:]
+    gaps = [item for item in Scanner(Memory(data)).scan() if not isinstance(item, Segment)]
+    for at, new in reframe_gaps(Window(Memory(data)), gaps):
+        assert len(new) in (1, 12) and at + len(new) <= len(data)
+    for encoding in ("gzip", "zlib"):
+        with mock.patch.object(flips, "MOST_WORK", 10**7):
+            patch = flips.find_flip(Memory(data), encoding)
+        rest, plain = patch and overwrite(data, *patch), b""
+        while rest:
+            plain += (member := zlib.decompressobj(47)).decompress(rest)
+            assert member.eof
+            rest = member.unused_data
+        parse(plain)
+    parity.run_in(recipe, range(len(data)))
+    data = data.ljust(2000, b"x")
+    (stripe,) = parity.Folding(Memory(data)).stripes(len(data))
+    at = int.from_bytes(recipe[1:4], "little") % len(data)
+    damaged = overwrite(data, at, recipe[4:][: (len(stripe) - 8) // 2])
+    if damaged != data:
+        group = range(len(data))
+        change, starts = parity.run_in(parity.syndrome(Memory(damaged), group, stripe), group)
+        assert data in (xor(damaged, start, change) for start in starts)
+
+
 def decoder(data):
     """Rows and map blocks decode, or raise Malformed. Returns whether a row did decode."""
     sections = [zlib.compress(part)[2:-4] for part in [*data.split(b"|", 3), b"", b""][:3]]
     sizes = b"".join(len(section).to_bytes(4, "little") for section in sections)
     built = sizes + b"".join(sections) + data.rpartition(b"|")[2]
     for candidate in (data, built):
-        for decode in (map_blocks.extents, map_blocks.segments, map_blocks.skips):
+        for decode in (
+            map_blocks.extents,
+            map_blocks.segments,
+            map_blocks.skips,
+            map_blocks.patches,
+        ):
             with contextlib.suppress(Malformed):
                 decode(candidate)
     try:
@@ -121,5 +160,6 @@ SEEDS = [
     rows.encode(rows.Row("a", 1, 2, "shard", records=3, retry=True)),
     b'["b",3,1180591620717411303424,"other","text","none","",0,0,0,0,"",0,"none","",0,"",false,9]',
     bytes(8) + b"\x10" + bytes(7) + b"\1\0\0\0" + b'||[[1,2,"truncated",false,null,"",""]]|t',
+    b'[[3,"00ff"],[9,"01"]]',
 ]
-TARGETS = {target.__name__: target for target in (scanner, loops, codecs, decoder)}
+TARGETS = {target.__name__: target for target in (scanner, loops, codecs, restoring, decoder)}

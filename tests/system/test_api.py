@@ -62,6 +62,7 @@ def test_api_records(data, encoding):
         tfrecordfs.open_shard(data, "text")
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_api_records_are_checked_on_read(source):
     with (
         tfrecordfs.open_shard(source, "train-0") as records,
@@ -230,6 +231,7 @@ def test_api_a_cell_that_mounts_can_be_run_again(source, tmp_path):
     assert not is_mounted(point) and not is_mounted(source)
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_api_status_counts_the_dropped_records_that_run_does(source, tmp_path):
     with contextlib.closing(tfrecordfs.mount(source)) as mount:
         assert (mount.status()["dropped_records"], mount.status()["dropped_by_shard"]) == (1, {})

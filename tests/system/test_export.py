@@ -90,6 +90,7 @@ def test_stray_files(data, tmp_path, policy, others):
     assert sorted(os.listdir(tmp_path / "out")) == sorted(["train-1", *others])
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_running_again_follows_the_source_and_keeps_other_peoples_files(data, tmp_path, cache):
     cli("export", write(data, SHARDS), out := tmp_path / "out")
     write(out, {"mine": b"mine"})

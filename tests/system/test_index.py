@@ -55,7 +55,7 @@ def test_the_report_accounts_for_every_byte(data):
 def test_a_first_length_that_looks_like_a_magic_number(data, length, damage):
     content = frame(bytes(length)) + CLEAN
     (file,) = report(write(data, {"a": flip(content, damage) if damage else content}))["files"]
-    assert (file["encoding"], file["records"]) == ("none", 20 if damage else 21)
+    assert (file["encoding"], file["records"]) == ("none", 20 if damage == 20 else 21)
 
 
 def test_a_second_run_scans_only_what_changed_and_forgets_what_is_gone(data, cache):
@@ -195,6 +195,7 @@ def test_without_the_c_extension_the_index_is_the_same(data, mount, tmp_path):
     assert fingerprints[0] == fingerprints[1]
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_a_scrub_takes_the_least_recently_verified_first(data):
     for name in "cab":
         cli("index", write(data, {f"{name}.tfrecord": CLEAN}))

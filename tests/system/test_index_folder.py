@@ -144,6 +144,7 @@ def test_many_indexers_at_once(source):
     assert report(source)["totals"]["scanned_files"] == 0
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_a_mount_keeps_its_view_when_another_process_indexes(data, mount):
     point = mount(write(data, {"a.tfrecord": shard(PAYLOADS)}))
     rot(data / "a.tfrecord", 20)

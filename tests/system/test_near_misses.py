@@ -78,6 +78,7 @@ def test_companions_get_no_advice(data):
         assert not re.search("label|json|SUCCESS", cli(command, data).stdout)
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_a_verdict_says_how_old_it_is(data, tmp_path):
     write(data, {"a": CLEAN})
     assert "--rescan" not in cli("index", data).stdout

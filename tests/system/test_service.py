@@ -140,6 +140,7 @@ helper/mount.fuse.tfrecordfs {source} mnt -o remount || echo refused
     assert re.fullmatch("\n".join(expected), output), output
 
 
+@pytest.mark.usefixtures("no_parity")
 def test_metrics(source, mount):
     assert status(mount(source))["metrics"] is None
     point = mount(source, "--metrics", "127.0.0.1:0")

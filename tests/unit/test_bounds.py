@@ -169,8 +169,9 @@ DAMAGE = {
 @pytest.mark.parametrize("fault", ["payload", "length", "crc", "zeroed"])
 def test_dense_damage_is_read_in_bulk(data, reads, fault, sizes):
     (file,) = scanned(write(data, {"a": densely_damaged(4001, sizes, [fault])})).report.files
-    assert (file.records, file.lost_records, file.uncounted_loss) == (2001, 2000, False)
-    assert len(reads) < 30
+    lost = 2000 * (fault == "payload")
+    assert (file.records, file.lost_records, file.uncounted_loss) == (4001 - lost, lost, False)
+    assert len(reads) < 50
 
 
 @pytest.mark.slow
@@ -179,7 +180,8 @@ def test_dense_damage_is_read_in_bulk(data, reads, fault, sizes):
 def test_dense_damage_of_every_kind_costs_only_the_bad_records(data, sizes, again):
     content = densely_damaged(300, sizes, list(DAMAGE))
     write(data, {"a": content[:again] + content, "b": compress(content, "gzip")})
-    assert [file.records for file in scanned(data).report.files] == [150, 150]
+    plain, compressed = scanned(data).report.files
+    assert plain.records == compressed.records == 150 + compressed.restored_records > 200
 
 
 @pytest.mark.slow

@@ -45,9 +45,9 @@ def tfds_info(*lengths, **split):
     [
         (spoil(PAYLOADS, 5), 1),
         (spoil(PAYLOADS, 0, 5, 6, 99), 4),
-        (flip(CLEAN, start_of(PAYLOADS, 5) + 1), 1),
-        (flip(CLEAN, start_of(PAYLOADS, 5) + 9), 1),
-        (overwrite(CLEAN, start_of(PAYLOADS, 5), bytes(12)), 1),
+        (flip(spoil(PAYLOADS, 5), start_of(PAYLOADS, 5) + 1), 1),
+        (flip(spoil(PAYLOADS, 5), start_of(PAYLOADS, 5) + 9), 1),
+        (overwrite(CLEAN, start_of(PAYLOADS, 5), bytes(12)), 0),
         (compress(spoil(PAYLOADS, 5), "gzip"), 1),
         (flip(compress(CLEAN, "gzip"), -6), 0),
         (overwrite(shard(EVEN), start_of(EVEN, 10) + 20, bytes(start_of(EVEN, 7))), 8),

@@ -6,6 +6,7 @@ import random
 import struct
 import zlib
 from contextlib import closing, suppress
+from functools import reduce
 from itertools import accumulate, pairwise
 
 import pytest
@@ -26,6 +27,8 @@ from kit import (
 
 from tfrecordfs.index.build import spans
 from tfrecordfs.index.build.pipe import Pipe
+from tfrecordfs.index.records.patches import INFLATED
+from tfrecordfs.index.storage.map_blocks import patches_of
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +45,12 @@ def model(data):
         else:
             at += 1
     return payloads
+
+
+def with_framing(data, patch):
+    """Tests of their own show that a patch is right. Here it must be no more than framing."""
+    assert len(patch.data) == 1 or patch.data == header(int.from_bytes(patch.data[:8], "little"))
+    return overwrite(data, patch.offset % INFLATED, patch.data)
 
 
 def damaged(rng):
@@ -87,7 +96,8 @@ def test_the_view_serves_what_the_model_finds(data, stored, served):
     with view_of(data, allow_loss=["*"], encoding=served) as view:
         files = {file.path: file for file in view.reload().files}
         for name, raw in contents.items():
-            expected = model(raw)
+            patches = patches_of(view.contents.catalog.rows[name], view.dataset.map_block)
+            expected = model(reduce(with_framing, patches, raw))
             with closing(view.open(name)) as file:
                 got = read_randomly(file, rng)
             plain = got and inflate(got, stored if served == "keep" else served)
@@ -164,5 +174,6 @@ def test_sharing_a_shard_among_workers_changes_nothing(data, monkeypatch, span):
     rows = indexed(data, jobs=3).catalog.rows
     for name in contents:
         alone = scanned_alone(data / name, name)
-        assert (rows[name].identity, rows[name].records) == (alone.identity, alone.records)
+        is_same = (rows[name].identity, rows[name].parity) == (alone.identity, alone.parity)
+        assert is_same or (rows[name].patches and rows[name].records > alone.records)
     assert rows["nesting.tfrecord"].records == 40

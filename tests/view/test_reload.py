@@ -119,6 +119,7 @@ def test_a_reload_keeps_a_stand_in_and_a_rescan_drops_it(data, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_parity")
 def test_damage_that_is_found_during_a_reload_stays_marked(data, tmp_path, monkeypatch):
     content = shard(examples(50, 30_000))  # two segments
     with view_of(write(data, {"a": content}), tmp_path / "index") as view:

@@ -83,7 +83,7 @@ def test_every_copy_is_damaged_in_another_place(tmp_path, data, encoding):
 
 def test_what_no_copy_has_is_named_and_the_rest_comes_back(data, backup):
     payloads = PAYLOADS[NAMES[1]]
-    write(data, {**WHOLE, NAMES[1]: spoil(payloads, 3, 7), NAMES[2]: flip(WHOLE[NAMES[2]], 99)})
+    write(data, {**WHOLE, NAMES[1]: spoil(payloads, 3, 7), NAMES[2]: flip(WHOLE[NAMES[2]], 20)})
     write(backup, {NAMES[1]: spoil(payloads, 7, 9)})
     (backup / NAMES[2]).unlink()
     for flags in (["--dry-run"], []):
@@ -237,7 +237,6 @@ def test_a_saved_dataset_loads_whole_again(tf2, tmp_path, data):
 
 def test_wrong_usage(tmp_path, data, backup):
     write(data, WHOLE)
-    assert "--from DIR" in cli("repair", data, code=2).stderr
     assert "nowhere" in cli("repair", data, "--from", tmp_path / "nowhere", code=2).stderr
     assert "is one file" in cli("repair", data, "--from", backup / NAMES[0], code=2).stderr
     assert "inside" in cli("repair", data, "--from", backup, "--keep", data / "old", code=2).stderr

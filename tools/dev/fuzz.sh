@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# fuzz.sh scanner|codecs|decoder|loops|plan [SECONDS]
+# fuzz.sh scanner|codecs|restoring|decoder|loops|plan [SECONDS]
 # Fuzzes a target of tests/support/fuzz_targets.py. For `loops`, the C is built with ASan and UBSan.
 # `plan` is the preloaded reader, which has a fuzzer of its own.
 set -euo pipefail

@@ -8,6 +8,7 @@ from pathlib import Path
 import indexing
 import preloaded
 import reading
+import restoring
 import scale
 import storage
 from rig import Rig
@@ -18,6 +19,9 @@ PARTS = {
         indexing.index,
         indexing.search,
         indexing.size,
+        restoring.parity_cost,
+        restoring.flips,
+        restoring.rot,
         preloaded.preloaded,
         preloaded.preloaded_sorts,
         preloaded.cold,

@@ -12,7 +12,8 @@ from corpus import RECIPES
 from rig import Rig, Row, rate, times
 
 from tfrecordfs.index.base.text import count
-from tfrecordfs.index.records.framing import frame
+from tfrecordfs.index.records.framing import HEADER, frame
+from tfrecordfs.index.records.patches import MOST_PATCHES
 from tfrecordfs.index.records.scanner import Scanner
 from tfrecordfs.index.records.segments import Segment
 from tfrecordfs.index.sources.file import SourceFile
@@ -100,7 +101,8 @@ def _dense(rig: Rig) -> Iterator[Row]:
             content[start + at] ^= record % 2
         (folder / "shard").write_bytes(content)
         os.sync()
-        took = rig.medians({name: partial(rig.index, folder, 200_000)})[name]
+        kept = 200_000 + MOST_PATCHES * (at < HEADER)
+        took = rig.medians({name: partial(rig.index, folder, kept)})[name]
         yield Row(
             f"indexing 200,000 bad {name}", f"{rate(len(content), took)} MB/s", f"{took:.2f} s"
         )
@@ -123,8 +125,8 @@ def size(rig: Rig) -> Iterator[Row]:
         data = rig.corpus(name)
         rig.index(data.folder, data.records)
         used = (rig.scratch / "index" / "data.mdb").stat().st_size
-        allowed = 4 * data.records + 1000 * RECIPES[name].shards
+        allowed = 7 * data.records + 1000 * RECIPES[name].shards + data.size // 5000
         shards = count(RECIPES[name].shards, "shard")
         detail = f"{used / 1000:,.0f} kB for {data.records:,} records in {shards}"
-        what = f"index size against 4 B a record plus 1 kB a shard, {name}"
+        what = f"index size against 7 B a record, 1 kB a shard and 0.02%, {name}"
         yield Row(what, times(used / allowed), detail)
