@@ -7,6 +7,7 @@ where they lie in their piece. What is left of the trace shows which piece that 
 """
 
 import re
+from heapq import nlargest
 from typing import NamedTuple
 
 from .framing import Bytes
@@ -15,7 +16,7 @@ from .window import WINDOW, ByteSource, read
 
 GROUP = 64 << 20
 
-_WIDEST, _NARROWEST = 8 << 10, 2
+_WIDEST, _NARROWEST = 8160, 2  # with its trace, the widest just fits in two of LMDB's pages
 _TRACE = 8  # bytes
 _ENOUGH_ZEROS = 32  # in a row, for a stripe not to be all damage
 _ZEROS = re.compile(rb"\0+")
@@ -56,10 +57,10 @@ class Folding:
 
 
 class Run(NamedTuple):
-    """A stretch of damage, as a stripe shows it."""
+    """A stretch of damage."""
 
+    offset: int
     change: bytes  # the XOR of the damaged bytes and the right ones
-    starts: list[int]  # the offsets in the file at which it may begin, of which there is mostly one
 
 
 def syndrome(source: ByteSource, group: range, stripe: bytes) -> bytes:
@@ -72,28 +73,31 @@ def syndrome(source: ByteSource, group: range, stripe: bytes) -> bytes:
     return bytes(found)
 
 
-def run_in(syndrome: bytes, group: range) -> Run | None:
-    """A stripe is a ring, and a run is what lies outside its longest stretch of zeros.
+def runs_in(syndrome: bytes, group: range) -> list[Run] | None:
+    """Each run that would leave this syndrome. There is seldom more than one.
 
-    That is always right for a run of up to half the width, and mostly for a longer one. None means
-    that the damage is too large.
+    The pieces make a ring, and a run is what lies outside one of its two longest stretches of
+    zeros. That is always right for a run of a little over half the width, and mostly for a longer
+    one. None means that there are too few zeros for any run.
     """
     ring, trace = syndrome[:-_TRACE], int.from_bytes(syndrome[-_TRACE:], "little")
-    width = len(ring)
-    zeros = max(_ZEROS.finditer(ring * 2), key=lambda each: len(each[0]), default=None)
-    if not (zeros and min(_ENOUGH_ZEROS, width // 2) <= len(zeros[0]) < width):
+    width, first = len(ring), len(ring) - len(ring.lstrip(b"\0"))
+    # From its first byte that is not zero, so that no stretch of zeros is cut in two.
+    zeros = (range(*each.span()) for each in _ZEROS.finditer(ring * 2, first, first + width))
+    longest = [each for each in nlargest(2, zeros, key=len) if len(each) < width]
+    if not longest or len(longest[0]) < min(_ENOUGH_ZEROS, width // 2):
         return None
-    at, size = zeros.end() % width, width - len(zeros[0])
-    run = Run((ring * 2)[at : at + size], [])
-    # The trace that it would leave in its last place, and then in each piece before that.
-    starts = range(at, len(group) - size + 1, width)[::-1]
-    would_leave = fold(bytearray(width), run.change, at)
-    for start in starts:
-        turns = 1 if start != starts[0] else len(group) // width - (start + size) // width
-        would_leave = fold(bytearray(1), bytes(turns), 0, would_leave)
-        if would_leave == trace:
-            run.starts.append(group.start + start)
-    return run
+    runs = []
+    for outside in longest:
+        at, size = outside.stop % width, width - len(outside)
+        change, turn = (ring * 2)[at : at + size], len(group) // width
+        # The trace that it would leave in its last place, and then in each piece before that.
+        would_leave = fold(bytearray(width), change, at)
+        for start in reversed(range(at, len(group) - size + 1, width)):
+            turns, turn = turn - (start + size) // width, (start + size) // width
+            if (would_leave := fold(bytearray(1), bytes(turns), 0, would_leave)) == trace:
+                runs.append(Run(group.start + start, change))
+    return runs
 
 
 def _fold_into(stripe: bytearray, data: Bytes, at: int) -> None:

@@ -4,7 +4,7 @@ The bit is among those that were inflated into the first bad record. Each of the
 turn, and the stream is followed on from there. A guess counts only if every later record and the
 trailer hold. The work has a bound that no clock enters into, so every host gets the same result.
 
-That bound allows 300,000 guesses, and a wrong one passes a record's CRC once in 2**31 times. It
+That bound allows 500,000 guesses, and a wrong one passes a record's CRC once in 2**31 times. It
 must then pass the trailer, which is another checksum. So the chance of a wrong record is under 1 in
 10**13 for gzip. It is under 1 in 10**8 for zlib, even if only half of its Adler-32 is any good.
 """
@@ -19,7 +19,7 @@ from tfrecordfs.index.records.window import WINDOW, ByteSource, Window
 
 from .proofs import ValidRecords
 
-MOST_WORK = 3 * 10**9  # see `ValidRecords.work`
+MOST_WORK = 5 * 10**9  # see `ValidRecords.work`
 
 _STEPS = (1 << 16, 1 << 12, 1 << 8, 1 << 4, 1)
 _SYMBOL = 8  # bytes; no deflate symbol is longer

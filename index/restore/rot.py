@@ -15,7 +15,7 @@ from isal import isal_zlib
 from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.records.inflate import Inflated, StreamDamaged
 from tfrecordfs.index.records.loops import fold, walk_records
-from tfrecordfs.index.records.parity import GROUP, Run, run_in, syndrome
+from tfrecordfs.index.records.parity import GROUP, Run, runs_in, syndrome
 from tfrecordfs.index.records.patches import Patch, Patches, differences
 from tfrecordfs.index.records.scanner import END, Scanner
 from tfrecordfs.index.records.segments import Extent, Reason, Segment, Skip
@@ -38,7 +38,7 @@ class Rot:
         self._records = extents if isinstance(extents, SegmentMap) else None
         self._stripes = block_names(row.parity)
         # By group, so that it is not read again for each of its extents. None is too much damage.
-        self._runs: dict[int, Run | None] = {}
+        self._runs: dict[int, list[Run] | None] = {}
 
     def undo(self, number: int, file: SourceFile, was_written: bool) -> bool:
         """Add to the file's patches what can be restored of an extent. Returns whether any can.
@@ -52,7 +52,7 @@ class Rot:
         if not patches or self.is_rewrite(Patches(patches), number, source, was_written):
             return False
         file.patches.add(patches)
-        self._runs = {group: run for group, run in self._runs.items() if not run}
+        self._runs = {group: None for group, runs in self._runs.items() if runs is None}
         return True
 
     def is_rewrite(
@@ -105,13 +105,15 @@ class Rot:
     def _by_parity(self, extent: Extent, data: bytearray, source: RetryingReader) -> list[Patch]:
         start, stop = extent.offset, extent.stop
         groups = range(start // GROUP, min((stop - 1) // GROUP + 1, len(self._stripes)))
-        runs = filter(None, (self._run_of(group, source) for group in groups))
-        # For each group that the extent reaches into: no change, or its run at one of its places.
+        # For each group that the extent reaches into: no change, or one of its runs.
         choices = [
-            [None, *(Patch(at, change) for at in starts if start - len(change) < at < stop)]
-            for change, starts in runs
+            [
+                None,
+                *(e for e in self._runs_of(n, source) if start - len(e.change) < e.offset < stop),
+            ]
+            for n in groups
         ]
-        guesses = ([*filter(None, guess)] for guess in product(*choices))
+        guesses = ([Patch(*run) for run in guess if run] for guess in product(*choices))
         for guess in nsmallest(_MOST_TRIED, filter(None, guesses), key=_spread):
             right = bytearray(data)
             for at, change in Patches(guess).within(start, stop):
@@ -123,14 +125,14 @@ class Rot:
                 return [*differences(data, right, start), *(e for some in holes for e in some)]
         return []
 
-    def _run_of(self, number: int, source: ByteSource) -> Run | None:
+    def _runs_of(self, number: int, source: ByteSource) -> list[Run]:
         if number not in self._runs:
             group = range(number * GROUP, min((number + 1) * GROUP, self._row.size))
             found = syndrome(source, group, self._read_block(self._row, self._stripes[number]))
             if not any(found):
-                return None
-            self._runs[number] = run_in(found, group)
-        return self._runs[number]
+                return []
+            self._runs[number] = runs_in(found, group)
+        return self._runs[number] or []
 
     def _is_another_stream(self, patches: Patches, source: ByteSource) -> bool:
         """Whether it is valid as it stands, with other records. Those need another trailer."""

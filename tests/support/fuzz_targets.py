@@ -120,15 +120,15 @@ def restoring(recipe):
             assert member.eof
             rest = member.unused_data
         parse(plain)
-    parity.run_in(recipe, range(len(data)))
+    parity.runs_in(recipe, range(len(data)))
     data = data.ljust(2000, b"x")
     (stripe,) = parity.Folding(Memory(data)).stripes(len(data))
     at = int.from_bytes(recipe[1:4], "little") % len(data)
     damaged = overwrite(data, at, recipe[4:][: (len(stripe) - 8) // 2])
     if damaged != data:
         group = range(len(data))
-        change, starts = parity.run_in(parity.syndrome(Memory(damaged), group, stripe), group)
-        assert data in (xor(damaged, start, change) for start in starts)
+        runs = parity.runs_in(parity.syndrome(Memory(damaged), group, stripe), group)
+        assert data in (xor(damaged, *run) for run in runs)
 
 
 def decoder(data):

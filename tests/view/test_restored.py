@@ -166,6 +166,15 @@ def test_framing_and_one_run_together(data):
         assert read(view, "a") == CLEAN and view.stats.restored_records == 7
 
 
+@pytest.mark.parametrize(
+    "change", [b"\1" + bytes(4094) + b"\1", b"\xff" * 4096], ids=["ends", "even"]
+)
+def test_a_run_that_hides_its_start_or_its_place(data, change):
+    with view_of(write(data, {"a": CLEAN})) as view:
+        rot(data / "a", 0, xor(CLEAN, 1_500_000, change))
+        assert read(view, "a") == CLEAN
+
+
 def test_a_page_of_another_file(data):
     with view_of(write(data, {"a": CLEAN})) as view:
         rot(data / "a", 8192, shard(examples(99, first=9000))[1000:5096])

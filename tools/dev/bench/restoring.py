@@ -1,12 +1,13 @@
 """What parity costs the indexer, and how often and how quickly damage is undone."""
 
 import gzip
+import logging
 import os
 import random
 import shutil
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -67,9 +68,19 @@ def flips(rig: Rig) -> Iterator[Row]:
         detail = f"{statistics.median(seconds):.2f} s, and at most {max(seconds):.2f} s"
         what = f"flips that are undone, {name}, in {len(content) / 1e6:.0f} MB of gzip"
         yield Row(what, f"{found} of {_FLIPS}", detail)
+    spoilt = Memory(content[:50_000] + bytes(100) + content[50_100:])
+    took = rig.medians({0: partial(_seconds, partial(find_flip, spoilt, "gzip"))})[0]
+    yield Row("a search that has to give up, JPEG", f"{took:.1f} s")
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
 
 
 def rot(rig: Rig) -> Iterator[Row]:
+    logging.disable(logging.WARNING)
     (folder := rig.scratch / "rot").mkdir()
     with open(rig.corpus("one shard").files()[0], "rb") as large:
         (shard := folder / "shard").write_bytes(content := large.read(parity.GROUP))
