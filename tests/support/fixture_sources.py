@@ -2,7 +2,7 @@
 
 import os
 
-from kit import compress, example, offset_lines, shard, spoil, write
+from kit import compress, example, flip, offset_lines, shard, spoil, write
 
 PAYLOADS = [b"%d" % number * number for number in range(60)]
 EXAMPLES = [example(id=n, label=1) if n % 10 else example(id=n) for n in range(30)]
@@ -20,6 +20,13 @@ FULL = {
     "examples.idx": offset_lines(EXAMPLES),
     "suspect": shard(EXAMPLES),
     "unfinished": shard(EXAMPLES * 20),
+}
+# From format 3 on: each kind of patch, and parity.
+WRITTEN = shard(EXAMPLES * 200)
+RESTORED = {
+    "header": flip(WRITTEN, 0),
+    "inside.gz": compress(flip(WRITTEN, 0), "gzip", level=0),
+    "flipped.gz": flip(compress(WRITTEN, "gzip", level=0), 5000),
 }
 # Format 2 took these for a saved dataset's by their names, and kept only 7 records of each.
 CHUNKS = dict.fromkeys(["a_chunk_2024_01_15", "chunks/chunk_2024_11_15"], spoil(PAYLOADS, 7))

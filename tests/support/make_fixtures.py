@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-from fixture_sources import BASIC, FULL, make
+from fixture_sources import BASIC, FULL, RESTORED, make
 from inprocess import dataset_of
 from kit import ROOT
 
@@ -38,10 +38,11 @@ def mark_and_interrupt(folder):
     with dataset_of(folder / "source", folder / "index") as dataset:
         suspect = dataset.update().catalog.rows["suspect"]
     with (
-        dataset_of(folder / "source", folder / "index", rescan=True, jobs=1) as dataset,
+        dataset_of(folder / "source", folder / "index", jobs=1) as dataset,
         mock.patch.object(spans, "SPAN", 4096),
         mock.patch.object(WorkingStore, "put", put_until_halfway),
     ):
+        dataset.store.prune(["unfinished"], sweep=False)
         with suppress(KeyboardInterrupt):
             dataset.update(only=["unfinished"])
         dataset.mark_suspect(suspect)
@@ -58,6 +59,8 @@ def main():
         for role in ("index", "published"):
             shutil.copyfile(basic / role / "data.mdb", fixtures / f"{role}.mdb")
             shutil.copyfile(full / role / "data.mdb", fixtures / f"{role}-full.mdb")
+        index_and_publish(restored := Path(scratch, "restored"), RESTORED)
+        shutil.copyfile(restored / "published/data.mdb", fixtures / "published-restored.mdb")
 
 
 if __name__ == "__main__":

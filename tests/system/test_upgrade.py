@@ -9,9 +9,9 @@ import fixture_sources
 import lmdb
 import pytest
 from driver import cli, report, status
-from fixture_sources import BASIC, EXAMPLES, FULL, PAYLOADS
+from fixture_sources import BASIC, EXAMPLES, FULL, PAYLOADS, RESTORED, WRITTEN
 from inprocess import dataset_of, read, view_of
-from kit import ROOT, needs_root, offset_lines, shard, without, write
+from kit import ROOT, needs_root, offset_lines, rot, shard, without, write
 
 from tfrecordfs.index.build import schedule, spans
 from tfrecordfs.index.content.checks import Checks
@@ -100,6 +100,25 @@ def test_marks_checks_and_checkpoints_carry_over(data, stored, monkeypatch, numb
     with dataset_of(data, index) as dataset:
         assert dataset.update().catalog.rows["unfinished"].records == 600
     assert min(starts) > 4096
+
+
+def test_stored_patches_and_parity(data, stored, pauses):
+    index = stored(3, "published-restored")
+    for name in RESTORED:
+        rot(fixture_sources.make(data, {name: RESTORED[name]}) / name, 70_000, b"rotten")
+    with view_of(data, index, frozen=True, encoding="none") as view:
+        assert [read(view, name) for name in RESTORED] == [WRITTEN] * 3
+
+
+@OLD_FORMATS
+def test_an_old_index_gains_parity_with_its_next_scan(data, stored, pauses, number):
+    index, whole = stored(number, "index"), shard(without(PAYLOADS, 7))
+    fixture_sources.make(data, BASIC)
+    for rescan in (False, True):
+        with view_of(data, index, allow_empty=True, rescan=rescan) as view:
+            rot(data / "plain.tfrecord", len(whole) - 20)
+            assert (read(view, "plain.tfrecord") == whole) == rescan
+            rot(data / "plain.tfrecord", len(whole) - 20)
 
 
 @OLD_FORMATS

@@ -31,4 +31,7 @@ echo "The folder data had 1,000 training records. It has a flipped bit, a zeroed
 step 'python train.py --tfrecords data/train*' || true
 step 'python train.py --tfrecords data/train* --ignore-errors'
 step 'tfrecordfs run --in-place data -- python train.py --tfrecords data/train*'
+printf '\nNow a shard that was whole gets damaged. The index has enough to undo that.\n'
+step 'dd if=/dev/zero of=data/train-00002-of-00004.tfrecord bs=1k seek=50 count=1 conv=notrunc status=none'
+step 'tfrecordfs run --in-place data -- python train.py --tfrecords data/train*'
 printf '\nTo have the command tfrecordfs in your shell: source %q\n' "$root/.venv/bin/activate"
