@@ -77,7 +77,9 @@ def _as_gzip(emit: Emit, file: SourceFile, plain: "_Shard") -> "_Shard":
     row = scan_as_gzip(collect, file, plain.row.path)
     if row.kind != "shard" or row.size != plain.row.size:
         return plain
-    row = row._replace(patches=plain.row.patches, restored=plain.row.restored)
+    row = row._replace(
+        patches=plain.row.patches, restored=plain.row.restored, tried=plain.row.tried
+    )
     inflated = _Shard(
         plain.raw, row, [blocks[name] for name in block_names(row.map_blocks)], file.patches
     )

@@ -5,7 +5,6 @@ that the file would have had without that damage, and no later stage needs to kn
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from itertools import chain, islice
 
 from tfrecordfs.index.catalog import Failure
@@ -41,13 +40,17 @@ def patch(
     emit: Emit, location: str, job: ScanJob, found: Row | Failure, blocks: Mapping[str, bytes]
 ) -> tuple[Row | Failure, bool]:
     """`blocks` are those of `found` and `job.before`. The result is `found` if nothing helps."""
-    with suppress(OSError), SourceFile(location) as file:
-        if file.size == found.size and (
-            isinstance(found, Failure) or found.mtime == file.stat.mtime
-        ):
+    try:
+        with SourceFile(location) as file:
+            mtime = found.mtime if isinstance(found, Row) else file.stat.mtime
+            if (file.size, file.stat.mtime) != (found.size, mtime):
+                return found, False
             patched = _Patching(emit, file, found, blocks).run(job)
             return found if file.changed() else patched, False
-    return found, False
+    except OSError:
+        if job.before:
+            raise  # the old row is to stay, since a new one would take the rot for the truth
+        return found, False
 
 
 class _Patching:
@@ -55,31 +58,38 @@ class _Patching:
         self, emit: Emit, file: SourceFile, found: Row | Failure, blocks: Mapping[str, bytes]
     ) -> None:
         self._emit, self._file, self._found, self._blocks = emit, file, found, dict(blocks)
+        self._rot: Rot | None = None  # if there is an earlier row
 
     def run(self, job: ScanJob) -> Row | Failure:
-        row, file = self._found, self._file
-        if before := job.before:
+        row, file, before = self._found, self._file, job.before
+        if before:
             self._undo_rot(before)
             row = self._scan() if file.patches else row
         if isinstance(row, Failure):
             return row
-        # An index of an earlier format has gaps that can be restored. But that would move the
-        # offsets that a job may hold, so it waits for --rescan.
-        settled = (
-            set(map_blocks.skips_of(before, self._read))
-            if before and not job.is_asked_for
-            else set()
-        )
+        settled = self._settled(before, job.is_asked_for) if before else set()
         for restore in (self._flip, self._framing):
             found = restore(row, (each for each in self._skips(row) if each not in settled))
             if patches := list(islice(found, max(0, MOST_PATCHES - len(file.patches)))):
                 file.patches.add(patches)
                 row = self._scan()
-        if not (file.patches and row.kind == "shard"):
+        if row.kind != "shard":
             return self._found
+        row = row._replace(tried=bool(row.skips) and (before.tried if before and settled else True))
+        if not file.patches:
+            return row
         self._emit(block := map_blocks.pack_patches(file.patches))
         members = 0 if file.patches.within(INFLATED, 2 * INFLATED) else row.members
         return row._replace(patches=block.name, restored=self._count_restored(row), members=members)
+
+    def _settled(self, before: Row, is_asked_for: bool) -> set[Skip]:
+        """The gaps that are not tried again, because an earlier try may have known more.
+
+        A row of an earlier format has had none. But to restore its gaps would move the offsets
+        that a job may hold, so that waits for --rescan.
+        """
+        is_due = is_asked_for and not (before.tried and before.mtime == self._file.stat.mtime)
+        return set() if is_due else set(map_blocks.skips_of(before, self._read))
 
     def _count_restored(self, row: Row) -> int:
         if row.encoding == "none":
@@ -89,7 +99,8 @@ class _Patching:
     def _undo_rot(self, before: Row) -> None:
         """The patches that the shard had come first, because its parity was made with them."""
         file, found, extents = self._file, self._found, extents_in_file(before, self._read)
-        rot, was_written = Rot(before, extents, self._read), before.mtime != file.stat.mtime
+        rot = self._rot = Rot(before, extents, self._read)
+        was_written = before.mtime != file.stat.mtime
         doubted = dict(enumerate(extents))
         if isinstance(found, Row) and found.kind == "shard":
             unchanged = set(extents_in_file(found, self._read))
@@ -128,7 +139,9 @@ class _Patching:
     def _framing(self, row: Row, skips: Iterator[Skip]) -> Iterator[Patch]:
         source = RetryingReader(self._file)
         if row.encoding == "none" and not (row.nearly and self._encoding_of(row) != "none"):
-            yield from reframe_gaps(Window(source), skips)
+            for each in reframe_gaps(Window(source), skips):
+                if not (self._rot and self._rot.is_in_a_true_footer(each.offset, source)):
+                    yield each
         elif row.members:  # it was damaged before it was compressed
             inside = reframe_gaps(Window(Inflated(source, row.encoding, careful=True)), skips)
             yield from (Patch(INFLATED + at, data) for at, data in inside)

@@ -62,6 +62,10 @@ class Run(NamedTuple):
     offset: int
     change: bytes  # the XOR of the damaged bytes and the right ones
 
+    @property
+    def stop(self) -> int:
+        return self.offset + len(self.change)
+
 
 def syndrome(source: ByteSource, group: range, stripe: bytes) -> bytes:
     """The XOR of a group's stripe and the one that it would have now."""

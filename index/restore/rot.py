@@ -6,6 +6,7 @@ regular leaves no trace of its place. Then at most 200 places are tried, and the
 in 2**31, which is 9.3 in 10**8. The mount and the indexer share this. One thread at a time.
 """
 
+from bisect import bisect_right
 from contextlib import suppress
 from heapq import nsmallest
 from itertools import product
@@ -39,6 +40,7 @@ class Rot:
         self._stripes = block_names(row.parity)
         # By group, so that it is not read again for each of its extents. None is too much damage.
         self._runs: dict[int, list[Run] | None] = {}
+        self._footers: tuple[int, dict[int, bytes]] = -1, {}  # of the segment that was used last
 
     def undo(self, number: int, file: SourceFile, was_written: bool) -> bool:
         """Add to the file's patches what can be restored of an extent. Returns whether any can.
@@ -87,14 +89,26 @@ class Rot:
             return any(valid) or any(map(has_new_payload_and_footer, altered))
         return all(valid)
 
+    def is_in_a_true_footer(self, offset: int, source: ByteSource) -> bool:
+        """Whether a byte is in a footer that is still as indexed. Then its payload is at fault."""
+        records = self._records
+        if records is None or (number := bisect_right(records.offsets, offset) - 1) < 0:
+            return False
+        tags = self._tags_by_footer(records.segments_with(number).start)
+        starts = tags.keys() & range(offset - FOOTER + 1, offset + 1)
+        return any(read(source, at, FOOTER) == tags[at] for at in starts)
+
+    def _tags_by_footer(self, number: int) -> dict[int, bytes]:
+        if self._footers[0] != number:
+            records = self._records.segment(number).records() if self._records else ()
+            self._footers = number, {at + size - FOOTER: tag for at, size, tag in records}
+        return self._footers[1]
+
     def _by_framing(self, number: int, data: bytearray) -> list[Patch]:
         if self._records is None or len(self._records.segments_with(number)) > 1:
             return []
-        segment, window, view = (
-            self._records.segment(number),
-            Window(Memory(data)),
-            memoryview(data),
-        )
+        segment = self._records.segment(number)
+        window, view = Window(Memory(data)), memoryview(data)
         found: list[Patch] = []
         for offset, size, tag in segment.records():
             start = offset - segment.offset
@@ -106,12 +120,9 @@ class Rot:
         start, stop = extent.offset, extent.stop
         groups = range(start // GROUP, min((stop - 1) // GROUP + 1, len(self._stripes)))
         # For each group that the extent reaches into: no change, or one of its runs.
+        runs = (self._runs_of(group, source) for group in groups)
         choices = [
-            [
-                None,
-                *(e for e in self._runs_of(n, source) if start - len(e.change) < e.offset < stop),
-            ]
-            for n in groups
+            [None, *(e for e in some if start < e.stop and e.offset < stop)] for some in runs
         ]
         guesses = ([Patch(*run) for run in guess if run] for guess in product(*choices))
         for guess in nsmallest(_MOST_TRIED, filter(None, guesses), key=_spread):

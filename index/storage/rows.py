@@ -48,6 +48,7 @@ class Row(NamedTuple):
     )
     patches: str = ""  # the map block with its restored bytes; all else describes it with those
     restored: int = 0  # records that it would have lost without them
+    tried: bool = False  # `build.patching` has tried to restore what it skips
     stand_ins: str = ""  # the map block that lists its stand-ins, if it has any; see `layout`
     keeps: str = ""  # if stand-ins keep the offsets of an earlier row: that row's `offsets`
     members: int = 0  # compressed shards: how many, or 0 if the stream as it stands is damaged

@@ -375,3 +375,14 @@ def test_what_a_log_loses_is_not_counted_as_dropped(data):
     with view_of(write(write_set(data), {log: shard(PAYLOADS)}), max_loss=0) as view:
         os.truncate(data / log, start_of(PAYLOADS, 10) + 20)
         assert parse(read(view, log)) == PAYLOADS[:10] and not view.stats.dropped_records
+
+
+def test_an_ordinary_shard_whose_donors_cant_be_read_drops_its_record(data, monkeypatch):
+    def fail(*_):
+        raise OSError("it no longer matches the index")
+
+    monkeypatch.setattr("tfrecordfs.index.layout.vacancies.Vacancies.fill", fail)
+    with view_of(write_set(data)) as view:
+        read(view, NAME)
+        rot_record(data / NAME, 10)
+        assert parse(inflate(read(view, NAME), "gzip")) == without(PAYLOADS, 10)

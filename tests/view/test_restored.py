@@ -6,7 +6,7 @@ from contextlib import closing
 from unittest import mock
 
 import pytest
-from damage import xor
+from damage import like_a_flipped_footer, xor
 from inprocess import dataset_of, indexed, published, read, read_all, view_of
 from kit import (
     MIB,
@@ -179,6 +179,19 @@ def test_a_page_of_another_file(data):
     with view_of(write(data, {"a": CLEAN})) as view:
         rot(data / "a", 8192, shard(examples(99, first=9000))[1000:5096])
         assert read(view, "a") == CLEAN
+
+
+@pytest.mark.usefixtures("no_parity")
+@pytest.mark.parametrize("mtime", ["kept", "new"])
+def test_the_index_tells_a_bad_payload_from_a_flipped_footer(data, tmp_path, mtime):
+    wrong = like_a_flipped_footer(PAYLOADS[5])
+    assert frame(wrong)[-4:] == flip(frame(PAYLOADS[5])[-4:], 0)
+    indexed(write(data, {"a": CLEAN}), tmp_path / "index")
+    rot(data / "a", start_of(PAYLOADS, 5) + 12, wrong)
+    if mtime == "new":
+        os.utime(data / "a", (1, 1))
+    for _ in range(2):
+        assert restored(data, tmp_path / "index", rescan=True) == (2999, 0, 1)
 
 
 def edited(encoding, number):

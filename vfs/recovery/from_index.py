@@ -25,12 +25,8 @@ class FromIndex:
         self._tell = tell
 
     def recover(self, bad: BadRead) -> Recovered | None:
-        damage, file, (offset, size, _), row = (
-            bad.damage,
-            bad.origin.file,
-            bad.extent,
-            bad.layout.row,
-        )
+        damage, file, row = bad.damage, bad.origin.file, bad.layout.row
+        offset, size, _ = bad.extent
         if not file or bad.passes or len(damage.patches) >= MOST_PATCHES:
             return None
         if bad.is_unread and self._outages.why_out(bad.origin.path, offset, size):
