@@ -28,11 +28,12 @@ from .content.schema import learn
 from .judging import Judging, Snapshot
 from .layout.amending import HasRoom, MapBlocks
 from .options import IndexOptions
+from .records.patches import Patches
 from .sources.attributes import Signature, Stat
 from .sources.listing import Listing, list_source
 from .sources.tree import Cover, Tree
 from .storage import location
-from .storage.map_blocks import BlockReader, MapBlock
+from .storage.map_blocks import BlockReader, MapBlock, pack_patches, patches_of
 from .storage.publish import publish
 from .storage.rows import (
     Amendment,
@@ -71,6 +72,7 @@ class Dataset:
         self._terms: Terms | None = None
         self._in_memory = WeakValueDictionary[str, memoryview]()  # map blocks, by name
         self._kept: dict[str, memoryview] = {}  # those that stay there for good
+        self._patches: dict[tuple[str, int], MapBlock] = {}  # by a row's path and `verified`
 
     def update(
         self, progress: Progress | None = None, only: Collection[str] | None = None
@@ -116,6 +118,17 @@ class Dataset:
     def is_rewritten_by_job(self, old: Row) -> bool:
         """Whether a file is a job's own, and is newer than its row. Any change was then meant."""
         return self.options.made_at(old.path) > old.verified
+
+    def note_patches(self, row: Row, patches: Patches) -> None:
+        """Readers have needed these. The shard's next scan starts from them."""
+        every = Patches([*patches_of(row, self.map_block), *patches])
+        self._patches[row.path, row.verified] = pack_patches(every)
+
+    def _with_patches(self, row: Row, store: Store) -> Row:
+        if block := self._patches.get((row.path, row.verified)):
+            store.put(block)
+            return row._replace(patches=block.name)
+        return row
 
     def mark_suspect(self, row: Row) -> bool:
         """Have the next run scan a shard, although it looks unchanged. Returns whether it will."""
@@ -229,7 +242,9 @@ class FrozenDataset(Dataset):
         with suppress(Error):  # with these, the scan can undo rot
             for name in old.blocks:
                 scratch.store.put(MapBlock(name, self.map_block(old, name)))
-        row = scratch.scan_again(old, found, checks, blocks, trust)
+        row = scratch.scan_again(
+            self._with_patches(old, scratch.store), found, checks, blocks, trust
+        )
         for name in row.blocks if isinstance(row, Row) else ():
             self.keeper(blocks)(MapBlock(name, scratch.map_block(old, name)))
         return row
@@ -256,10 +271,11 @@ class LiveDataset(Dataset):
     def scan_again(
         self, old: Row, found: Stat, checks: Mapping[str, CheckResult], blocks: Blocks, trust: bool
     ) -> Row | Failure:
-        return self._index_again(old, found.size, checks)
+        return self._index_again(self._with_patches(old, self.store), found.size, checks)
 
     def mark_suspect(self, row: Row) -> bool:
-        self.store.put(SuspectMark(row.path, max(now(), row.verified + 1)))  # clocks can go back
+        when = max(now(), row.verified + 1)  # clocks can go back
+        self.store.put(SuspectMark(row.path, when, self._with_patches(row, self.store).patches))
         self._commit_or_warn()
         return True
 

@@ -50,7 +50,7 @@ def scan_jobs(compared: Comparison, options: IndexOptions) -> list[ScanJob]:
     """New, changed and suspect files by path. A rescan adds the rest, oldest scan first."""
     files, stored, accept = compared.listing.files, compared.stored, options.accept_changes
     doubted = {p for p, row in stored.rows.items() if row.retry or (accept and row.known_size)}
-    doubted |= stored.suspects
+    doubted |= stored.suspects.keys()
     needed = compared.changed | ({p for p in doubted if p in files} - compared.unscanned.keys())
     jobs = []
     for path in sorted(needed):
@@ -59,6 +59,8 @@ def scan_jobs(compared: Comparison, options: IndexOptions) -> list[ScanJob]:
             resume = resume._replace(scanned=0)  # all that holds is what it knew of earlier sizes
         fresh = path not in compared.changed
         old = stored.rows.get(path)
+        if old and (mark := stored.suspects.get(path)) and mark.patches:
+            old = old._replace(patches=mark.patches)
         is_meant = accept or bool(old and options.made_at(path) > old.verified)
         job = ScanJob(path, found.size, old, resume, fresh, accept=is_meant)
         jobs.append(job._replace(is_asked_for=options.rescan))

@@ -28,7 +28,12 @@ from .jobs import ScanJob
 def may_have_rotted(found: Row | Failure, before: Row | None) -> bool:
     """Whether a file that is damaged now may be the one that an earlier row describes."""
     is_damaged = isinstance(found, Failure) or found.kind != "shard" or found.skips
-    return bool(is_damaged and before and before.records and before.size == found.size)
+    return bool(is_damaged) and is_of_use(before, found.size)
+
+
+def is_of_use(before: Row | None, size: int) -> bool:
+    """Whether a row may help to restore a file of this size. Patches outlast a change of size."""
+    return bool(before and before.records and (before.size == size or before.patches))
 
 
 def may_need_patches(found: Row | Failure, before: Row | None) -> bool:
@@ -58,6 +63,7 @@ class _Patching:
         self, emit: Emit, file: SourceFile, found: Row | Failure, blocks: Mapping[str, bytes]
     ) -> None:
         self._emit, self._file, self._found, self._blocks = emit, file, found, dict(blocks)
+        self._unpatched = found.identity if isinstance(found, Row) and found.records else ""
         self._rot: Rot | None = None  # if there is an earlier row
 
     def run(self, job: ScanJob) -> Row | Failure:
@@ -79,8 +85,9 @@ class _Patching:
         if not file.patches:
             return row
         self._emit(block := map_blocks.pack_patches(file.patches))
-        members = 0 if file.patches.within(INFLATED, 2 * INFLATED) else row.members
-        return row._replace(patches=block.name, restored=self._count_restored(row), members=members)
+        is_inside = bool(file.patches.within(INFLATED, 2 * INFLATED))
+        row = row._replace(patches=block.name, unpatched=self._unpatched, patched_inside=is_inside)
+        return row._replace(restored=self._count_restored(row))
 
     def _settled(self, before: Row, is_asked_for: bool) -> set[Skip]:
         """The gaps that are not tried again, because an earlier try may have known more.
@@ -100,8 +107,9 @@ class _Patching:
         """The patches that the shard had come first, because its parity was made with them."""
         file, found, extents = self._file, self._found, extents_in_file(before, self._read)
         rot = self._rot = Rot(before, extents, self._read)
-        was_written = before.mtime != file.stat.mtime
-        doubted = dict(enumerate(extents))
+        is_only_touched = before.unpatched and before.unpatched == self._unpatched
+        was_written = before.mtime != file.stat.mtime and not is_only_touched
+        doubted = {number: each for number, each in enumerate(extents) if each.stop <= file.size}
         if isinstance(found, Row) and found.kind == "shard":
             unchanged = set(extents_in_file(found, self._read))
             doubted = {number: each for number, each in doubted.items() if each not in unchanged}

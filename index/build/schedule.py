@@ -32,7 +32,7 @@ from .examine import examine, needs_examining
 from .identify import scan_file
 from .jobs import CheckJob, ExamineJob, Job, ScanJob, is_small
 from .memory import known_before, with_memory
-from .patching import may_have_rotted, may_need_patches, patch
+from .patching import is_of_use, may_have_rotted, may_need_patches, patch
 from .runners import Done, Runner, bundle
 from .spans import Changed, Span, Stitcher, scan_span
 
@@ -256,7 +256,7 @@ class Schedule:
                 self._store.put(stripe)
             # A checkpoint would take the place of the old row, which may be needed to undo rot.
             before = file.job.before if isinstance(file.job, ScanJob) else None
-            is_needed = before and before.size == stitcher.begun.size and before.records
+            is_needed = is_of_use(before, stitcher.begun.size)
             if isinstance(stitcher.result, Checkpoint) and not is_needed:
                 self._store.put(stitcher.result)
         self._go_on(file, stitcher)

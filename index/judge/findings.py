@@ -103,7 +103,7 @@ def _explain(row: Row, loss: Loss) -> Explanation:
 
 
 def _how_to_mend(row: Row) -> str:
-    if row.is_patched_inside:
+    if row.patched_inside:
         return "it was damaged before it was compressed, so put the view's file in its place"
     return "run `tfrecordfs repair`, which needs no other copy"
 

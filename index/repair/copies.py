@@ -39,7 +39,7 @@ class Copy(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """With its patches, which all its pieces are read with."""
-        return self.row.kind == "shard" and not (self.row.skips or self.row.is_patched_inside)
+        return self.row.kind == "shard" and not (self.row.skips or self.row.patched_inside)
 
     @property
     def shows_encoding(self) -> bool:

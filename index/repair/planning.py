@@ -16,7 +16,7 @@ from tfrecordfs.index.sources.attributes import Stat
 from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.segment_map import SegmentMap
 
-from .copies import Copy, Replica, has_remains, open_copy
+from .copies import Copy, Replica, has_remains, open_copy, scan_bytes
 from .merging import OtherVersion
 from .pieces import Joined, Result, keys_of
 from .rebuilding import rebuild
@@ -104,7 +104,10 @@ class Planner:
 
     def _restored(self, ours: Copy) -> Result:
         is_whole = ours.is_whole and not self._verdicts[ours.row.path].loss.may_be_records
-        return Result(Joined([ours.whole]), ours.row.encoding, keys_of(ours.pieces), is_whole)
+        pieces, encoding = ours.pieces, ours.row.encoding
+        if ours.row.patched_inside:  # those patches can't be written
+            pieces = scan_bytes(ours.whole.file, encoding)[0]
+        return Result(Joined([ours.whole]), encoding, keys_of(pieces), is_whole)
 
     def _from_copies(self, path: str, ours: Copy | None, opened: ExitStack) -> Plan:
         known, records = self._known(path, ours), ours.row.records if ours else 0

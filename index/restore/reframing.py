@@ -2,7 +2,7 @@
 
 | what is restored          | the evidence                          | the chance of a wrong record |
 |---------------------------|---------------------------------------|------------------------------|
-| a header                  | the footer, at one of three lengths   | 3 in 2**32                   |
+| a header                  | the footer, at one of up to 16 places | 16 in 2**32                  |
 | a footer with one bad bit | the header, and the footer's other 31 | 32 in 2**32                  |
 | both, since the scan      | the footer that the index has         | 1 in 2**32                   |
 
@@ -10,11 +10,13 @@ Damage to an odd number of bits doubles these, because the CRC's polynomial has 
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from tfrecordfs.index.records import framing
 from tfrecordfs.index.records.framing import FOOTER, HEADER, MAX_LENGTH, OVERHEAD
 from tfrecordfs.index.records.loops import crc32c
-from tfrecordfs.index.records.patches import Patch
+from tfrecordfs.index.records.patches import Patch, differences
+from tfrecordfs.index.records.protobuf import fields
 from tfrecordfs.index.records.scanner import LOOK_AHEAD
 from tfrecordfs.index.records.segments import Skip
 from tfrecordfs.index.records.window import Window
@@ -24,19 +26,33 @@ def reframe_gaps(window: Window, gaps: Iterable[Skip]) -> Iterator[Patch]:
     """For the gaps that a scan has found. Each is followed for as long as its lengths are known."""
     for gap in gaps:
         start, stop = gap.offset, gap.offset + gap.length
-        while (room := stop - start - OVERHEAD) >= 0:
-            head = window.peek(start, HEADER)
-            claimed = framing.claimed_length(head)
-            lengths = [claimed]
-            if claimed is None:
-                lengths = [*framing.surviving_lengths(head), room if room <= LOOK_AHEAD else None]
-            for length in dict.fromkeys(lengths):
-                if length is not None and length <= min(room, MAX_LENGTH):
-                    if patches := reframe(window, start, start + OVERHEAD + length):
-                        yield from patches
-                        claimed = length
-                        break
-            start = stop if claimed is None else start + OVERHEAD + claimed
+        while stop - start >= OVERHEAD:
+            claimed = framing.claimed_length(window.peek(start, HEADER))
+            following = stop if claimed is None else start + OVERHEAD + claimed
+            places = _guesses(window, start, stop) if claimed is None else [(start, following)]
+            for first, end in places:
+                is_possible = end <= stop and OVERHEAD <= end - first <= OVERHEAD + MAX_LENGTH
+                if is_possible and (patches := reframe(window, first, end)):
+                    yield from patches
+                    following = end
+                    break
+            start = following
+
+
+def _guesses(window: Window, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Where a record may lie, in a range that starts with a bad header."""
+    head = window.peek(start, HEADER)
+    ends = [start + OVERHEAD + length for length in framing.surviving_lengths(head)]
+    with suppress(ValueError, StopIteration):  # an Example is one field, which has its own length
+        ends.append(next(fields(window.peek, start + HEADER, stop)).stop + FOOTER)
+    ends += [stop] * (stop - start <= LOOK_AHEAD)
+    yield from ((start, end) for end in dict.fromkeys(ends))
+    if not any(head) and stop - start <= LOOK_AHEAD:  # zeros may end in a later record's header
+        for chunk in window.chunks(start, stop):
+            start += len(chunk) - len(rest := bytes(chunk).lstrip(b"\0"))
+            if rest:
+                yield from ((start - zeros, stop) for zeros in range(1, HEADER + 1))
+                return
 
 
 def reframe(window: Window, start: int, stop: int, tag: bytes = b"") -> list[Patch]:
@@ -52,6 +68,4 @@ def reframe(window: Window, start: int, stop: int, tag: bytes = b"") -> list[Pat
     is_proven = footer == tag or (footer.startswith(tag) and bad_bits <= (head == header))
     if not is_proven or len(foot) < FOOTER:
         return []
-    patches = [Patch(stop - FOOTER + n, footer[n : n + 1]) for n in range(FOOTER)]
-    patches = [each for each, byte in zip(patches, foot, strict=True) if each.data[0] != byte]
-    return [Patch(start, header)] * (head != header) + patches
+    return [Patch(start, header)] * (head != header) + differences(foot, footer, stop - FOOTER)

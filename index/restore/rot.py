@@ -7,29 +7,25 @@ in 2**31, which is 9.3 in 10**8. The mount and the indexer share this. One threa
 """
 
 from bisect import bisect_right
-from contextlib import suppress
 from heapq import nsmallest
 from itertools import product
 
-from isal import isal_zlib
-
-from tfrecordfs.index.records.framing import FOOTER, HEADER
-from tfrecordfs.index.records.inflate import Inflated, StreamDamaged
+from tfrecordfs.index.records.framing import FOOTER
 from tfrecordfs.index.records.loops import fold, walk_records
 from tfrecordfs.index.records.parity import GROUP, Run, runs_in, syndrome
 from tfrecordfs.index.records.patches import Patch, Patches, differences
-from tfrecordfs.index.records.scanner import END, Scanner
-from tfrecordfs.index.records.segments import Extent, Reason, Segment, Skip
-from tfrecordfs.index.records.window import WINDOW, Blocks, ByteSource, Memory, Window, read
+from tfrecordfs.index.records.segments import Extent
+from tfrecordfs.index.records.window import ByteSource, Memory, Window, read
 from tfrecordfs.index.sources.file import SECTOR, RetryingReader, SourceFile
 from tfrecordfs.index.storage.map_blocks import BlockReader
 from tfrecordfs.index.storage.rows import Row, block_names
 from tfrecordfs.index.storage.segment_map import Extents, SegmentMap
 
 from .reframing import reframe
+from .rewrites import has_new_records, is_another_stream
 
 _MOST_TRIED = 200
-_TRAILER = 8
+_TRAILERS = {"gzip": 8, "zlib": 4}
 
 
 class Rot:
@@ -60,34 +56,23 @@ class Rot:
     def is_rewrite(
         self, patches: Patches, number: int, source: ByteSource, was_written: bool
     ) -> bool:
-        """Whether an extent's patches would undo what someone has meant to write.
-
-        Damage always breaks a record. It may bring valid ones too, in a page of another file. But
-        in a file that `was_written` to, every valid record is taken as meant. So is one with a new
-        payload and a new footer, even if those disagree.
-        """
-        if self._records is None:
-            return self._is_another_stream(patches, source)
-
-        def is_altered(item: Segment | Skip) -> bool:
-            own = patches.within(item.offset, item.offset + item[1])
-            return any(read(source, at, len(data)) != data for at, data in own)
-
-        def has_new_payload_and_footer(item: Segment | Skip) -> bool:
-            if not isinstance(item, Skip) or item.reason != Reason.BAD_PAYLOAD or altered[1:]:
+        """Whether an extent's patches would undo what someone has meant to write."""
+        row, extents = self._row, self._extents
+        if records := self._records:
+            # A rewrite may have moved the border between this extent and the one before.
+            start = records.offsets[records.segments_with(max(0, number - 1)).start]
+            return has_new_records(source, patches, range(start, records[number].stop), was_written)
+        if row.members == 1:  # then other records would have changed the file's last bytes
+            trailer, last = row.size - _TRAILERS[row.encoding], extents[len(extents) - 1]
+            if number == len(extents) - 1:
+                is_same = not patches.within(trailer, row.size)
+            else:
+                is_same = last.offset <= trailer and last.matches(read(source, *last[:2]))
+            if is_same:
                 return False
-            footer = item.offset + item.length - FOOTER
-            parts = (item.offset + HEADER, footer), (footer, footer + FOOTER)
-            return all(patches.within(*each) for each in parts) and any(read(source, footer, 1))
-
-        # A rewrite may have moved the border between this extent and the one before.
-        start = self._records.offsets[self._records.segments_with(max(0, number - 1)).start]
-        stop = self._records[number].stop
-        altered = [*filter(is_altered, Scanner(source).scan(start, stop))]
-        valid = [isinstance(item, Segment) for item in altered]
-        if was_written:
-            return any(valid) or any(map(has_new_payload_and_footer, altered))
-        return all(valid)
+            if was_written and patches.within(0, trailer) and patches.within(trailer, row.size):
+                return any(read(source, trailer, row.size - trailer))
+        return is_another_stream(source, patches, row.encoding)
 
     def is_in_a_true_footer(self, offset: int, source: ByteSource) -> bool:
         """Whether a byte is in a footer that is still as indexed. Then its payload is at fault."""
@@ -144,28 +129,6 @@ class Rot:
                 return []
             self._runs[number] = runs_in(found, group)
         return self._runs[number] or []
-
-    def _is_another_stream(self, patches: Patches, source: ByteSource) -> bool:
-        """Whether it is valid as it stands, with other records. Those need another trailer."""
-        row = self._row
-        if row.members == 1 and not patches.within(row.size - _TRAILER, row.size):
-            return False
-
-        def patched(offset: int) -> bytearray:
-            patches.lay_over(data := read(source, offset, WINDOW), offset)
-            return data
-
-        def checksum(file: ByteSource) -> int:
-            crc = 0
-            for chunk in Window(Inflated(file, row.encoding, careful=False)).chunks(0, END):
-                crc = isal_zlib.crc32(chunk, crc)
-            return crc
-
-        now = None
-        with suppress(StreamDamaged):
-            now = checksum(source)
-            return now != checksum(Blocks(row.size, patched))
-        return now is not None
 
 
 def count_restored(extents: Extents, patches: Patches) -> int:

@@ -5,17 +5,17 @@ to guess it. So a shard that is more private than the index is published with no
 """
 
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from functools import cache
 
 from tfrecordfs.index.records.framing import HEADER, claimed_length
 from tfrecordfs.index.records.patches import Patch
-from tfrecordfs.index.sources.gates import PASS, READ, folders_above, gate
+from tfrecordfs.index.sources.gates import PASS, READ, Gate, folders_above, gate
 from tfrecordfs.index.sources.tree import Tree
 
 from .rows import Row
 
-HOW_TO_SHARE = "publish into a folder with the same owner, group and restrictions"
+HOW_TO_SHARE = "publish into a folder that only you, or only the group of the shards, can enter"
 
 
 def more_private(tree: Tree, rows: Iterable[Row], index: str) -> set[str]:
@@ -27,15 +27,18 @@ def more_private(tree: Tree, rows: Iterable[Row], index: str) -> set[str]:
     above_index, own = set(folders_above(index)), gate(index, READ)
 
     @cache
-    def gates_for(folder: str) -> tuple[set[Hashable], set[Hashable]]:
+    def gates_for(folder: str) -> tuple[set[Gate | None], set[Gate | None]]:
         """The gates that only a shard in a folder has above it, and those that the index has."""
         above = {folder, *folders_above(folder)}
-        return {*map(gate_of, above - above_index)}, {None, own, *map(gate_of, above_index - above)}
+        return {*map(gate_of, above - above_index)}, {own, *map(gate_of, above_index - above)}
 
     def is_private(path: str) -> bool:
         try:
-            shards, allowed = gates_for(os.path.dirname(real := tree.real(path)))
-            return not {gate(tree.reach(real), READ), *shards} <= allowed
+            above, kept = gates_for(os.path.dirname(real := tree.real(path)))
+            needed = filter(None, {gate(tree.reach(real), READ), *above})
+            return not all(
+                any(e.is_as_strict_as(one) for e in filter(None, kept)) for one in needed
+            )
         except OSError:
             return True
 
@@ -43,6 +46,5 @@ def more_private(tree: Tree, rows: Iterable[Row], index: str) -> set[str]:
 
 
 def shows_content(patch: Patch) -> bool:
-    """A header only gives a length, and the index has a byte of each record in any case."""
-    is_header = len(patch.data) == HEADER and claimed_length(patch.data) is not None
-    return len(patch.data) > 1 and not is_header
+    """A header only gives a length, which the index has in any case."""
+    return len(patch.data) != HEADER or claimed_length(patch.data) is None

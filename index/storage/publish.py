@@ -10,8 +10,8 @@ from tfrecordfs.index.base.errors import Error, IndexDamaged, LossError, cause_o
 from tfrecordfs.index.base.text import quote, some_names
 from tfrecordfs.index.sources.tree import Tree
 
-from . import file_checksum
-from .database import DATA, FORMAT, LARGE, Database
+from . import file_checksum, schema
+from .database import DATA, FORMAT, LARGE
 from .location import DRAFT, PUBLISHED, WORKING, find_marker, marker_path, refuse_inside
 from .map_blocks import BlockReader, patches_of
 from .privacy import HOW_TO_SHARE, more_private, shows_content
@@ -113,7 +113,7 @@ def _keep_map_blocks(folder: str, draft: str) -> None:
         return
     try:
         with closing(PublishedFile(folder)) as former:
-            former.call(Database.copy_to, draft, {}, former.call(Database.block_keys))
+            former.call(schema.carry_over, draft)
     except IndexDamaged as error:
         log.warning("In %s, %s. Reload the mounts that use it.", quote(folder), error.cause)
     else:

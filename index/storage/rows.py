@@ -48,10 +48,12 @@ class Row(NamedTuple):
     )
     patches: str = ""  # the map block with its restored bytes; all else describes it with those
     restored: int = 0  # records that it would have lost without them
+    patched_inside: bool = False  # some of them are for the bytes after inflating
+    unpatched: str = ""  # its `identity` without them, which shows a change from a mere touch
     tried: bool = False  # `build.patching` has tried to restore what it skips
     stand_ins: str = ""  # the map block that lists its stand-ins, if it has any; see `layout`
     keeps: str = ""  # if stand-ins keep the offsets of an earlier row: that row's `offsets`
-    members: int = 0  # compressed shards: how many, or 0 if the stream as it stands is damaged
+    members: int = 0  # compressed shards: how many, or 0 if the compression itself is damaged
     listed_records: int = 0  # offset indexes: how many records they list
     listed_bytes: int = 0  # offset indexes: where the last of those records ends
     retry: bool = False  # parts could not be read, so the next run tries again
@@ -90,17 +92,8 @@ class Row(NamedTuple):
     @property
     def intact(self) -> bool:
         """Whether it is served whole, with any patches: nothing skipped, and at most one member."""
-        is_altered = self.skips or self.stand_ins
+        is_altered = self.skips or self.stand_ins or self.patched_inside
         return self.kind == "shard" and not is_altered and self.members == (self.encoding != "none")
-
-    @property
-    def is_patched_inside(self) -> bool:
-        """Whether its patches are for the bytes after inflating, and leave no other damage."""
-        return (
-            bool(self.patches)
-            and self.kind == "shard"
-            and not (self.skips or self.members or self.encoding == "none")
-        )
 
     @property
     def blocks(self) -> list[str]:
@@ -251,6 +244,7 @@ class SuspectMark(NamedTuple):
 
     path: str
     time: int
+    patches: str = ""  # as in `Row`, with those that readers have needed since its scan
 
 
 Value = Row | Checkpoint | CheckResult | Amendment | Glimpse | Terms | SuspectMark

@@ -35,7 +35,7 @@ class Stored(NamedTuple):
     rows: Mapping[str, Row] = {}
     checkpoints: Mapping[str, Checkpoint] = {}
     checks: Mapping[str, CheckResult] = {}  # of the one set of checks that was asked for
-    suspects: frozenset[str] = frozenset()
+    suspects: Mapping[str, SuspectMark] = {}
     has_garbage: bool = False  # whether there may be map blocks that nothing names
     amendments: Mapping[str, Amendment] = {}  # for the same checks
     glimpses: Mapping[str, Glimpse] = {}
@@ -99,12 +99,12 @@ def interpret(found: Unparsed, unsaved_marks: list[bytes]) -> Stored:
     checkpoints = rows.decode(Checkpoint, parse(each for each in values[Row] if _KIND not in each))
     results = rows.decode(CheckResult, parse(values[CheckResult]))
     amendments = rows.decode(Amendment, parse(values[Amendment]))
-    suspects = frozenset(
-        mark.path
+    suspects = {
+        mark.path: mark
         for marks in (values[SuspectMark], unsaved_marks)
         for mark in rows.decode(SuspectMark, parse(marks)).values()
         if (scan := scanned.get(mark.path)) and scan.verified < mark.time
-    )
+    }
     digits = sum(len(e.map_blocks + e.file_crcs + e.parity + e.patches) for e in scanned.values())
     digits += sum(len(each.map_blocks + each.parity) for each in checkpoints.values())
     digits += sum(len(each.map_blocks) for each in results.values())
@@ -153,6 +153,17 @@ def copy(
     if not lacking:
         database.copy_to(target, values, needed, dict.fromkeys(short, map_blocks.with_short_tags))
     return lacking
+
+
+def carry_over(database: Database, target: str) -> None:
+    """Give another file the map blocks that it lacks, but no parity: that may be private by now."""
+
+    def wanted(txn: Transaction) -> set[bytes]:
+        values = parse(value for _, value in migration.current(txn, txn.scan(FILES)))
+        parity = "".join(fields.get("parity", "") for fields in values)
+        return set(txn.keys(BLOCKS)).difference(map(block_key, rows.block_names(parity)))
+
+    database.copy_to(target, {}, database.transact(wanted))
 
 
 def _file_key(path: str) -> bytes:

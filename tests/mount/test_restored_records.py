@@ -6,6 +6,7 @@ import urllib.request
 
 import pytest
 from driver import cli, digests, log_of, report, status
+from inprocess import published
 from kit import (
     MIB,
     compress,
@@ -126,7 +127,9 @@ def published_bytes(source, folder, **options):
     return b"".join(path.read_bytes() for path in folder.iterdir()), result.stderr
 
 
-@pytest.mark.parametrize("closed", ["nothing", "the file", "its folder", "the file and the index"])
+@pytest.mark.parametrize(
+    "closed", ["nothing", "the file", "its folder", "the file and the index", "more than the index"]
+)
 def test_a_published_index_shows_nothing_of_a_private_shard(data, tmp_path, mount, closed):
     """Among zeros, parity is the content itself."""
     content = shard([bytes(5000) + SECRET + bytes(MIB)])
@@ -136,13 +139,23 @@ def test_a_published_index_shows_nothing_of_a_private_shard(data, tmp_path, moun
         "the file": [(data / "sub" / NAME, 0o640)],
         "its folder": [(data / "sub", 0o700)],
         "the file and the index": [(data / "sub" / NAME, 0o640), (folder, 0o750)],
+        "more than the index": [(data / "sub" / NAME, 0o600), (folder, 0o750)],
     }.get(closed, []):
         os.chmod(path, mode)
     index, warning = published_bytes(data, folder)
-    is_private = closed in ("the file", "its folder")
+    is_private = closed in ("the file", "its folder", "more than the index")
     assert (SECRET in index, content[-4:] in index) == (not is_private, not is_private)
     assert ("has no parity" in warning) == is_private
     assert (mount(data, "--frozen", "--index", folder) / "sub" / NAME).read_bytes() == content
+
+
+def test_a_large_index_does_not_hand_its_parity_on(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("tfrecordfs.index.storage.publish.LARGE", 1)
+    write(data, {NAME: shard([bytes(5000) + SECRET + bytes(MIB)])})
+    for mode in (0o644, 0o600):
+        os.chmod(data / NAME, mode)
+        index = published(data, tmp_path / "published") / "data.mdb"
+        assert (SECRET in index.read_bytes()) == (mode == 0o644)
 
 
 def test_restored_content_of_a_private_shard_is_not_published(data, tmp_path, mount):

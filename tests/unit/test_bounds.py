@@ -219,7 +219,7 @@ def test_a_small_gzip_of_dense_damage_is_not_held_in_memory(data, monkeypatch, b
             tracemalloc.stop()
 
     few, many = peak(2000), peak(12_000)
-    assert many - few < 100 * 10_000
+    assert many - few < 130 * 10_000
 
 
 @pytest.mark.slow

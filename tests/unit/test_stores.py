@@ -90,9 +90,9 @@ def test_a_mark_holds_until_a_scan_that_began_after_it(store, committed):
     store.put(SuspectMark("a", 200))
     if committed:
         store.commit()
-    assert load(store).suspects == {"a"}
+    assert [*load(store).suspects] == ["a"]
     save(store, ROW._replace(verified=150))
-    assert load(store).suspects == {"a"}
+    assert [*load(store).suspects] == ["a"]
     save(store, ROW._replace(verified=250))
     assert not load(store).suspects
 

@@ -2,7 +2,7 @@
 
 import os
 import random
-from contextlib import closing
+from contextlib import closing, suppress
 from unittest import mock
 
 import pytest
@@ -24,12 +24,14 @@ from kit import (
     spoil,
     start_of,
     texts,
+    wait_for,
     without,
     write,
 )
 
 from tfrecordfs.index.build import schedule, spans
 from tfrecordfs.index.records import parity
+from tfrecordfs.index.restore import rot as rot_module
 from tfrecordfs.index.storage.map_blocks import with_short_tags
 
 pytestmark = pytest.mark.usefixtures("pauses")
@@ -70,6 +72,20 @@ def test_a_header_that_was_ruined_with_the_record_before_it(data):
     write(data, {"a": overwrite(CLEAN, start_of(PAYLOADS, 8) - 50, bytes(62))})
     with view_of(data) as view:
         assert parse(read(view, "a")) == without(PAYLOADS, 7)
+
+
+@pytest.mark.parametrize("zeros", [1, 9, 12])
+def test_a_header_in_which_a_page_of_zeros_ends(data, zeros):
+    start, stop = start_of(PAYLOADS, 3) + 100, start_of(PAYLOADS, 9) + zeros
+    with view_of(write(data, {"a": overwrite(CLEAN, start, bytes(stop - start))})) as view:
+        assert parse(read(view, "a")) == without(PAYLOADS, *range(3, 9))
+
+
+def test_the_last_headers_before_padding(data):
+    damaged = CLEAN + bytes(100)
+    for number in (2998, 2999):
+        damaged = overwrite(damaged, start_of(PAYLOADS, number), b"twelve bytes")
+    assert restored(write(data, {"a": damaged}))[:2] == (3000, 2)
 
 
 def test_nested_records_stay_in_their_restored_record(data):
@@ -194,6 +210,12 @@ def test_the_index_tells_a_bad_payload_from_a_flipped_footer(data, tmp_path, mti
         assert restored(data, tmp_path / "index", rescan=True) == (2999, 0, 1)
 
 
+def has_restored_nothing(view):
+    """A failed read may leave others that were loading ahead."""
+    wait_for(lambda: not view._is_open("a"))
+    return not view.stats.restored_by_shard
+
+
 def edited(encoding, number):
     """Another version of the same size."""
     payloads = [*PAYLOADS]
@@ -211,9 +233,73 @@ def test_a_rewritten_shard_is_never_its_old_self(data, tmp_path, encoding, numbe
             assert PAYLOADS[number] not in parse(inflate(read(view, "a"), encoding))
         except OSError:
             assert encoding == "gzip"
-        assert not view.stats.restored_records
+        assert has_restored_nothing(view)
     with view_of(data, tmp_path / "index", rescan=True) as view:
         assert read(view, "a") == new
+
+
+STREAMS = {
+    "an old bad record": lambda content: compress(flip(content, 20), "gzip", 0),
+    "padding": lambda content: compress(content, "gzip", 0) + bytes(512),
+    "members": lambda content: compress(b"", "gzip") + compress(content, "gzip", 0),
+    "zlib": lambda content: compress(content, "zlib", 0),
+}
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+@pytest.mark.parametrize("number", [20, -1])
+@pytest.mark.parametrize("mtime", ["kept", "new"])
+def test_nor_is_any_kind_of_stream(data, tmp_path, monkeypatch, kind, number, mtime):
+    """Each MiB is a group, so that the change and the trailer can be undone apart."""
+    for module in (parity, spans, rot_module):
+        monkeypatch.setattr(module, "GROUP", MIB)
+    write(data, {"a": STREAMS[kind](CLEAN)})
+    with view_of(data, tmp_path / "index", encoding="none") as view:
+        with closing(view.open("a")) as file:
+            rot(data / "a", 0, STREAMS[kind](new := edited("none", number)))
+            if mtime == "new":
+                os.utime(data / "a", (1, 1))
+            with suppress(OSError):
+                read_all(file)
+        assert has_restored_nothing(view)
+    with view_of(data, tmp_path / "index", rescan=True, encoding="none") as view:
+        assert parse(read(view, "a"))[-2999:] == parse(new)[1:] and not view.stats.restored_by_shard
+
+
+def test_nor_a_stream_whose_new_record_is_damaged(data, tmp_path):
+    indexed(write(data, {"a": compress(CLEAN, "gzip", 0)}), tmp_path / "index")
+    replace(data / "a", flip(new := edited("gzip", -1), -200))
+    with view_of(data, tmp_path / "index") as view:
+        assert read(view, "a") == new
+
+
+@pytest.mark.parametrize("then", ["reload", "mount", "open", "frozen open"])
+def test_a_scan_starts_from_all_that_readers_have_restored(data, tmp_path, then):
+    folder = published(write(data, {"a": CLEAN}), tmp_path / "published")
+    is_frozen = then == "frozen open"
+    with view_of(data, folder if is_frozen else tmp_path / "index", frozen=is_frozen) as view:
+        for at in (100_000, 1_500_000):
+            rot(data / "a", at, bytes(500))
+            assert read(view, "a") == CLEAN
+        if then == "reload":
+            assert view.reload().totals.lost_records == 0
+        elif then != "mount":
+            with open(data / "a", "ab") as file:
+                file.write(b"junk")
+        assert read(view, "a") == CLEAN and not view.stats.substituted_records
+    assert is_frozen or restored(data, tmp_path / "index")[0] == 3000
+
+
+@pytest.mark.parametrize("change", ["touch", "growth"])
+def test_patches_outlast_a_change_elsewhere(data, tmp_path, change):
+    indexed(write(data, {"a": CLEAN}), tmp_path / "index")
+    rot(data / "a", 8192, shard(examples(99, first=9000))[1000:5096] if change == "touch" else PAGE)
+    assert restored(data, tmp_path / "index", rescan=True)[1]
+    with open(data / "a", "ab") as file:
+        file.write(more := shard(examples(5 * (change == "growth"))))
+    os.utime(data / "a", (1, 1))
+    with view_of(data, tmp_path / "index") as view:
+        assert read(view, "a") == CLEAN + more
 
 
 @pytest.mark.parametrize("damaged", [20, 21, 2000])

@@ -66,3 +66,10 @@ def test_damage_inside_the_compression_needs_a_copy(data, tmp_path):
     assert files_in(data) == {NAME: damaged}
     repair(data, write(tmp_path / "copy", {NAME: compress(CLEAN, "gzip", 1)}))
     cli("check", data)
+
+
+def test_rot_beside_damage_inside_the_compression_is_still_written_back(data):
+    cli("index", write(data, {NAME: (damaged := compress(flip(CLEAN, 0), "gzip", 1))}))
+    rot(data / NAME, 8192, bytes(4096))
+    assert repair(data, code=3)["by_path"][NAME]["state"] == "improved"
+    assert files_in(data) == {NAME: damaged}

@@ -5,9 +5,8 @@ from contextlib import suppress
 
 from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.dataset import Dataset
-from tfrecordfs.index.records.patches import MOST_PATCHES
+from tfrecordfs.index.records.patches import MOST_PATCHES, Patches
 from tfrecordfs.index.restore.rot import Rot, count_restored
-from tfrecordfs.index.storage.rows import Row
 
 from .chain import BadRead, Recovered
 from .outages import Outages
@@ -17,9 +16,9 @@ class FromIndex:
     """What it restores is laid over the file for all its readers, and for the later steps."""
 
     def __init__(
-        self, dataset: Dataset, outages: Outages, tell: Callable[[Row, int], None]
+        self, dataset: Dataset, outages: Outages, tell: Callable[[str, Patches, int], None]
     ) -> None:
-        """`tell` is given a shard, and how many restored records it has by now."""
+        """`tell` is given a shard's path, its patches, and how many records those restore."""
         self._dataset = dataset
         self._outages = outages
         self._tell = tell
@@ -39,7 +38,7 @@ class FromIndex:
                     break
                 has_restored = True
         if has_restored:
-            self._tell(row, count_restored(bad.layout.extents, damage.patches))
+            self._tell(row.path, damage.patches, count_restored(bad.layout.extents, damage.patches))
         with suppress(OSError):
             if damage.patches and bad.extent.matches(data := bad.origin.read(offset, size)):
                 return Recovered(data)

@@ -23,6 +23,7 @@ from tfrecordfs.index.judge.kinds.kinds import Kinds
 from tfrecordfs.index.judge.names import is_log
 from tfrecordfs.index.layout.allowance import Allowance
 from tfrecordfs.index.layout.layout import Layout, StandIns, layout_of
+from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.records.window import WINDOW
 from tfrecordfs.index.sources.file import SourceFile
 from tfrecordfs.index.sources.gates import no_more_private
@@ -76,7 +77,7 @@ class Owner(Protocol):
 
     def announce(self, row: Row, stand_ins: StandIns) -> None: ...
 
-    def announce_restored(self, row: Row, records: int) -> None: ...
+    def announce_restored(self, path: str, patches: Patches, records: int) -> None: ...
 
     def may_drop(self, path: str) -> bool: ...
 

@@ -46,6 +46,7 @@ from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.layout.allowance import Allowance
 from tfrecordfs.index.layout.holding import Change
 from tfrecordfs.index.layout.layout import StandIns, stand_ins_of
+from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.restore.replicas import real_replicas
 from tfrecordfs.index.sources.file import SourceFile, retry
@@ -180,15 +181,17 @@ class View:
         self._tell_of(row, stand_ins)
         self._mark_suspect(row.path)
 
-    def announce_restored(self, row: Row, records: int) -> None:
+    def announce_restored(self, path: str, patches: Patches, records: int) -> None:
         """The mark has the next scan store the patches, and make the parity anew."""
-        self.stats.restored(row.path, records)
+        self.stats.restored(path, records)
+        if row := self.contents.catalog.rows.get(path):
+            self.dataset.note_patches(row, patches)
         log.warning(
             "%s: damaged since it was indexed, and restored from the index. The file itself needs "
             "`tfrecordfs repair`.",
-            quote(row.path),
+            quote(path),
         )
-        self._mark_suspect(row.path)
+        self._mark_suspect(path)
 
     def _tell_of(self, row: Row, stand_ins: StandIns) -> None:
         self.stats.substituted(row.path, stand_ins)
@@ -305,7 +308,8 @@ class View:
 
     def _count_restored(self, rows: Iterable[Row]) -> None:
         for row in rows:
-            self.stats.restored(row.path, row.restored)
+            if row.patches:
+                self.stats.restored(row.path, row.restored)
 
     def _stored_stand_ins(self) -> dict[str, StandIns]:
         rows = (row for row in self._served.altered.values() if row.stand_ins)
