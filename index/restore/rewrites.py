@@ -7,7 +7,7 @@ indexed. It errs toward a new version, which then loses the damaged records.
 from collections.abc import Iterable, Iterator
 from itertools import takewhile, zip_longest
 
-from tfrecordfs.index.records.framing import FOOTER, HEADER
+from tfrecordfs.index.records.framing import FOOTER, HEADER, OVERHEAD, header
 from tfrecordfs.index.records.inflate import Encoding, Inflated
 from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.records.scanner import Scanner
@@ -30,7 +30,9 @@ def has_new_records(source: ByteSource, patches: Patches, span: range, was_writt
     altered = [item for item in items if is_altered(item.offset, item.offset + item[1])]
     valid = [isinstance(item, Segment) for item in altered]
     match altered if was_written else None:
-        case [Skip(start, length, Reason.BAD_PAYLOAD)]:
+        case [Skip(start, length)] if read(source, start, HEADER) == header(
+            max(0, length - OVERHEAD)
+        ):
             footer = start + length - FOOTER
             parts = (start + HEADER, footer), (footer, footer + FOOTER)
             return all(is_altered(*each) for each in parts) and any(read(source, footer, FOOTER))

@@ -191,6 +191,12 @@ def test_a_run_that_hides_its_start_or_its_place(data, change):
         assert read(view, "a") == CLEAN
 
 
+def test_a_written_run_that_ends_in_a_footer(data, tmp_path):
+    indexed(write(data, {"a": CLEAN}), tmp_path / "index")
+    replace(data / "a", overwrite(CLEAN, start_of(PAYLOADS, 30) - 4098, b"x" * 4096))
+    assert restored(data, tmp_path / "index")[0] == 3000
+
+
 def test_a_page_of_another_file(data):
     with view_of(write(data, {"a": CLEAN})) as view:
         rot(data / "a", 8192, shard(examples(99, first=9000))[1000:5096])
