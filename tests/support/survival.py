@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 import faultfs
 from driver import TensorFlow, cli, status
-from kit import MIB, compress, example, is_subsequence, labels, rot, shard, tfds_info, write
+from kit import MIB, compress, example, flip, is_subsequence, labels, rot, shard, tfds_info, write
 
 SHARDS = 110  # so that one is under 1% of its set
 NOISE = random.Random(0).randbytes(MIB).hex().encode()  # it compresses to half
@@ -98,7 +98,8 @@ def make(kind, folder):
 def harm(path, fault, rng):
     size = path.stat().st_size
     if fault == "a bit":
-        rot(path, rng.randrange(size))
+        at = rng.randrange(size)
+        rot(path, at, flip(path.read_bytes()[at : at + 1], 0, rng.randrange(8)))
     elif fault in HOLES:
         length = min(HOLES[fault], size)
         rot(path, rng.randrange(size - length + 1) // 4096 * 4096, bytes(length))
