@@ -46,6 +46,7 @@ from .storage.rows import (
     now,
 )
 from .storage.stores import MemoryStore, PublishedStore, Store, WorkingStore
+from .storage.turns import Turn
 
 log = logging.getLogger(__name__)
 
@@ -260,8 +261,17 @@ class LiveDataset(Dataset):
     ) -> Snapshot:
         budget = self.options.time_budget
         deadline = None if budget is None else time.monotonic() + budget
-        run = Run(self.store.commit, progress, deadline, self.options.scheduler)
-        return self._update(run, only, self.options, sweep=only is None)
+        options = self.options
+        # A scan of a few files, or one against the clock, waits for no other.
+        folder = self.store.folder if only is None and budget is None else None
+        with closing(Turn(folder, options.rescan, options.checks.key, options.exclude)) as turn:
+
+            def commit() -> None:
+                self.store.commit()
+                turn.show_life()
+
+            run = Run(commit, progress, deadline, options.scheduler, turn)
+            return self._update(run, only, options, sweep=only is None)
 
     def reload(self) -> Snapshot:
         # Open files may still need the map blocks of their old versions, so there is no sweep.
@@ -325,9 +335,9 @@ class LiveDataset(Dataset):
     def _pass(
         self, run: Run, only: Collection[str] | None, options: IndexOptions, sweep: bool
     ) -> Snapshot:
-        compared = self._compare(only)
+        compared, jobs = self._jobs(run, only, options)
         stored, listing = compared.stored, compared.listing
-        results = self._run("scanning", scan_jobs(compared, options), run)
+        results = self._run("scanning", jobs, run)
         scanned = len(results)
         results |= self._run("examining", examine_jobs(compared, results.keys()), run)
         checking = self._checking(compared, results)
@@ -352,6 +362,23 @@ class LiveDataset(Dataset):
         except Error as error:
             log.warning("%s Its old rows are kept.", error)
         return snapshot
+
+    def _jobs(
+        self, run: Run, only: Collection[str] | None, options: IndexOptions
+    ) -> tuple[Comparison, list[ScanJob]]:
+        """What is left to scan, once any process that has begun the same work has done it."""
+        first = self._compare(only)
+        jobs = scan_jobs(first, options)
+        if not (run.turn and (jobs or self._checking(first, {}).unchecked())):
+            return first, jobs
+        size, progress = sum(job.size for job in jobs), run.progress
+        if not run.turn.take(lambda: progress and progress("waiting for another scan", 0, size)):
+            return first, jobs
+        latest = self._compare(only)
+        before, jobs = first.stored.rows, scan_jobs(latest, options)
+        return latest, [
+            job for job in jobs if not job.optional or job.before == before.get(job.path)
+        ]
 
     def _index_again(self, old: Row, size: int, checks: Mapping[str, CheckResult]) -> Row | Failure:
         run, path = Run(self._commit_or_warn), old.path

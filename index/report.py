@@ -241,12 +241,12 @@ class Report:
         paths = (each.path for each in found if each.is_damaged)
         return sorted({*paths, *self.missing})
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, with_files: bool = True) -> dict[str, Any]:
         corrections = self.verdicts.corrections
         return {
             "format": 1,
             "source": self.source,
-            "files": list(map(file_json, self.files)),
+            "files": list(map(file_json, self.files if with_files else ())),
             "sets": [{**each._asdict(), "encodings": list(each.encodings)} for each in self.sets],
             "missing": self.missing,
             "gone": self.gone,

@@ -42,7 +42,7 @@ class Stats:
         self.dropped_by_shard: dict[str, int] = {}  # since the view was made
         self.restored_by_shard: dict[str, int] = {}  # the same
         self.exact_failures: set[str] = set()  # shards that are not ordinary, and have given EIO
-        self.opens = 0
+        self.opens = self.shard_opens = 0
         self.refused_write: dict[str, object] | None = None  # the first
         self.outages = 0
         self.waiting_since: float | None = None  # Unix time; `Outages` looks after these two
@@ -69,9 +69,10 @@ class Stats:
         with self._lock:
             self.failed_reads += 1
 
-    def opened(self) -> None:
+    def opened(self, is_shard: bool) -> None:
         with self._lock:
             self.opens += 1
+            self.shard_opens += is_shard
 
     def refused(self, path: str, is_protected: bool, is_hidden: bool) -> None:
         refusal = {"path": path, "protected": is_protected, "hidden": is_hidden}

@@ -27,6 +27,7 @@ from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.map_blocks import BlockReader, MapBlock, patches_of
 from tfrecordfs.index.storage.rows import Checkpoint, CheckResult, Row, block_names, now
 from tfrecordfs.index.storage.stores import Store
+from tfrecordfs.index.storage.turns import Turn
 
 from .examine import examine, needs_examining
 from .identify import scan_file
@@ -53,6 +54,7 @@ class Run(NamedTuple):
     progress: Progress | None = None
     deadline: float | None = None  # for optional jobs
     scheduler: str | None = None
+    turn: Turn | None = None
 
 
 class _File:

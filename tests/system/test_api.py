@@ -300,3 +300,35 @@ def test_api_limits_stand_ins_by_the_whole_set(data):
 def test_api_an_unusable_file_is_an_empty_shard(data):
     with tfrecordfs.open_shard(write(data, {"a.tfrecord": b"<html>"}), "a.tfrecord") as records:
         assert len(records) == 0 and list(records) == []
+
+
+def test_a_mount_has_its_report_and_can_be_reloaded(source, caplog):
+    with contextlib.closing(tfrecordfs.mount(source, max_loss=20)) as mount:
+        assert isinstance(mount.report, tfrecordfs.Report) and "19 records" in repr(mount.report)
+        assert mount.report.to_json()["files"] == tfrecordfs.build_index(source).to_json()["files"]
+        write(source, {"train-1": spoil(PAYLOADS, 1, 2)})
+        assert mount.report.totals.records == 19 and not (mount / "train-1").exists()
+        assert mount.reload() is mount.report and mount.report.totals.records == 37
+        assert (mount / "train-1").exists() and "Lost: 3 records" in caplog.text
+        write(source, {"train-2": spoil(PAYLOADS, *range(19))})
+        with pytest.raises(tfrecordfs.LossError, match=r"max_loss is 20%.*raise max_loss"):
+            mount.reload()
+        assert mount.report.totals.records == 37 and not (mount / "train-2").exists()
+    with pytest.raises(tfrecordfs.Error, match="closed"):
+        mount.reload()
+
+
+@pytest.mark.parametrize("name", ["val-0", "val --exact `x` it's", "-val"])
+def test_the_keywords_that_an_error_advises_lift_it(source, name):
+    write(source, {name: spoil(PAYLOADS, 5)})
+    with pytest.raises(tfrecordfs.LossError) as refusal:
+        tfrecordfs.mount(source)
+    with pytest.raises(tfrecordfs.LossError) as again:
+        tfrecordfs.build_index(source).enforce()
+    assert str(again.value) == str(refusal.value) and ("--exact" in str(again.value)) == (
+        " " in name
+    )
+    advised = re.findall(r"`((?:exclude|allow_loss)=\[.*?\])`", refusal.value.advice)
+    assert len(advised) == 2
+    for keywords in advised:
+        tfrecordfs.build_index(source, **eval(f"dict({keywords})")).enforce()

@@ -1,22 +1,20 @@
 """The functions of the API. Their keywords are the options of the command line."""
 
 import inspect
-import io
 import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, get_args, get_type_hints
 
-from tfrecordfs.index import report
 from tfrecordfs.tools.options import declared, option
 from tfrecordfs.tools.options.declared import OPTIONS, StrPath
 from tfrecordfs.tools.options.settings import Settings
-from tfrecordfs.tools.output import render
-from tfrecordfs.tools.output.terminal import Terminal
 from tfrecordfs.tools.steps.indexing import open_dataset
 
 from .mount import Mount
+from .report import Report
 from .shard import Recipe, Shard, open_by
+from .wording import in_python_terms
 
 if sys.version_info >= (3, 11):
     from typing import Unpack
@@ -56,18 +54,8 @@ def _settings(function: Callable[..., object], keywords: Mapping[str, object]) -
     return Settings().but(**given, quiet=True)
 
 
-class Report(report.Report):
-    """The state of a source when it was indexed. It prints as its summary."""
-
-    def __init__(self, found: report.Report) -> None:
-        vars(self).update(vars(found))
-
-    def __repr__(self) -> str:
-        render.summary(self, Terminal(text := io.StringIO()), "keep", everything=False)
-        return text.getvalue().rstrip("\n")
-
-
 @_spelled_out
+@in_python_terms()
 def build_index(source: StrPath, **options: Unpack[IndexKeywords]) -> Report:
     """Bring the index up to date, as `tfrecordfs index` does, and return the report.
 
@@ -78,6 +66,7 @@ def build_index(source: StrPath, **options: Unpack[IndexKeywords]) -> Report:
 
 
 @_spelled_out
+@in_python_terms()
 def open_shard(
     source: StrPath, path: StrPath | None = None, **options: Unpack[ShardKeywords]
 ) -> Shard:
@@ -92,6 +81,7 @@ def open_shard(
 
 
 @_spelled_out
+@in_python_terms()
 def mount(
     source: StrPath, mountpoint: StrPath | None = None, **options: Unpack[MountKeywords]
 ) -> Mount:

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import pickle
 from collections.abc import Callable
 from contextlib import ContextDecorator, ExitStack, closing, suppress
 from pathlib import Path
@@ -13,7 +14,11 @@ from tfrecordfs.index.base.helper import Helper
 from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.tools.options.settings import Settings
 
+from .report import Report
+from .wording import in_python_terms
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Told = tuple[Report, list[str]]  # with the warnings
 # The mounts that are open outside any `with` block, as those of a notebook's cells are.
 _loose: set["Mount"] = set()
 
@@ -22,6 +27,7 @@ class Mount(ContextDecorator):
     """A running mount, which can be used as its `path`. A `with` block yields that path."""
 
     path: Path
+    report: Report  # of the source, when it was mounted or last reloaded
     _claims: set[tuple[str, object]]  # its source, with each thing that only one mount can have
 
     def __init__(self, source: str, point: str | None, settings: Settings) -> None:
@@ -33,9 +39,23 @@ class Mount(ContextDecorator):
         """The fields of `tfrecordfs status --json`."""
         from tfrecordfs.vfs.daemon import control, mountpoint
 
+        self._require_open()
+        return control.ask(mountpoint.require(str(self.path)), "status")
+
+    @in_python_terms()
+    def reload(self) -> Report:
+        """Take in added, changed and removed files. After a LossError, nothing has changed."""
+        self._require_open()
+        with closing(Helper()) as helper:
+            source, _, settings = self._request
+            helper.send(_reload, source, str(self.path), settings, self._cwd)
+            self.report, warnings = helper.receive()
+        _warn(warnings)
+        return self.report
+
+    def _require_open(self) -> None:
         if not self._resources:
             raise Error(str(self.path), "this mount is closed", "Call `mount` again.")
-        return control.ask(mountpoint.require(str(self.path)), "status")
 
     def close(self) -> None:
         """Unmount, even if files are open. A forked process leaves the mount alone."""
@@ -71,6 +91,7 @@ class Mount(ContextDecorator):
         state = "open" if self._resources else "closed"
         return f"<{state} tfrecordfs mount of {self._request[0]!r} at {str(self.path)!r}>"
 
+    @in_python_terms()
     def _open(self) -> None:
         from tfrecordfs.tools.job import private_folder
 
@@ -87,9 +108,10 @@ class Mount(ContextDecorator):
             for earlier in [each for each in _loose.copy() if each._claims & self._claims]:
                 earlier.close()
             parent = resources.enter_context(closing(Helper()))
-            parent.send(_start, source, point, settings, os.getcwd())
+            self._cwd = os.getcwd()
+            parent.send(_start, source, point, settings, self._cwd)
             try:
-                pid, log, warnings = parent.receive()
+                pid, log, (self.report, warnings) = parent.receive()
             except KeyboardInterrupt:
                 parent.kill()
                 raise
@@ -98,26 +120,49 @@ class Mount(ContextDecorator):
             resources.callback(parent.send, _stop, pid, point, log if is_own_log else None)
             self.path, self._owner, self._resources = Path(point), os.getpid(), resources.pop_all()
         _loose.add(self)
-        for line in warnings:
-            logging.getLogger(__name__).warning("%s", line)
+        _warn(warnings)
         atexit.register(self.close)  # which also keeps it mounted when nothing else refers to it
 
 
-def _start(source: str, point: str, settings: Settings, cwd: str) -> tuple[int, str, list[str]]:
-    """In a helper process, because forking the caller's, with its threads, would not be safe."""
+def _warn(lines: list[str]) -> None:
+    for line in lines:
+        logging.getLogger(__name__).warning("%s", line)
+
+
+# The rest runs in helper processes, because forking the caller's, with its threads, is not safe.
+
+
+def _told_of(found: Snapshot, settings: Settings) -> _Told:
     from tfrecordfs.tools.output.notes import about_losses_in_evaluation
     from tfrecordfs.tools.steps.indexing import loss_in_a_line
+
+    warnings = [loss_in_a_line(found, settings), *about_losses_in_evaluation(found.report)]
+    return Report(found.report), [*filter(None, warnings)]
+
+
+def _start(source: str, point: str, settings: Settings, cwd: str) -> tuple[int, str, _Told]:
     from tfrecordfs.tools.steps.serving import prepared
     from tfrecordfs.vfs.daemon import background
 
     def note(found: Snapshot) -> None:
-        warnings.extend(filter(None, [loss_in_a_line(found, settings)]))
-        warnings.extend(about_losses_in_evaluation(found.report))
+        told.append(pickle.dumps(_told_of(found, settings)))  # the daemon inherits less this way
 
     os.chdir(cwd)
-    warnings: list[str] = []
+    told: list[bytes] = []
     with prepared(source, point, settings, None, note) as (view, options):
-        return *background.detach(view, options, ends_with_parent=True), warnings
+        return *background.detach(view, options, ends_with_parent=True), pickle.loads(told[0])
+
+
+def _reload(source: str, point: str, settings: Settings, cwd: str) -> _Told:
+    """The daemon keeps no report. But it has just put all that one needs into the index."""
+    from tfrecordfs.tools.steps.indexing import open_dataset
+    from tfrecordfs.vfs.daemon import control, mountpoint
+
+    os.chdir(cwd)
+    control.ask(mountpoint.require(point), "reload", timeout=None)
+    once = dict.fromkeys(("rescan", "time_budget", "accept_changes", "scheduler"))
+    with open_dataset(source, settings := settings.but(**once)) as dataset:
+        return _told_of(dataset.update(), settings)
 
 
 def _stop(pid: int, point: str, log: str | None) -> None:

@@ -1,15 +1,12 @@
 """What a job was served, lost and saw twice: as the last lines of `run`, and as its receipt."""
 
-import json
 import os
-import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
 from tfrecordfs import __version__
-from tfrecordfs.index.base.errors import Error, UsageError, cause_of
+from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.base.text import quote, some_names
 from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.report import ReportTotals, file_json
@@ -19,9 +16,13 @@ from tfrecordfs.vfs.daemon.control import Reply
 from tfrecordfs.vfs.stats import Substitutions
 from tfrecordfs.vfs.view.view import View
 
-_STREAM = re.compile(r"/dev/(std|fd/)|/proc/")
-_JSON_OR_EMPTY = re.compile(rb'\Z|\s*\{\s*["}]')
-_DID_NOT_FAIL = 126  # from this exit code on, a command could not start or was killed
+from .receipt import Receipt
+
+_DID_NOT_START = (126, 127)
+_FOR_OTHER_WORKERS = (
+    "Workers outside the command, such as a tf.data service, get the raw files: start each of them "
+    "under `tfrecordfs run`, or give them a `tfrecordfs mount`."
+)
 # The fields of `status` that a receipt has too, as they are before anything has happened.
 _EVENTS: Reply = {
     "bytes_served": 0,
@@ -58,8 +59,7 @@ class Account:
             "losses": [],
             "missing": [],
         }
-        self._receipt = receipt and os.path.abspath(receipt)
-        self._stream = _open_if_a_stream(self._receipt) if self._receipt else None
+        self._receipt = Receipt(receipt) if receipt else None
         self._write()
 
     def indexed(self, found: Snapshot) -> None:
@@ -105,8 +105,10 @@ class Account:
             )
         if code and (refused := state.get("refused_write")):
             yield f"A write to {quote(refused['path'])} was refused. {_advice_on(refused)}"
-        elif 0 < code < _DID_NOT_FAIL and state.get("opens") == 0 and state["binding"]:
-            yield f"The command failed, and opened nothing in the view. {how_to_read}"
+        elif _has_read_no_shard(state) and code not in _DID_NOT_START:
+            what = "The command failed, and" if code else "The command"
+            but = " but files that are no shards" * bool(state["opens"])
+            yield f"{what} opened nothing in the view{but}. {how_to_read} {_FOR_OTHER_WORKERS}"
         if (log := self.fields["log"]) or not quiet:
             nothing = "No record was lost"
             if not self.fields["complete"]:
@@ -116,20 +118,16 @@ class Account:
             yield f"{', '.join(events(state)) or nothing}." + (f" Log: {quote(log)}" if log else "")
 
     def _write(self) -> None:
-        """A stream gets only the last version. A file is opened anew for each, because a command
-        may clear the folder that it is in. The stand-ins, which may be millions, go one by one.
-        """
-        if not self._receipt or (self._stream and not self.fields["ended"]):
-            return
-        state = self._status()
-        head = json.dumps(self.fields | {name: state[name] for name in _EVENTS}, indent=1)
-        with _writing(self._receipt):
-            os.makedirs(os.path.dirname(self._receipt), exist_ok=True)
-            with self._stream or open(self._receipt, "w") as file:
-                file.write(f'{head[:-2]},\n "substitutions": [')
-                for number, each in enumerate(e for group in self.stand_ins for e in group.each()):
-                    file.write(f"{',' * bool(number)}\n  {json.dumps(each._asdict())}")
-                file.write("\n ]\n}\n")
+        if self._receipt:
+            state = self._status()
+            stand_ins = (each._asdict() for group in self.stand_ins for each in group.each())
+            self._receipt.write(self.fields | {name: state[name] for name in _EVENTS}, stand_ins)
+
+
+def _has_read_no_shard(state: Reply) -> bool:
+    """Only a mount sees every open."""
+    has_shards = state.get("binding") and state["totals_at_start"]["records"]
+    return bool(has_shards) and not state["shard_opens"]
 
 
 def _advice_on(refused: Reply) -> str:
@@ -144,24 +142,3 @@ def _advice_on(refused: Reply) -> str:
             "--exclude."
         )
     return "To keep the command's files in a folder of yours, pass --writes DIR."
-
-
-def _open_if_a_stream(path: str) -> IO[str] | None:
-    """A file is only checked, so that no data of the user's is overwritten."""
-    with _writing(path):
-        if _STREAM.match(path) or (os.path.exists(path) and not os.path.isfile(path)):
-            return open(path, "a")
-        with open(path, "ab+") as old:
-            if not _JSON_OR_EMPTY.match(os.pread(old.fileno(), 64, 0)):
-                cause = "this file is no receipt, and would be overwritten"
-                raise UsageError(path, cause, "Give --receipt another name.")
-    return None
-
-
-@contextmanager
-def _writing(receipt: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        advice = "Give --receipt a file in a folder that you can write to."
-        raise Error(receipt, f"can't write the receipt: {cause_of(error)}", advice) from None

@@ -6,8 +6,9 @@ They are the whole public API: the subpackages are internal, and may change in a
 TYPE_CHECKING = False  # importing `typing` for this would slow every command and helper
 if TYPE_CHECKING:
     from tfrecordfs.index.base.errors import Error, FuseUnavailable, LossError, UsageError
-    from tfrecordfs.tools.api.functions import Report, build_index, mount, open_shard
+    from tfrecordfs.tools.api.functions import build_index, mount, open_shard
     from tfrecordfs.tools.api.mount import Mount
+    from tfrecordfs.tools.api.report import Report
     from tfrecordfs.tools.api.shard import Shard
 else:
 

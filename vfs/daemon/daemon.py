@@ -213,6 +213,7 @@ class Daemon:
             "records": view.contents.catalog.records,
             "open_files": len(self._filesystem.handles.open),
             "opens": stats.opens,
+            "shard_opens": stats.shard_opens,
             "bytes_served": stats.bytes_served,
             "bytes_in_process": stats.bytes_in_process,
             "healed_reads": stats.healed_reads,

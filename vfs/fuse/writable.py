@@ -178,7 +178,7 @@ class WritableFilesystem(Filesystem):
         return self._add(self.own.open(node, flags | os.O_CREAT, mode))
 
     def _add(self, file: OwnFile) -> int:
-        self._view.stats.opened()
+        self._view.stats.opened(is_shard=False)
         self.files[handle := next(self.handles.numbers)] = file
         return handle
 

@@ -1,0 +1,134 @@
+"""The file that --receipt names. Ranks that run at the same time may all name one.
+
+Each holds a shared lock on its first byte for as long as it runs. So a rank that finds no such lock
+knows that the file is an earlier job's, and starts it afresh. Any other adds to what is there,
+under a lock on the second byte.
+"""
+
+import fcntl
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from tfrecordfs.index.base.errors import Error, UsageError, cause_of
+
+Facts = dict[str, Any]
+
+_STREAM = re.compile(r"/dev/(std|fd/)|/proc/")
+_JSON_OR_EMPTY = re.compile(rb'\Z|\s*\{\s*["}]')
+_RUNNING, _WRITING = range(2)
+_ADDED_UP = ("bytes_served", "bytes_in_process", "healed_reads", "failed_reads", "outages")
+# Every rank may meet the same damaged record.
+_THE_MOST = ("dropped_records", "substituted_records", "restored_records")
+_THE_FIRST = ("exit_code", "command_exit_code", "error", "log")
+
+
+class Receipt:
+    def __init__(self, path: str) -> None:
+        self._path = os.path.abspath(path)
+        self._rank = f"{os.uname().nodename}:{os.getpid()}:{os.urandom(4).hex()}"
+        self._file: IO[str] | None = None
+        self._is_stream = bool(_STREAM.match(self._path)) or (
+            os.path.exists(path) and not os.path.isfile(path)
+        )
+        with self._errors():
+            self._file = open(path, "a") if self._is_stream else None  # noqa: SIM115
+
+    def write(self, facts: Facts, stand_ins: Iterable[Facts]) -> None:
+        """A stream gets only the last version."""
+        facts = {**facts, "rank": self._rank}
+        with self._errors():
+            if self._is_stream:
+                if facts["ended"] and self._file:
+                    _dump(facts, stand_ins, self._file)
+                return
+            with self._locked() as file:
+                if others := [each for each in _ranks_in(file) if each["rank"] != self._rank]:
+                    facts = _together([*others, {**facts, "substitutions": list(stand_ins)}])
+                    stand_ins = facts.pop("substitutions")
+                file.truncate(0)
+                _dump(facts, stand_ins, file)
+
+    @contextmanager
+    def _locked(self) -> Iterator[IO[str]]:
+        """The file is opened anew if the command has cleared the folder that it is in."""
+        is_new = True
+        with suppress(FileNotFoundError):
+            is_new = not (self._file and os.path.samefile(self._file.fileno(), self._path))
+        if is_new or not self._file:
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            self._file = open(self._path, "a+", errors="replace")  # noqa: SIM115
+        _lock(file := self._file, _WRITING, fcntl.LOCK_EX)
+        try:
+            if is_new:
+                if not _JSON_OR_EMPTY.match(os.pread(file.fileno(), 64, 0)):
+                    cause = "this file is no receipt, and would be overwritten"
+                    raise UsageError(self._path, cause, "Give --receipt another name.")
+                if _lock(file, _RUNNING, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    file.truncate(0)
+                _lock(file, _RUNNING, fcntl.LOCK_SH)
+            yield file
+        finally:
+            _lock(file, _WRITING, fcntl.LOCK_UN)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            advice = "Give --receipt a file in a folder that you can write to."
+            raise Error(self._path, f"can't write the receipt: {cause_of(error)}", advice) from None
+
+
+def _lock(file: IO[str], byte: int, how: int) -> bool:
+    """False if another process has it. Storage with no locks lets everyone have them all."""
+    try:
+        fcntl.lockf(file, how, 1, byte)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError | PermissionError)
+    return True
+
+
+def _ranks_in(file: IO[str]) -> list[Facts]:
+    file.seek(0)
+    with suppress(ValueError):  # it is empty, or a kill has cut it
+        found = json.load(file)
+        return [each for each in found.get("ranks", [found]) if "rank" in each]
+    return []
+
+
+def _together(ranks: list[Facts]) -> Facts:
+    """A receipt for the whole job, with that of each rank in it."""
+    ranks = sorted(ranks, key=lambda each: (each["started"], each["rank"]))
+
+    def every(name: str) -> list[Any]:
+        return [each[name] for each in ranks]
+
+    facts = next((each for each in ranks if each["totals"]), ranks[0]) | {"rank": None}
+    facts |= {name: sum(every(name)) for name in _ADDED_UP}
+    facts |= {name: max(every(name)) for name in _THE_MOST}
+    facts |= {name: next(filter(None, every(name)), facts[name]) for name in _THE_FIRST}
+    facts |= {"started": min(every("started")), "complete": all(every("complete"))}
+    facts["ended"] = max(every("ended")) if all(every("ended")) else None
+    facts["exact_failures"] = sorted(set().union(*every("exact_failures")))
+    dropped = sorted(pair for each in every("dropped_by_shard") for pair in each.items())
+    facts["dropped_by_shard"] = dict(dropped)  # the largest count of each shard comes last
+    at_the_start = min(e["dropped_records"] - sum(e["dropped_by_shard"].values()) for e in ranks)
+    facts["dropped_records"] = max(
+        facts["dropped_records"], at_the_start + sum(dict(dropped).values())
+    )
+    stand_ins = {(e["shard"], e["record"]): e for some in every("substitutions") for e in some}
+    facts["substituted_records"] = max(facts["substituted_records"], len(stand_ins))
+    return facts | {"ranks": ranks, "substitutions": [stand_ins[key] for key in sorted(stand_ins)]}
+
+
+def _dump(facts: Facts, stand_ins: Iterable[Facts], file: IO[str]) -> None:
+    """The stand-ins, which may be millions, go one by one."""
+    file.write(f'{json.dumps(facts, indent=1)[:-2]},\n "substitutions": [')
+    for number, each in enumerate(stand_ins):
+        file.write(f"{',' * bool(number)}\n  {json.dumps(each)}")
+    file.write("\n ]\n}\n")
+    file.flush()
