@@ -51,6 +51,7 @@ from .storage.turns import Turn
 log = logging.getLogger(__name__)
 
 _REPUBLISH = "run `tfrecordfs publish --rescan`, and then reload"
+_TOGETHER = 60_000  # milliseconds; a rescan that began so much earlier does for one that waited
 
 # Map blocks that no store has. Each can be read for as long as such a list holds it.
 Blocks = list[memoryview]
@@ -375,9 +376,10 @@ class LiveDataset(Dataset):
         if not run.turn.take(lambda: progress and progress("waiting for another scan", 0, size)):
             return first, jobs
         latest = self._compare(only)
-        before, jobs = first.stored.rows, scan_jobs(latest, options)
+        recent = self.began - _TOGETHER
+        jobs = scan_jobs(latest, options)
         return latest, [
-            job for job in jobs if not job.optional or job.before == before.get(job.path)
+            e for e in jobs if not (e.optional and e.before and e.before.verified > recent)
         ]
 
     def _index_again(self, old: Row, size: int, checks: Mapping[str, CheckResult]) -> Row | Failure:

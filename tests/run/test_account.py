@@ -107,8 +107,8 @@ def test_a_shard_that_is_replaced_by_a_damaged_copy_counts_as_a_loss(source, the
     (source / "train-0").unlink()
     Path("copy").write_bytes(spoil(VALIDATION, 5, 6))
     script = f"mv copy data/validation-0; {then} > seen"
-    *_, warning, last = cli("run", source, "--", "sh", "-c", script).stderr.splitlines()
-    assert "pass --exact 'validation-*'" in warning and "2 records dropped" in last
+    *warnings, last = cli("run", source, "--", "sh", "-c", script).stderr.splitlines()
+    assert "pass --exact 'validation-*'" in "".join(warnings[-2:]) and "2 records dropped" in last
 
 
 def test_exact_shards_are_in_doubt_if_the_mount_ends_first(source):

@@ -49,7 +49,8 @@ class Mount(ContextDecorator):
         with closing(Helper()) as helper:
             source, _, settings = self._request
             helper.send(_reload, source, str(self.path), settings, self._cwd)
-            self.report, warnings = helper.receive()
+            told: _Told = helper.receive()
+        self.report, warnings = told
         _warn(warnings)
         return self.report
 

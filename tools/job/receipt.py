@@ -59,7 +59,8 @@ class Receipt:
         with suppress(FileNotFoundError):
             is_new = not (self._file and os.path.samefile(self._file.fileno(), self._path))
         if is_new or not self._file:
-            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            if self._file:
+                os.makedirs(os.path.dirname(self._path), exist_ok=True)
             self._file = open(self._path, "a+", errors="replace")  # noqa: SIM115
         _lock(file := self._file, _WRITING, fcntl.LOCK_EX)
         try:
@@ -69,7 +70,7 @@ class Receipt:
                     raise UsageError(self._path, cause, "Give --receipt another name.")
                 if _lock(file, _RUNNING, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     file.truncate(0)
-                _lock(file, _RUNNING, fcntl.LOCK_SH)
+            _lock(file, _RUNNING, fcntl.LOCK_SH)  # each time, since a scan of the file gives it up
             yield file
         finally:
             _lock(file, _WRITING, fcntl.LOCK_UN)
@@ -107,7 +108,7 @@ def _together(ranks: list[Facts]) -> Facts:
     def every(name: str) -> list[Any]:
         return [each[name] for each in ranks]
 
-    facts = next((each for each in ranks if each["totals"]), ranks[0]) | {"rank": None}
+    facts: Facts = next((each for each in ranks if each["totals"]), ranks[0]) | {"rank": None}
     facts |= {name: sum(every(name)) for name in _ADDED_UP}
     facts |= {name: max(every(name)) for name in _THE_MOST}
     facts |= {name: next(filter(None, every(name)), facts[name]) for name in _THE_FIRST}
