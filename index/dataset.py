@@ -102,6 +102,11 @@ class Dataset:
         """Shards that were served as the `earlier` rows keep those offsets, if stand-ins can."""
         return self._judging.snapshot(scanned, self.options.under(self._terms), earlier, has_room)
 
+    def as_indexed(self, paths: Collection[str]) -> dict[str, Row]:
+        """The stored rows of some files, after their content checks. Nothing is scanned."""
+        stored = self.store.load(lambda: None, set(paths))[0]._replace(amendments={})
+        return {path: stored.as_served(path) for path in stored.rows}
+
     def remember(self, found: Snapshot) -> None:
         """Store what `snapshot` has had to read for, if the index can be written to."""
 

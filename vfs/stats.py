@@ -3,9 +3,13 @@
 import threading
 from array import array
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from tfrecordfs.index.storage.rows import Row
+
+_TRAIL = 32
 LATENCY_BUCKETS = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1.0, 5.0)
 
 
@@ -43,6 +47,9 @@ class Stats:
         self.restored_by_shard: dict[str, int] = {}  # the same
         self.exact_failures: set[str] = set()  # shards that are not ordinary, and have given EIO
         self.opens = self.shard_opens = 0
+        self.opened_shards: set[str] = set()
+        # The latest opens of the source's files, each with how much had been served before it.
+        self.trail: deque[tuple[str, int]] = deque(maxlen=_TRAIL)
         self.refused_write: dict[str, object] | None = None  # the first
         self.outages = 0
         self.waiting_since: float | None = None  # Unix time; `Outages` looks after these two
@@ -69,10 +76,15 @@ class Stats:
         with self._lock:
             self.failed_reads += 1
 
-    def opened(self, is_shard: bool) -> None:
+    def opened(self, row: Row | None) -> None:
+        """A file that the job has made has no row."""
         with self._lock:
             self.opens += 1
-            self.shard_opens += is_shard
+            if row:
+                self.trail.append((row.path, self.bytes_served))
+            if row and row.is_shard:
+                self.shard_opens += 1
+                self.opened_shards.add(row.path)
 
     def refused(self, path: str, is_protected: bool, is_hidden: bool) -> None:
         refusal = {"path": path, "protected": is_protected, "hidden": is_hidden}

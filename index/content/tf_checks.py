@@ -55,12 +55,15 @@ class TensorFlowChecker:
             self._keys.update([*context, *lists][:_MOST_KEYS])
         for key in self._features:
             if key not in lists and not (key in context and context[key].WhichOneof("kind")):
-                return Fault(Reason.MISSING_FEATURE, key)
+                how = "has no value" if key in context else "is absent"
+                return Fault(Reason.MISSING_FEATURE, f"{key} {how}")
         for key in self._images:
+            if key not in context and key not in lists:
+                return Fault(Reason.BAD_IMAGE, f"{key}: the key is absent")
             features = [context[key]] if key in context else lists[key].feature
             values = [value for feature in features for value in feature.bytes_list.value]
             if not values:
-                return Fault(Reason.BAD_IMAGE, f"{key}: it holds no bytes")
+                return Fault(Reason.BAD_IMAGE, f"{key}: the key is there, but holds no bytes")
             images += [(at, key, value) for value in values]
         return None
 

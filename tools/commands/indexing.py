@@ -4,10 +4,15 @@ import json
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Callable
+from itertools import islice
 
 from tfrecordfs.index.base.errors import UsageError
 from tfrecordfs.index.base.text import amount, count, quote
+from tfrecordfs.index.content.sampling import Sampler
+from tfrecordfs.index.content.schema import Schema
 from tfrecordfs.index.dataset import Dataset, LiveDataset
+from tfrecordfs.index.judge.sets import label_of
 from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.sources.tree import unusable_source
@@ -45,6 +50,9 @@ def report(args: Namespace, settings: Settings) -> None:
         snapshot = update(dataset, settings, only)
         is_list = args.damaged or args.null
         gains = {} if is_list else _repairable(dataset, snapshot, settings)
+        if not (is_list or args.json):
+            everything, sample = args.all or settings.verbose, _sampling(dataset, snapshot)
+            render.full(snapshot.report, Terminal(sys.stdout), everything, sample)
     found = snapshot.report
     if args.json:
         listed = [{"path": path, "records": number} for path, number in gains.items()]
@@ -52,8 +60,7 @@ def report(args: Namespace, settings: Settings) -> None:
     elif is_list:
         _print_damaged(found, args.null)
     else:
-        render.full(found, out := Terminal(sys.stdout), args.all or settings.verbose)
-        out.write()
+        (out := Terminal(sys.stdout)).write()
         say_age(snapshot, dataset.options, out)
         if gains:
             records, shards = sum(gains.values()), count(len(gains), "shard")
@@ -66,6 +73,18 @@ def report(args: Namespace, settings: Settings) -> None:
     if found.totals.records and not (args.json or is_list or settings.quiet or found.refusal):
         purpose = "Next, put this in front of your training command"
         out.offer(purpose, command_for("run --in-place", source, settings, "--"))
+
+
+def _sampling(dataset: Dataset, found: Snapshot) -> Callable[[str], Schema | None]:
+    """For the name of a set in the report: what the first records of its first shard hold."""
+    sampler, rows = Sampler(dataset.tree, dataset.map_block), found.catalog.rows
+    sets = {label_of(each.name, each.paths): each.paths for each in found.roles.sets}
+
+    def sample(name: str) -> Schema | None:
+        shards = (row for row in map(rows.get, sets[name]) if row and row.records and not row.saved)
+        return sampler.schema_of(islice(shards, 1))
+
+    return sample
 
 
 def _repairable(dataset: Dataset, found: Snapshot, settings: Settings) -> dict[str, int]:

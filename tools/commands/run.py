@@ -9,6 +9,7 @@ from tfrecordfs.index.base.errors import Error, FuseUnavailable, LossError, Usag
 from tfrecordfs.tools.job import private_folder
 from tfrecordfs.tools.job.account import Account
 from tfrecordfs.tools.job.command import supervise
+from tfrecordfs.tools.job.postmortem import likely_causes
 from tfrecordfs.tools.job.stages import Export, Mount, Stage
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.output.terminal import tell
@@ -52,7 +53,8 @@ def _run(source: str, settings: Settings, account: Account) -> int:
     how_to_read = "Write {} in it where the folder belongs, or pass --in-place."
     if settings.in_place or settings.at:
         how_to_read = "Check that it reads its data from there."
-    for line in account.closing_lines(code, how_to_read, settings.quiet):
+    causes = likely_causes(source, settings, account.trail)
+    for line in account.closing_lines(code, how_to_read, causes, settings.quiet):
         tell(line)
     if account.state:
         return LossError.exit_code if account.state["exact_failures"] else code

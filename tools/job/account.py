@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tfrecordfs import __version__
@@ -14,6 +14,7 @@ from tfrecordfs.tools.output.events import events
 from tfrecordfs.tools.output.notes import about_evaluation
 from tfrecordfs.vfs.daemon.control import Reply
 from tfrecordfs.vfs.stats import Substitutions
+from tfrecordfs.vfs.view.trail import Trail
 from tfrecordfs.vfs.view.view import View
 
 from .receipt import Receipt
@@ -44,6 +45,7 @@ class Account:
     def __init__(self, source: str, command: list[str], receipt: str | None) -> None:
         """The receipt is written at once, so that a wrong path shows and no older one is left."""
         self.state: Reply | None = None  # the daemon's last status
+        self.trail = Trail()  # what a command that has failed was reading
         self.stand_ins: list[Substitutions] = []
         self.fields: dict[str, Any] = {
             "format": 1,
@@ -90,7 +92,14 @@ class Account:
         counts["restored_records"] = start.restored_records if start else 0
         return self.state or {**_EVENTS, "totals_at_start": totals, **counts}
 
-    def closing_lines(self, code: int, how_to_read: str, quiet: bool) -> Iterator[str]:
+    def may_be_due_to_the_data(self, state: Reply) -> bool:
+        """Whether the command has failed by itself, and for no reason that we know of."""
+        has_failed = 0 < self.fields["command_exit_code"] < min(_DID_NOT_START)
+        return has_failed and not (state["failed_reads"] or state["refused_write"])
+
+    def closing_lines(
+        self, code: int, how_to_read: str, causes: Iterable[str], quiet: bool
+    ) -> Iterator[str]:
         """The warnings, and then the line that counts."""
         state = self._status()
         hit = [*state["dropped_by_shard"], *(group.shard for group in self.stand_ins)]
@@ -105,6 +114,8 @@ class Account:
             )
         if code and (refused := state.get("refused_write")):
             yield f"A write to {quote(refused['path'])} was refused. {_advice_on(refused)}"
+        elif self.trail.stray or self.trail.shards:
+            yield from causes
         elif _has_read_no_shard(state) and code not in _DID_NOT_START:
             what = "The command failed, and" if code else "The command"
             but = " but files that are no shards" * bool(state["opens"])

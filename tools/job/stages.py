@@ -27,6 +27,7 @@ from tfrecordfs.vfs.fuse import requirements
 from tfrecordfs.vfs.preload import library
 from tfrecordfs.vfs.preload.protocol import EXPORT_VARIABLE
 from tfrecordfs.vfs.stats import Substitutions
+from tfrecordfs.vfs.view.trail import Trail
 from tfrecordfs.vfs.view.view import View
 from tfrecordfs.vfs.writes.links import Links
 
@@ -77,6 +78,8 @@ class Stage:
         try:
             state = control.ask(self._daemon, "status")
             groups = control.ask(self._daemon, "stand_ins", timeout=None)["groups"]
+            if account.may_be_due_to_the_data(state):
+                account.trail = Trail(**control.ask(self._daemon, "trail"))
         except Error:
             tell("The daemon ended before the command.")
             account.fields["log"] = self._log

@@ -1,10 +1,10 @@
 """The report as text: a short summary, and a full form with a map of each shard's losses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
-from tfrecordfs.index.base.text import amount, count, quote, some_names
-from tfrecordfs.index.content.schema import AGREEMENT
+from tfrecordfs.index.base.text import amount, count, quote, shorten, some_names
+from tfrecordfs.index.content.schema import AGREEMENT, Schema
 from tfrecordfs.index.content.traits import Trait
 from tfrecordfs.index.judge.findings import Code
 from tfrecordfs.index.judge.roles import Role
@@ -59,7 +59,10 @@ def summary(report: Report, out: Terminal, encoding: str, everything: bool) -> N
             out.say(line)
 
 
-def full(report: Report, out: Terminal, everything: bool) -> None:
+def full(
+    report: Report, out: Terminal, everything: bool, sample: Callable[[str], Schema | None]
+) -> None:
+    """`sample` is given the name of a set."""
     most = None if everything else 20
     _headline(report, out)
     if report.worst or report.missing:
@@ -79,12 +82,17 @@ def full(report: Report, out: Terminal, everything: bool) -> None:
         _section(out, "Whole shards", sorted(map(_state, whole)), None)
     title = "Other files beside the shards" if report.sets else "Files with no records"
     _section(out, title, list(map(_state, report.others())), None if everything else 10)
-    sets = [
-        f"{quote(each.name)}: {count(each.records, 'record')} in {count(each.shards, 'shard')}"
-        + (f"; {KINDS[each.kind]}, as {each.reason}" if each.reason else "")
-        for each in sorted(report.sets, key=lambda each: (not each.changed, not each.reason))
-    ]
-    _section(out, "Sets", sets, None if everything else 10)
+    sets = sorted(report.sets, key=lambda each: (not each.changed, not each.reason))
+    if sets:
+        out.write()
+        out.say("Sets", style="bold")
+    for each in out.some(sets, None if everything else 10, 2, "line"):
+        size = f"{count(each.records, 'record')} in {count(each.shards, 'shard')}"
+        kind = f"; {KINDS[each.kind]}, as {each.reason}" if each.reason else ""
+        out.say(f"{quote(each.name)}: {size}{kind}", 2)
+        if not report.schemas and (schema := sample(each.name)):
+            held = in_a_line(schema) if everything else shorten(in_a_line(schema), 400)
+            out.say(f"Its first {count(schema.records, 'record')}: {held}", 4)
     for name, schema in out.some([*report.schemas.items()], most, 0, "schema"):
         records = count(schema.records, "record")
         title = f"Schema of {quote(name)} (true of at least {AGREEMENT}% of its {records})"
@@ -107,6 +115,12 @@ def describe(skip: Skip) -> str:
     where = "decompressed byte" if skip.decompressed else "byte"
     size = f", {amount(skip.length)}" if skip.length else ""
     return f"at {where} {skip.offset}{size}: {why}"
+
+
+def in_a_line(schema: Schema) -> str:
+    """What a set's records hold."""
+    features = (f"{quote(key)} ({_feature(rules)})" for key, rules in schema.features().items())
+    return ", ".join(features) or "no Example, or no key that they agree on"
 
 
 def _feature(rules: Mapping[Trait, int | str]) -> str:

@@ -23,6 +23,7 @@ from tfrecordfs.vfs.fuse.libfuse import mounting
 from tfrecordfs.vfs.fuse.libfuse.loading import Binding
 from tfrecordfs.vfs.fuse.writable import WritableFilesystem
 from tfrecordfs.vfs.preload import library
+from tfrecordfs.vfs.view.trail import trail_of
 from tfrecordfs.vfs.view.view import View
 
 from . import control, mountpoint
@@ -133,7 +134,14 @@ class Daemon:
         return mount._replace(point=f"/proc/self/fd/{self._root}") if self._root else mount
 
     def _listen(self, mount: Mounted) -> None:
-        answers = (self._status, self._reload, self._beneath, self._stand_ins, self._linger)
+        answers = (
+            self._status,
+            self._reload,
+            self._beneath,
+            self._stand_ins,
+            self._trail,
+            self._linger,
+        )
         control.listen(mount, {answer.__name__[1:]: answer for answer in answers})
 
     def _announce(self, mount: Mounted) -> None:
@@ -171,6 +179,9 @@ class Daemon:
         """All of them, as the fields of `Substitutions`."""
         groups = self._view.stats.stand_ins
         return {"groups": [(shard, [*records], [*donors]) for shard, records, donors in groups]}
+
+    def _trail(self) -> Reply:
+        return trail_of(self._view)._asdict()
 
     def _shards(self) -> dict[str, int]:
         catalog = self._view.contents.catalog

@@ -82,8 +82,7 @@ class Filesystem:
 
     def open(self, path: str, flags: int, requester: Requester, groups: Groups) -> tuple[int, bool]:
         """Returns a handle, and whether its reads must go around the inode's size and cache."""
-        row = self._view.contents.catalog.rows.get(path)
-        self._view.stats.opened(is_shard=bool(row and row.is_shard))
+        self._view.stats.opened(self._view.contents.catalog.rows.get(path))
         if flags & (os.O_ACCMODE | os.O_TRUNC):
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
         inode = self.inodes.version(path, patience=0)

@@ -158,7 +158,7 @@ class WritableFilesystem(Filesystem):
     def _open_own(self, node: str, flags: int, thread: int) -> int:
         """If the file has gone since its lookup, the kernel must learn that, to create it."""
         try:
-            handle = self._add(self.own.open(node, flags))
+            handle = self._add(self.own.open(node, flags), self._viewed(node))
         except Answer as error:
             if error.errno not in (errno.ENOENT, errno.ELOOP):
                 raise
@@ -175,10 +175,11 @@ class WritableFilesystem(Filesystem):
 
     def create(self, node: str, flags: int, mode: int, requester: Requester) -> int:
         self._reopening.pop(requester.thread, None)
-        return self._add(self.own.open(node, flags | os.O_CREAT, mode))
+        return self._add(self.own.open(node, flags | os.O_CREAT, mode), "")
 
-    def _add(self, file: OwnFile) -> int:
-        self._view.stats.opened(is_shard=False)
+    def _add(self, file: OwnFile, viewed: str) -> int:
+        row = self._view.contents.catalog.rows.get(viewed)
+        self._view.stats.opened(None if row and row.is_shard else row)
         self.files[handle := next(self.handles.numbers)] = file
         return handle
 
@@ -239,7 +240,7 @@ class WritableFilesystem(Filesystem):
         del self._folders[handle]
 
     def _viewed(self, node: str) -> str:
-        """For a node that is the view's."""
+        """Its path in the view, or "" if it has none."""
         return self._overlay.in_view(self.own.pins.spot(node).path) or ""
 
     def _served_file(self, node: str) -> Version | None:

@@ -87,7 +87,7 @@ class ExportLeases:
             lease.close()
             changed = Unservable("it has other records than when its reader opened it")
             raise self._view.failures.report("read", path, changed)
-        self._view.stats.opened(is_shard=True)
+        self._view.stats.opened(self._view.contents.catalog.rows.get(path))
         with self._lock:
             if other := self._leases.pop(key, None):  # another thread has opened it too
                 other.close()

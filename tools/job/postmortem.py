@@ -1,0 +1,80 @@
+"""Says why a command may have failed, from what it was reading. We never see its error."""
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+
+from tfrecordfs.index.base.errors import Error
+from tfrecordfs.index.base.helper import Helper, HelperDied
+from tfrecordfs.index.base.text import quote, shorten
+from tfrecordfs.index.content.sampling import Sampler
+from tfrecordfs.index.judge.sets import set_of
+from tfrecordfs.tools.options.settings import Settings
+from tfrecordfs.tools.output.render import in_a_line
+from tfrecordfs.tools.steps.indexing import open_dataset
+from tfrecordfs.vfs.view.trail import Trail
+
+_SECONDS = 10
+_HOLD, _ODD = "hold", "odd"  # what a look at the records can find
+
+
+def likely_causes(source: str, settings: Settings, trail: Trail) -> Iterator[str]:
+    """At most three lines, the likeliest first."""
+    found = _look(source, settings, trail) if trail.shards else {}
+    if odd := found.get(_ODD):
+        yield f"{odd}. If that is what failed, add --check-schema."
+    if trail.stray and not odd:
+        yield (
+            f"The command opened {quote(trail.stray)}, which is no shard, and left it at once. If "
+            "its glob took that for one, add --other-files unlisted."
+        )
+    if trail.encoding and not (odd and trail.encoding == "none"):
+        yield _about_encoding(quote(trail.shards[0]), trail.encoding)
+    if (hold := found.get(_HOLD)) and not odd:
+        yield (
+            f"The command was reading {quote(trail.shards[0])}, whose records hold {hold}. If it "
+            "can't parse some of them, --check-with drops those."
+        )
+
+
+def _about_encoding(shard: str, encoding: str) -> str:
+    left = f"The command may have left {shard} at its first read."
+    if encoding == "none":
+        return (
+            f"{left} That shard is not compressed. If the script expects GZIP, add --encoding gzip."
+        )
+    return (
+        f"{left} That shard is compressed with {encoding}. If the script sets no compression_type, "
+        "add --encoding none."
+    )
+
+
+def _look(source: str, settings: Settings, trail: Trail) -> dict[str, str]:
+    """A helper does it, which can be ended wherever it is. What it has found by then counts."""
+    found: dict[str, str] = {}
+    with closing(Helper()) as helper, suppress(Error, OSError, HelperDied):
+        helper.send(_look_in_helper, os.getcwd(), source, settings, trail, emits=True)
+        helper.receive(found.update)
+    return found
+
+
+def _look_in_helper(
+    emit: Callable[[dict[str, str]], None], cwd: str, source: str, settings: Settings, trail: Trail
+) -> None:
+    os.chdir(cwd)
+    signal.alarm(_SECONDS)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    with open_dataset(source, settings) as dataset:
+        rows = dataset.as_indexed([*trail.shards, *trail.fellows])
+        sampler = Sampler(dataset.tree, dataset.map_block)
+        paths = dict.fromkeys([trail.shards[0], *trail.fellows])
+        if not (schema := sampler.schema_of(filter(None, map(rows.get, paths)))):
+            return
+        emit({_HOLD: shorten(in_a_line(schema), 300)})
+        for row in filter(None, map(rows.get, trail.shards)):
+            if set_of(row.path) == set_of(trail.shards[0]) and not row.saved:
+                if odd := sampler.first_odd_record(row, schema):
+                    where = f"Record {odd[0]} of {quote(row.path)}, which the command was reading,"
+                    emit({_ODD: f"{where} differs from its set: {odd[1]}"})
+                    return
