@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from driver import cli
-from kit import compress, example, shard, write
+from kit import compress, example, rot, shard, write
 
 READ = """
 import sys, tensorflow as tf
@@ -42,7 +42,7 @@ def assert_cured(compression, named, number=200):
     job = [sys.executable, "-c", READ, compression]
     lines = causes(*job)
     assert 1 <= len(lines) <= 3 and named in lines[0]
-    flags = re.search(r"add (--.*)\.$", lines[0])[1].split()
+    flags = re.search(r"add (--[^.]*)\.$", lines[0])[1].split()
     cured = cli("run", "--in-place", "data", *flags, "--", *job)
     assert int(cured.stdout) == number
     return lines[0]
@@ -55,7 +55,11 @@ def test_a_glob_that_takes_in_another_file(data):
 
 @pytest.mark.parametrize(
     ("encoding", "compression", "said"),
-    [("gzip", "", "is compressed with gzip"), ("none", "GZIP", "is not compressed")],
+    [
+        ("gzip", "", "is compressed with gzip"),
+        ("none", "GZIP", "is not compressed"),
+        ("zlib", "GZIP", "is compressed with zlib"),
+    ],
 )
 def test_a_script_that_expects_another_compression(data, encoding, compression, said):
     write(data, shards(encoding, count=10))
@@ -67,7 +71,7 @@ def test_a_record_that_differs_from_its_set(data, padding):
     payloads = records(50, padding)
     payloads[30] = example(ids=[1, 2], text=[b"x" * padding])
     write(data, {**shards(padding=padding), "train-2": shard(payloads)})
-    line = assert_cured("", "Record 30 of train-2", number=199)
+    line = assert_cured("", "train-2, whose record 30", number=199)
     assert "ids" in line and "--check-schema" in line
 
 
@@ -84,6 +88,11 @@ def test_records_that_are_all_alike_are_shown(data):
     [
         ("cat data/* | wc; false", 1),
         ("head -c 12 data/train-0 | wc; kill -9 $$", 137),
+        ("head -c 12 data/train-0 | wc; timeout 0.1 sleep 9", 124),
+        (
+            "head -c1 data/train-0|wc; trap 'exit 1' TERM; kill $PPID; while sleep 0.1; do :; done",
+            1,
+        ),
         ("head -c 12 data/train-0 | wc", 0),
     ],
 )
@@ -98,3 +107,22 @@ def test_the_report_shows_what_each_set_holds(data, encoding):
     said = " ".join(cli("report", "data").stdout.split())
     assert "Its first 50 records: ids (3 int64 values), text (1 bytes value" in said
     assert "Its first 3 records: no Example" in said
+
+
+def test_lists_that_grow_through_a_shard_are_not_called_odd(data):
+    payloads = [example(ids=[1] * (5 + n // 200), text=[b"x" * 10_000]) for n in range(600)]
+    write(data, {"train-0": shard(payloads)})
+    (line,) = causes("sh", "-c", "head -c 3000000 data/train-0 | wc; false")
+    assert "--check-with" in line
+
+
+def test_a_failure_before_any_shard_is_told_both_things(data):
+    write(data, {**shards(), "labels.txt": b"cat\n"})
+    nothing, stray = causes("sh", "-c", "cat data/labels.txt; false")
+    assert "opened nothing" in nothing and "labels.txt" in stray
+
+
+def test_the_report_tells_of_damage_that_its_sample_meets(data):
+    cli("index", write(data, shards()))
+    rot(data / "train-0", 100)
+    assert "can't be read as they were scanned" in " ".join(cli("report", "data").stdout.split())

@@ -123,6 +123,7 @@ def test_ranks_add_to_one_receipt_and_a_later_job_replaces_it(source):
     ("script", "code", "said"),
     [
         ("true", 0, "The command opened nothing in the view. "),
+        ("exit 127", 127, "The command failed, and opened nothing in the view. "),
         ("kill -9 $$", 137, "The command failed, and opened nothing in the view. "),
         ("cat data/notes.txt", 0, "opened nothing in the view but files that are no shards. "),
         ("wc -c < data/train-0", 0, None),
@@ -132,3 +133,35 @@ def test_a_command_that_read_no_shard_is_told_so(source, script, code, said):
     write(source, {"notes.txt": b"Read me."})
     told = cli("run", "-q", "--in-place", "data", "--", "sh", "-c", script, code=code).stderr
     assert (said in told and "tf.data service" in told) if said else not told
+
+
+def test_a_command_that_cannot_start_is_told_only_that():
+    told = cli("run", "-q", "--in-place", "data", "--", "./absent", code=127).stderr
+    assert "can't run it" in told and "opened nothing" not in told
+
+
+def waiting_rank(stack, source, name, then):
+    words = [source, "--receipt", name, "--", "sh", "-c", f"echo; read line; {then}"]
+    (job := stack.enter_context(started("run", *words))).stdout.readline()
+    return job
+
+
+def test_a_failed_rank_stays_in_a_receipt_whose_folder_it_has_cleared():
+    os.mkdir("out")
+    with ExitStack() as stack:
+        for job in [waiting_rank(stack, "data", "out/r", e) for e in ("rm -r out; exit 7", "true")]:
+            job.communicate("\n", timeout=60)
+    found = json.loads(Path("out/r").read_text())
+    assert (found["exit_code"], len(found["ranks"])) == (7, 2)
+
+
+def test_a_job_has_no_exit_code_until_all_ranks_end_and_adds_up_its_sources(source):
+    write(source, {"train-7": spoil(PAYLOADS["train-7"], 0)})
+    Path("more").mkdir()
+    write(Path("more"), {"train-7": spoil(PAYLOADS["train-7"], 1, 2)})
+    with ExitStack() as stack:
+        first, second = (waiting_rank(stack, e, "receipt", "true") for e in ("data", "more"))
+        first.communicate("\n", timeout=60)
+        assert receipt()["exit_code"] is None is receipt()["command_exit_code"]
+        second.communicate("\n", timeout=60)
+    assert (receipt()["exit_code"], receipt()["dropped_records"]) == (0, 3)

@@ -10,6 +10,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from driver import cli
@@ -316,6 +317,20 @@ def test_a_mount_has_its_report_and_can_be_reloaded(source, caplog):
         assert mount.report.totals.records == 37 and not (mount / "train-2").exists()
     with pytest.raises(tfrecordfs.Error, match="closed"):
         mount.reload()
+
+
+def test_a_reload_reports_on_what_is_served_whatever_has_changed_around_it(
+    source, tmp_path, monkeypatch
+):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    Path("link").symlink_to(source)
+    Path("check.py").write_text("def check(record): return True")
+    options = {"check_with": "check.py:check", "index": "../index"}
+    with contextlib.closing(tfrecordfs.mount("link", **options)) as mount:
+        monkeypatch.chdir(tmp_path)
+        shutil.rmtree(here)
+        assert mount.reload().totals.records == 19
 
 
 @pytest.mark.parametrize("name", ["val-0", "val --exact `x` it's", "-val"])

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.base.helper import Helper
 from tfrecordfs.index.judging import Snapshot
+from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.tools.options.settings import Settings
 
 from .report import Report
@@ -19,6 +20,8 @@ from .wording import in_python_terms
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Told = tuple[Report, list[str]]  # with the warnings
+_Served = tuple[str, IndexOptions]  # the source and the options, as the daemon has resolved them
+_ONLY_AT_THE_START = ("rescan", "time_budget", "accept_changes", "scheduler")
 # The mounts that are open outside any `with` block, as those of a notebook's cells are.
 _loose: set["Mount"] = set()
 
@@ -28,6 +31,7 @@ class Mount(ContextDecorator):
 
     path: Path
     report: Report  # of the source, when it was mounted or last reloaded
+    _served: _Served
     _claims: set[tuple[str, object]]  # its source, with each thing that only one mount can have
 
     def __init__(self, source: str, point: str | None, settings: Settings) -> None:
@@ -47,8 +51,7 @@ class Mount(ContextDecorator):
         """Take in added, changed and removed files. After a LossError, nothing has changed."""
         self._require_open()
         with closing(Helper()) as helper:
-            source, _, settings = self._request
-            helper.send(_reload, source, str(self.path), settings, self._cwd)
+            helper.send(_reload, self._served, str(self.path), self._request[2])
             told: _Told = helper.receive()
         self.report, warnings = told
         _warn(warnings)
@@ -109,10 +112,9 @@ class Mount(ContextDecorator):
             for earlier in [each for each in _loose.copy() if each._claims & self._claims]:
                 earlier.close()
             parent = resources.enter_context(closing(Helper()))
-            self._cwd = os.getcwd()
-            parent.send(_start, source, point, settings, self._cwd)
+            parent.send(_start, source, point, settings, os.getcwd())
             try:
-                pid, log, (self.report, warnings) = parent.receive()
+                pid, log, self._served, (self.report, warnings) = parent.receive()
             except KeyboardInterrupt:
                 parent.kill()
                 raise
@@ -138,10 +140,12 @@ def _told_of(found: Snapshot, settings: Settings) -> _Told:
     from tfrecordfs.tools.steps.indexing import loss_in_a_line
 
     warnings = [loss_in_a_line(found, settings), *about_losses_in_evaluation(found.report)]
-    return Report(found.report), [*filter(None, warnings)]
+    return Report(found.report, settings.view.encoding), [*filter(None, warnings)]
 
 
-def _start(source: str, point: str, settings: Settings, cwd: str) -> tuple[int, str, _Told]:
+def _start(
+    source: str, point: str, settings: Settings, cwd: str
+) -> tuple[int, str, _Served, _Told]:
     from tfrecordfs.tools.steps.serving import prepared
     from tfrecordfs.vfs.daemon import background
 
@@ -151,18 +155,20 @@ def _start(source: str, point: str, settings: Settings, cwd: str) -> tuple[int, 
     os.chdir(cwd)
     told: list[bytes] = []
     with prepared(source, point, settings, None, note) as (view, options):
-        return *background.detach(view, options, ends_with_parent=True), pickle.loads(told[0])
+        again = settings.but(**dict.fromkeys(_ONLY_AT_THE_START)).index_options()
+        served = view.tree.source, again._replace(folder=view.dataset.store.folder)
+        pid, log = background.detach(view, options, ends_with_parent=True)
+        return pid, log, served, pickle.loads(told[0])
 
 
-def _reload(source: str, point: str, settings: Settings, cwd: str) -> _Told:
+def _reload(served: _Served, point: str, settings: Settings) -> _Told:
     """The daemon keeps no report. But it has just put all that one needs into the index."""
     from tfrecordfs.tools.steps.indexing import open_dataset
     from tfrecordfs.vfs.daemon import control, mountpoint
 
-    os.chdir(cwd)
     control.ask(mountpoint.require(point), "reload", timeout=None)
-    once = dict.fromkeys(("rescan", "time_budget", "accept_changes", "scheduler"))
-    with open_dataset(source, settings := settings.but(**once)) as dataset:
+    source, options = served
+    with open_dataset(source, settings, options=options) as dataset:
         return _told_of(dataset.update(), settings)
 
 

@@ -15,7 +15,7 @@ from .wording import in_python_terms
 class Report:
     """The state of a source when it was indexed. It prints as its summary."""
 
-    def __init__(self, found: report.Report) -> None:
+    def __init__(self, found: report.Report, encoding: str = "keep") -> None:
         self.source, self.totals = found.source, found.totals
         self.files, self.problems, self.sets = found.files, found.problems, found.sets
         self.missing, self.gone, self.leftovers = found.missing, found.gone, found.leftovers
@@ -25,7 +25,7 @@ class Report:
             found.enforce()
         except LossError as error:
             self._refusal = error.with_traceback(None)
-        render.summary(found, Terminal(text := io.StringIO()), "keep", everything=False)
+        render.summary(found, Terminal(text := io.StringIO()), encoding, everything=False)
         self._summary = text.getvalue().rstrip("\n")
 
     def enforce(self) -> None:

@@ -47,8 +47,8 @@ def _run(source: str, settings: Settings, account: Account) -> int:
         if not settings.in_place:  # there, the command line is the one that the user always had
             words = account.fields["command"]
             account.fields["command"] = [word.replace("{}", stage.point) for word in words]
-        code = supervise(account.fields["command"], stage)
-        account.fields["command_exit_code"] = code
+        account.ended(ending := supervise(account.fields["command"], stage))
+        code = ending.code
         stage.conclude()
     how_to_read = "Write {} in it where the folder belongs, or pass --in-place."
     if settings.in_place or settings.at:

@@ -1,9 +1,10 @@
 """What a job was served, lost and saw twice: as the last lines of `run`, and as its receipt."""
 
 import os
+import signal
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfrecordfs import __version__
 from tfrecordfs.index.base.errors import cause_of
@@ -19,7 +20,8 @@ from tfrecordfs.vfs.view.view import View
 
 from .receipt import Receipt
 
-_DID_NOT_START = (126, 127)
+# The exit codes by which `timeout` and shells tell of a command that they did not see finish.
+_STOPPED = range(124, 128 + signal.NSIG)
 _FOR_OTHER_WORKERS = (
     "Workers outside the command, such as a tf.data service, get the raw files: start each of them "
     "under `tfrecordfs run`, or give them a `tfrecordfs mount`."
@@ -39,12 +41,21 @@ _EVENTS: Reply = {
 }
 
 
+class Ending(NamedTuple):
+    """How the command ended."""
+
+    code: int  # as a shell would give it
+    has_started: bool
+    was_told_to_stop: bool
+
+
 class Account:
     """It is filled in as the run goes on, and holds nothing large unless there is a receipt."""
 
     def __init__(self, source: str, command: list[str], receipt: str | None) -> None:
         """The receipt is written at once, so that a wrong path shows and no older one is left."""
         self.state: Reply | None = None  # the daemon's last status
+        self._ending = Ending(0, False, False)
         self.trail = Trail()  # what a command that has failed was reading
         self.stand_ins: list[Substitutions] = []
         self.fields: dict[str, Any] = {
@@ -77,6 +88,9 @@ class Account:
             self.fields |= {"fingerprint": contents.fingerprint, "layout": contents.layout.hex()}
         self._write()
 
+    def ended(self, ending: Ending) -> None:
+        self._ending, self.fields["command_exit_code"] = ending, ending.code
+
     def finish(self, code: int, error: BaseException | None) -> None:
         cause = "interrupted" if isinstance(error, KeyboardInterrupt) else error and cause_of(error)
         self.fields |= {"ended": int(time.time()), "exit_code": code, "error": cause}
@@ -94,7 +108,8 @@ class Account:
 
     def may_be_due_to_the_data(self, state: Reply) -> bool:
         """Whether the command has failed by itself, and for no reason that we know of."""
-        has_failed = 0 < self.fields["command_exit_code"] < min(_DID_NOT_START)
+        code, _, was_told_to_stop = self._ending
+        has_failed = bool(code) and code not in _STOPPED and not was_told_to_stop
         return has_failed and not (state["failed_reads"] or state["refused_write"])
 
     def closing_lines(
@@ -114,12 +129,11 @@ class Account:
             )
         if code and (refused := state.get("refused_write")):
             yield f"A write to {quote(refused['path'])} was refused. {_advice_on(refused)}"
-        elif self.trail.stray or self.trail.shards:
-            yield from causes
-        elif _has_read_no_shard(state) and code not in _DID_NOT_START:
+        elif _has_read_no_shard(state) and self._ending.has_started:
             what = "The command failed, and" if code else "The command"
             but = " but files that are no shards" * bool(state["opens"])
             yield f"{what} opened nothing in the view{but}. {how_to_read} {_FOR_OTHER_WORKERS}"
+        yield from causes
         if (log := self.fields["log"]) or not quiet:
             nothing = "No record was lost"
             if not self.fields["complete"]:

@@ -13,15 +13,16 @@ from tfrecordfs.index.base.process import JOB_SIGNALS
 from tfrecordfs.tools.output.terminal import tell
 
 from . import namespace
+from .account import Ending
 from .stages import Stage
 
 _FORWARDED = {*JOB_SIGNALS, signal.SIGWINCH}
 _FROM_THE_KERNEL = 0x80  # si_code
-_READY = b"ready"
+_READY, _CANNOT_START = b"ready", b"cannot"
 
 
-def supervise(argv: list[str], stage: Stage) -> int:
-    """Run a command on a stage that is set up, and return its exit code as a shell would."""
+def supervise(argv: list[str], stage: Stage) -> Ending:
+    """Run a command on a stage that is set up."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
     ours, theirs = socket.socketpair()
     if (child := os.fork()) == 0:
@@ -36,13 +37,23 @@ def supervise(argv: list[str], stage: Stage) -> int:
             )
         stage.on_ready()
         ours.send(_READY)
+        code, was_told_to_stop = _wait_for(child)
+        has_started = True
+        with suppress(OSError):
+            has_started = ours.recv(len(_CANNOT_START), socket.MSG_DONTWAIT) != _CANNOT_START
+    return Ending(code if code >= 0 else 128 - code, has_started, was_told_to_stop)
+
+
+def _wait_for(child: int) -> tuple[int, bool]:
+    """Its exit code or minus its signal, and whether a signal has asked the job to stop."""
+    was_told_to_stop = False
     while True:
         received = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD})
+        was_told_to_stop |= received.si_signo in (signal.SIGINT, signal.SIGTERM)
         if received.si_signo == signal.SIGCHLD:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == child:
-                    code = os.waitstatus_to_exitcode(ended[1])
-                    return code if code >= 0 else 128 - code
+                    return os.waitstatus_to_exitcode(ended[1]), was_told_to_stop
         # A terminal sends its keys' signals to the command as well as to us.
         elif received.si_code != _FROM_THE_KERNEL or received.si_signo == signal.SIGHUP:
             os.kill(child, received.si_signo)
@@ -62,6 +73,7 @@ def _become(argv: list[str], stage: Stage, parent: socket.socket) -> NoReturn:
     except OSError as error:
         tell(str(Error(argv[0], f"can't run it: {cause_of(error)}", "Check the command after --.")))
         code = 127 if isinstance(error, FileNotFoundError) else 126
+        parent.send(_CANNOT_START)
     finally:
         os._exit(code)
 

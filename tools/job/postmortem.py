@@ -2,11 +2,12 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 
-from tfrecordfs.index.base.errors import Error
-from tfrecordfs.index.base.helper import Helper, HelperDied
+from tfrecordfs.index.base.helper import Helper
+from tfrecordfs.index.base.process import JOB_SIGNALS
 from tfrecordfs.index.base.text import quote, shorten
 from tfrecordfs.index.content.sampling import Sampler
 from tfrecordfs.index.judge.sets import set_of
@@ -17,6 +18,10 @@ from tfrecordfs.vfs.view.trail import Trail
 
 _SECONDS = 10
 _HOLD, _ODD = "hold", "odd"  # what a look at the records can find
+_CURES = {
+    "none": "If the script sets no compression_type, add --encoding none.",
+    "gzip": "If the script expects GZIP, add --encoding gzip.",
+}
 
 
 def likely_causes(source: str, settings: Settings, trail: Trail) -> Iterator[str]:
@@ -24,13 +29,13 @@ def likely_causes(source: str, settings: Settings, trail: Trail) -> Iterator[str
     found = _look(source, settings, trail) if trail.shards else {}
     if odd := found.get(_ODD):
         yield f"{odd}. If that is what failed, add --check-schema."
-    if trail.stray and not odd:
+    if trail.stray and settings.view.other_files in ("auto", "show"):
         yield (
-            f"The command opened {quote(trail.stray)}, which is no shard, and left it at once. If "
-            "its glob took that for one, add --other-files unlisted."
+            f"One of the last files that the command opened is {quote(trail.stray)}, which is no "
+            "shard. If its glob took that for one, add --other-files unlisted."
         )
-    if trail.encoding and not (odd and trail.encoding == "none"):
-        yield _about_encoding(quote(trail.shards[0]), trail.encoding)
+    if trail.encoding:
+        yield _about_encoding(quote(trail.shards[0]), trail.encoding, settings.view.encoding)
     if (hold := found.get(_HOLD)) and not odd:
         yield (
             f"The command was reading {quote(trail.shards[0])}, whose records hold {hold}. If it "
@@ -38,22 +43,25 @@ def likely_causes(source: str, settings: Settings, trail: Trail) -> Iterator[str
         )
 
 
-def _about_encoding(shard: str, encoding: str) -> str:
+def _about_encoding(shard: str, encoding: str, asked: str) -> str:
+    how = "not compressed" if encoding == "none" else f"compressed with {encoding}"
+    why = f", as --encoding {asked} asks" * (asked != "keep")
+    cures = (cure for other, cure in _CURES.items() if other != encoding)
     left = f"The command may have left {shard} at its first read."
-    if encoding == "none":
-        return (
-            f"{left} That shard is not compressed. If the script expects GZIP, add --encoding gzip."
-        )
-    return (
-        f"{left} That shard is compressed with {encoding}. If the script sets no compression_type, "
-        "add --encoding none."
-    )
+    return f"{left} That shard is {how}{why}. {' '.join(cures)}"
 
 
 def _look(source: str, settings: Settings, trail: Trail) -> dict[str, str]:
     """A helper does it, which can be ended wherever it is. What it has found by then counts."""
+
+    def cut_short() -> None:
+        signal.sigtimedwait(JOB_SIGNALS, _SECONDS)  # `supervise` has blocked them
+        helper.kill()
+
     found: dict[str, str] = {}
-    with closing(Helper()) as helper, suppress(Error, OSError, HelperDied):
+    # Whatever goes wrong here must not take the place of the command's own exit code.
+    with suppress(Exception), closing(Helper()) as helper:
+        threading.Thread(target=cut_short, daemon=True).start()
         helper.send(_look_in_helper, os.getcwd(), source, settings, trail, emits=True)
         helper.receive(found.update)
     return found
@@ -63,8 +71,6 @@ def _look_in_helper(
     emit: Callable[[dict[str, str]], None], cwd: str, source: str, settings: Settings, trail: Trail
 ) -> None:
     os.chdir(cwd)
-    signal.alarm(_SECONDS)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with open_dataset(source, settings) as dataset:
         rows = dataset.as_indexed([*trail.shards, *trail.fellows])
         sampler = Sampler(dataset.tree, dataset.map_block)
@@ -73,8 +79,8 @@ def _look_in_helper(
             return
         emit({_HOLD: shorten(in_a_line(schema), 300)})
         for row in filter(None, map(rows.get, trail.shards)):
-            if set_of(row.path) == set_of(trail.shards[0]) and not row.saved:
+            if set_of(row.path) == set_of(trail.shards[0]):
                 if odd := sampler.first_odd_record(row, schema):
-                    where = f"Record {odd[0]} of {quote(row.path)}, which the command was reading,"
-                    emit({_ODD: f"{where} differs from its set: {odd[1]}"})
+                    where = f"The command was reading {quote(row.path)}, whose record {odd[0]}"
+                    emit({_ODD: f"{where} differs from a sample of its set: {odd[1]}"})
                     return

@@ -9,8 +9,9 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from operator import itemgetter
 from typing import IO, Any
 
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
@@ -21,8 +22,7 @@ _STREAM = re.compile(r"/dev/(std|fd/)|/proc/")
 _JSON_OR_EMPTY = re.compile(rb'\Z|\s*\{\s*["}]')
 _RUNNING, _WRITING = range(2)
 _ADDED_UP = ("bytes_served", "bytes_in_process", "healed_reads", "failed_reads", "outages")
-# Every rank may meet the same damaged record.
-_THE_MOST = ("dropped_records", "substituted_records", "restored_records")
+_COUNTED_ONCE = ("dropped_records", "substituted_records", "restored_records")
 _THE_FIRST = ("exit_code", "command_exit_code", "error", "log")
 
 
@@ -55,7 +55,7 @@ class Receipt:
     @contextmanager
     def _locked(self) -> Iterator[IO[str]]:
         """The file is opened anew if the command has cleared the folder that it is in."""
-        is_new = True
+        is_new, is_first = True, not self._file
         with suppress(FileNotFoundError):
             is_new = not (self._file and os.path.samefile(self._file.fileno(), self._path))
         if is_new or not self._file:
@@ -68,7 +68,7 @@ class Receipt:
                 if not _JSON_OR_EMPTY.match(os.pread(file.fileno(), 64, 0)):
                     cause = "this file is no receipt, and would be overwritten"
                     raise UsageError(self._path, cause, "Give --receipt another name.")
-                if _lock(file, _RUNNING, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                if is_first and _lock(file, _RUNNING, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     file.truncate(0)
             _lock(file, _RUNNING, fcntl.LOCK_SH)  # each time, since a scan of the file gives it up
             yield file
@@ -104,24 +104,33 @@ def _ranks_in(file: IO[str]) -> list[Facts]:
 def _together(ranks: list[Facts]) -> Facts:
     """A receipt for the whole job, with that of each rank in it."""
     ranks = sorted(ranks, key=lambda each: (each["started"], each["rank"]))
+    sources = {each["source"] for each in ranks}
 
     def every(name: str) -> list[Any]:
         return [each[name] for each in ranks]
 
+    def once(pick: Callable[[Iterable[int]], int], value: Callable[[Facts], int]) -> int:
+        """The ranks that read one source may all meet the same damaged record."""
+        return sum(pick(value(e) for e in ranks if e["source"] == each) for each in sources)
+
+    def named(rank: Facts, shard: str) -> str:
+        return os.path.join(rank["source"], shard) if len(sources) > 1 else shard
+
+    has_ended = all(every("ended"))
     facts: Facts = next((each for each in ranks if each["totals"]), ranks[0]) | {"rank": None}
     facts |= {name: sum(every(name)) for name in _ADDED_UP}
-    facts |= {name: max(every(name)) for name in _THE_MOST}
-    facts |= {name: next(filter(None, every(name)), facts[name]) for name in _THE_FIRST}
+    facts |= {name: once(max, itemgetter(name)) for name in _COUNTED_ONCE}
+    for name in _THE_FIRST:  # the job has not succeeded until every rank has
+        facts[name] = next(filter(None, every(name)), facts[name] if has_ended else None)
     facts |= {"started": min(every("started")), "complete": all(every("complete"))}
-    facts["ended"] = max(every("ended")) if all(every("ended")) else None
-    facts["exact_failures"] = sorted(set().union(*every("exact_failures")))
-    dropped = sorted(pair for each in every("dropped_by_shard") for pair in each.items())
-    facts["dropped_by_shard"] = dict(dropped)  # the largest count of each shard comes last
-    at_the_start = min(e["dropped_records"] - sum(e["dropped_by_shard"].values()) for e in ranks)
-    facts["dropped_records"] = max(
-        facts["dropped_records"], at_the_start + sum(dict(dropped).values())
-    )
-    stand_ins = {(e["shard"], e["record"]): e for some in every("substitutions") for e in some}
+    facts["ended"] = max(every("ended")) if has_ended else None
+    facts["exact_failures"] = sorted({named(e, s) for e in ranks for s in e["exact_failures"]})
+    pairs = ((named(e, s), n) for e in ranks for s, n in e["dropped_by_shard"].items())
+    facts["dropped_by_shard"] = dropped = dict(sorted(pairs))  # a shard's largest count comes last
+    at_the_start = once(min, lambda e: e["dropped_records"] - sum(e["dropped_by_shard"].values()))
+    facts["dropped_records"] = max(facts["dropped_records"], at_the_start + sum(dropped.values()))
+    renamed = (s | {"shard": named(e, s["shard"])} for e in ranks for s in e["substitutions"])
+    stand_ins = {(each["shard"], each["record"]): each for each in renamed}
     facts["substituted_records"] = max(facts["substituted_records"], len(stand_ins))
     return facts | {"ranks": ranks, "substitutions": [stand_ins[key] for key in sorted(stand_ins)]}
 

@@ -41,6 +41,7 @@ REASONS = {
     Reason.REJECTED: "your function rejects it",
 }
 _ALL_IS_WELL = "Nothing is lost."
+_NO_SAMPLE = "Its first records can't be read as they were scanned. To see why, use --rescan."
 _NO_SCHEMA = "There is none: the records are not Examples, or agree on no key."
 
 
@@ -90,7 +91,12 @@ def full(
         size = f"{count(each.records, 'record')} in {count(each.shards, 'shard')}"
         kind = f"; {KINDS[each.kind]}, as {each.reason}" if each.reason else ""
         out.say(f"{quote(each.name)}: {size}{kind}", 2)
-        if not report.schemas and (schema := sample(each.name)):
+        try:
+            schema = None if report.schemas else sample(each.name)
+        except OSError:
+            out.say(_NO_SAMPLE, 4)
+            continue
+        if schema:
             held = in_a_line(schema) if everything else shorten(in_a_line(schema), 400)
             out.say(f"Its first {count(schema.records, 'record')}: {held}", 4)
     for name, schema in out.some([*report.schemas.items()], most, 0, "schema"):

@@ -37,10 +37,13 @@ _SHAPE_THE_REPORT = (
 
 
 def open_dataset(
-    source: str, settings: Settings, mountpoint: str | None = None
+    source: str,
+    settings: Settings,
+    mountpoint: str | None = None,
+    options: IndexOptions | None = None,
 ) -> closing[Dataset]:
     """Where a mount lies in place over the source, its daemon shows the way beneath."""
-    options = settings.index_options()
+    options = options or settings.index_options()
     cover = Cover(mountpoint, mountpoint) if mountpoint else None
     if (mount := in_place_over(source)) and mount.point != mountpoint:
         from tfrecordfs.vfs.daemon import control

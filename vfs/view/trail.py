@@ -18,7 +18,7 @@ _MOST_FELLOWS = 4
 
 
 class Trail(NamedTuple):
-    stray: str = ""  # a file beside the shards that is none, and that was left at once
+    stray: str = ""  # a file beside the shards that is none, with little read after its open
     shards: list[str] = []  # noqa: RUF012  # those that were being read, the latest first
     encoding: str = ""  # that of the first of them, if it was left at its first read
     fellows: list[str] = []  # noqa: RUF012  # a few more of its set
@@ -31,9 +31,9 @@ def trail_of(view: View) -> Trail:
     opens = [
         (path, served - before) for path, before in reversed(stats.trail.copy()) if path in rows
     ]
-    shards = [
-        *dict.fromkeys(path for path, _ in opens if roles.is_data(path) and rows[path].records)
-    ]
+    # A saved dataset has a reader of its own, which no option of ours concerns.
+    data = (path for path, _ in opens if roles.is_data(path) and not rows[path].saved)
+    shards = [*dict.fromkeys(path for path in data if rows[path].records)]
     strays = [
         path
         for later, (path, since) in enumerate(opens)
