@@ -49,7 +49,7 @@ def test_what_goes_by_position_is_refused_before_the_job_starts(tf2, data, tmp_p
     assert "DataLossError" in tf2.read(data / "*.tfrecord")[1]
     said = cli("run", "-q", data, "--", "touch", tmp_path / "ran", code=3).stderr
     assert "To go on with the loss, add `--allow-loss " in said and not (tmp_path / "ran").exists()
-    with pytest.raises(tfrecordfs.LossError, match="--allow-loss"):
+    with pytest.raises(tfrecordfs.LossError, match="add `allow_loss="):
         tfrecordfs.mount(data)
 
 
@@ -98,7 +98,8 @@ def test_an_iterator_checkpoint_restores_after_a_record_rots_in_the_first_run(da
 
 def test_a_loss_is_told_in_one_line_under_quiet_and_by_the_api(data, tmp_path, mount, caplog):
     write(data, DAMAGED)
-    commands = [["run", data, "--", "true"], ["index", data], ["export", data, tmp_path / "out"]]
+    job = ["--", "sh", "-c", "cat {}/train.tfrecord > /dev/null"]
+    commands = [["run", data, *job], ["index", data], ["export", data, tmp_path / "out"]]
     commands += [["publish", data, tmp_path / "published"]]
     results = [cli(name, "-q", *rest) for name, *rest in commands]
     results += [cli("reload", "-q", mount(data, "-q")), mount.result]
@@ -108,8 +109,8 @@ def test_a_loss_is_told_in_one_line_under_quiet_and_by_the_api(data, tmp_path, m
     with tfrecordfs.mount(data):
         assert "Lost: 1 record" in caplog.text
     write(data, {"train.tfrecord": shard(IMAGES)})
-    assert "Records have moved" in cli("run", "-q", data, "--", "true").stderr
-    assert not cli("run", "-q", data, "--", "true").stderr
+    assert "Records have moved" in cli("run", "-q", data, *job).stderr
+    assert not cli("run", "-q", data, *job).stderr
 
 
 @pytest.mark.parametrize("stray", ["train_test_split.txt", "train_dataset.json"])

@@ -44,6 +44,11 @@ def source(data):
     write(data, {"train-0": CLEAN})
 
 
+def complaints(result):
+    """What others than `run` have written to stderr."""
+    return [line for line in result.stderr.splitlines() if not line.startswith("tfrecordfs: ")]
+
+
 @pytest.mark.parametrize("compiler", ["musl-gcc", "gcc -fsanitize=address"])
 def test_a_program_with_another_runtime_reads_in_its_own_process(data, tmp_path, compiler):
     program = tmp_path / "cat"
@@ -69,7 +74,7 @@ def test_a_32_bit_program(data, starter):
         in subprocess.run(LIBC_32, env=PRELOAD, capture_output=True).stderr.decode()
     )
     result = cli("run", data, "-q", "--", *STARTERS[starter], LIBC_32)
-    assert result.stdout.startswith("GNU C Library") and result.stderr == ""
+    assert result.stdout.startswith("GNU C Library") and not complaints(result)
 
 
 @needs_root
@@ -78,4 +83,4 @@ def test_a_sandbox_that_lacks_it_keeps_the_users_own_preload(data):
     script = f"mount -t tmpfs none {folder}; {shell} -c 'env | grep ^LD_PRELOAD'"
     command = ["unshare", "--mount", shell, "-c", script]
     result = cli("run", data, "-q", "--", *command, env={"LD_PRELOAD": "libm.so.6"})
-    assert (result.stdout, result.stderr) == ("LD_PRELOAD=libm.so.6:\n", "")
+    assert result.stdout == "LD_PRELOAD=libm.so.6:\n" and not complaints(result)

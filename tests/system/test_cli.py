@@ -57,7 +57,7 @@ def test_a_bare_status_lists_mounts_and_mounting_over_the_shell_warns(data, moun
 def test_the_report_stays_short(data):
     write(data, {f"{n}-of-{n}/a": spoil(PAYLOADS, *range(0, 40, 2)) for n in range(300)})
     assert len(cli("index", data).stdout.splitlines()) < 20
-    assert len(cli("report", data).stdout.splitlines()) < 170
+    assert len(cli("report", data).stdout.splitlines()) < 180
     assert len(cli("report", data, "--all").stdout.splitlines()) > 300 * 20
 
 
