@@ -281,9 +281,8 @@ class Schedule:
             self._submit(_Task(file), scan_file, file.job, False)
         elif isinstance(error, OSError | HelperDied):
             known = isinstance(job, CheckJob) or bool(stitcher and stitcher.result.records)
-            file.may_be_patched &= (
-                getattr(error, "errno", None) == errno.EIO
-            )  # as from a bad sector
+            may_be_a_bad_sector = getattr(error, "errno", None) == errno.EIO
+            file.may_be_patched &= may_be_a_bad_sector
             self._finish(file, Failure(job.path, job.size, "unreadable", cause_of(error), known))
         else:
             raise error

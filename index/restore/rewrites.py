@@ -29,10 +29,9 @@ def has_new_records(source: ByteSource, patches: Patches, span: range, was_writt
     items = Scanner(source).scan(span.start, span.stop)
     altered = [item for item in items if is_altered(item.offset, item.offset + item[1])]
     valid = [isinstance(item, Segment) for item in altered]
-    match altered if was_written else None:
-        case [Skip(start, length)] if read(source, start, HEADER) == header(
-            max(0, length - OVERHEAD)
-        ):
+    if was_written and valid == [False]:
+        start, length = altered[0][:2]
+        if read(source, start, HEADER) == header(max(0, length - OVERHEAD)):
             footer = start + length - FOOTER
             parts = (start + HEADER, footer), (footer, footer + FOOTER)
             return all(is_altered(*each) for each in parts) and any(read(source, footer, FOOTER))

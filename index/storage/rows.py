@@ -43,9 +43,7 @@ class Row(NamedTuple):
     skips: int = 0
     lost: int = 0  # bytes of the file; in proportion, for bytes that were skipped after inflating
     file_crcs: str = ""  # compressed shards: the map block with a CRC for each MiB of the file
-    parity: str = (
-        ""  # the map blocks with a stripe for each 64 MiB of the file; see `records.parity`
-    )
+    parity: str = ""  # the map blocks with a stripe for each 64 MiB; see `records.parity`
     patches: str = ""  # the map block with its restored bytes; all else describes it with those
     restored: int = 0  # records that it would have lost without them
     patched_inside: bool = False  # some of them are for the bytes after inflating
@@ -65,9 +63,7 @@ class Row(NamedTuple):
     repeated: int = 0  # those of the `lost` bytes that a download fetched twice
     headless: bool = False  # plain shards: it does not start with a valid record
     inner: str = ""  # compressed files with no records: what is inside, as a key of `DIAGNOSES`
-    nearly: bool = (
-        False  # files with no records: its start suggests that patches could give it some
-    )
+    nearly: bool = False  # files with no records: its start suggests that patches may give some
     known_size: int = 0  # if the shard has shrunk: the size that it had; see `build.memory`
     known_records: int = 0  # and its `written_records` then
     opaque: bool = False  # plain shards: its first record is known not to be a protobuf message

@@ -78,14 +78,15 @@ class Stage:
         try:
             state = control.ask(self._daemon, "status")
             groups = control.ask(self._daemon, "stand_ins", timeout=None)["groups"]
-            if account.may_be_due_to_the_data(state):
-                account.trail = Trail(**control.ask(self._daemon, "trail"))
         except Error:
             tell("The daemon ended before the command.")
             account.fields["log"] = self._log
             return
         account.fields["complete"] = True
         account.state, account.stand_ins = state, [Substitutions(*each) for each in groups]
+        if account.may_be_due_to_the_data(state):
+            with suppress(Error):  # the account is complete without it
+                account.trail = Trail(**control.ask(self._daemon, "trail"))
         if is_eventful(state):
             account.fields["log"] = self._log
         elif self._folder and not self._settings.log:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tfrecordfs.index.base.paths import split
 from tfrecordfs.index.judge.names import is_found_by_listing
-from tfrecordfs.index.judge.sets import set_of
 
 from .options import served_encoding
 from .view import View
@@ -44,7 +43,7 @@ def trail_of(view: View) -> Trail:
     if is_last or not shards:
         return Trail(strays[0] if is_last else "")
     opened = {path for path in stats.opened_shards.copy() if path in rows}
-    fellows = [e for each in roles.sets if each.name == set_of(shards[0]) for e in each.paths]
+    fellows = [e for each in roles.sets if shards[0] in each.paths for e in each.paths]
     # A small shard is served whole for its first read, so only those that were never opened tell.
     is_small = contents.item(shards[0]).size <= _FIRST_READ
     has_stopped_early = is_small and not opened.issuperset(fellows)
@@ -52,5 +51,5 @@ def trail_of(view: View) -> Trail:
         return Trail()
     is_at_once = next(since for path, since in opens if path == shards[0]) <= _FIRST_READ
     encoding = served_encoding(rows[shards[0]], view.options) if is_at_once else ""
-    spread = fellows[:: -(-len(fellows) // _MOST_FELLOWS)]
+    spread = fellows[:: len(fellows) // _MOST_FELLOWS + 1]
     return Trail(strays[0] if strays else "", shards, encoding, spread)
