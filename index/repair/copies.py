@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import Error, UsageError
 from tfrecordfs.index.base.paths import within
-from tfrecordfs.index.dataset import Dataset, LiveDataset
+from tfrecordfs.index.dataset import Dataset
+from tfrecordfs.index.live import LiveDataset
 from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.index.records.inflate import Encoding, Inflated
 from tfrecordfs.index.records.patches import Patches

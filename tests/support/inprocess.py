@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tfrecordfs.index.build.identify import scan_file
 from tfrecordfs.index.build.jobs import ScanJob
-from tfrecordfs.index.dataset import LiveDataset, open_dataset
+from tfrecordfs.index.live import LiveDataset
+from tfrecordfs.index.opening import open_dataset
 from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.stores import MemoryStore

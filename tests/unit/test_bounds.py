@@ -10,7 +10,7 @@ from inprocess import indexed
 from kit import MIB, compress, examples, flip, frame, header, overwrite, shard, write
 
 from tfrecordfs.index.build import spans
-from tfrecordfs.index.dataset import LiveDataset
+from tfrecordfs.index.live import LiveDataset
 from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.index.records import window
 from tfrecordfs.index.sources.tree import Tree

@@ -19,7 +19,7 @@ from kit import (
     write,
 )
 
-from tfrecordfs.index.dataset import LiveDataset
+from tfrecordfs.index.live import LiveDataset
 from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.index.records.window import read
 from tfrecordfs.index.repair.copies import Replica

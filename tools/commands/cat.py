@@ -17,12 +17,12 @@ from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.build.pipe import Pipe
 from tfrecordfs.index.catalog import Failure
 from tfrecordfs.index.classify.diagnoses import DIAGNOSES
-from tfrecordfs.index.dataset import LiveDataset
 from tfrecordfs.index.judge.findings import Code, Finding
 from tfrecordfs.index.judge.limits import starved
 from tfrecordfs.index.judge.losses import Loss, total
 from tfrecordfs.index.judge.names import is_log
 from tfrecordfs.index.judge.sets import set_of
+from tfrecordfs.index.live import LiveDataset
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.records.inflate import Encoding
 from tfrecordfs.index.records.segments import CUT_REASONS, Skip

@@ -11,9 +11,10 @@ from tfrecordfs.index.base.errors import UsageError
 from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.content.sampling import Sampler
 from tfrecordfs.index.content.schema import Schema
-from tfrecordfs.index.dataset import Dataset, LiveDataset
+from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.judge.sets import label_of
 from tfrecordfs.index.judging import Snapshot
+from tfrecordfs.index.live import LiveDataset
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.sources.tree import unusable_source
 from tfrecordfs.index.storage.publish import check_destination

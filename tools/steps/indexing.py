@@ -7,7 +7,7 @@ from contextlib import closing
 from itertools import chain
 from typing import IO
 
-from tfrecordfs.index import dataset
+from tfrecordfs.index import opening
 from tfrecordfs.index.base.errors import Error, LossError
 from tfrecordfs.index.base.mounts import in_place_over
 from tfrecordfs.index.base.paths import Globs
@@ -53,7 +53,7 @@ def open_dataset(
         if not os.path.isdir(cover.beneath):
             cause = "this is the view of `run --in-place`, and its files are out of reach from here"
             raise Error(source, cause, "Read them as they are, or run this outside that command.")
-    return closing(dataset.open_dataset(source, options, cover))
+    return closing(opening.open_dataset(source, options, cover))
 
 
 def update(opened: Dataset, settings: Settings, only: Collection[str] | None = None) -> Snapshot:

@@ -15,7 +15,8 @@ from unittest import mock
 
 from rig import Rig, Row, times
 
-from tfrecordfs.index.dataset import LiveDataset, open_dataset
+from tfrecordfs.index.live import LiveDataset
+from tfrecordfs.index.opening import open_dataset
 from tfrecordfs.index.options import IndexOptions
 from tfrecordfs.index.records import parity
 from tfrecordfs.index.records.window import Memory
