@@ -1,7 +1,8 @@
 """Decides what a view serves. Only `admit` changes that, and a refusal changes nothing.
 
-It is asked at a mount, at a reload, and by an open that finds a file changed, cut, ruined or gone.
-Such an open scans the file again, and `admit_file` proposes one of these:
+It is asked at a mount, at a reload, when a pending shard has been scanned, and by an open that
+finds a file changed, cut, ruined or gone. Such an open scans the file again, and `admit_file`
+proposes one of these:
 
 | the file                 | what is proposed                                                   |
 |--------------------------|--------------------------------------------------------------------|
@@ -15,7 +16,7 @@ Whatever would mislead a reader is refused; `_why_misleading` says what does. A 
 the job itself has written again, is proposed as it is. Any thread may call.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import eq
 from typing import NamedTuple
@@ -77,6 +78,8 @@ class Served(NamedTuple):
         """
         before, dropped = old.catalog.rows, {}
         for row in self.catalog.lossy():
+            if row.path in before and before[row.path].pending:
+                continue  # it was never served
             if (was := before.get(row.path)) and row.path in self.altered:
                 dropped[row.path] = max(0, was.records - row.records)
             elif was and (row.lost or row.known_size):
@@ -116,13 +119,34 @@ def admit_reload(old: Served, new: Snapshot, is_open: Callable[[str], bool]) -> 
     return served
 
 
+def admit_scans(
+    dataset: Dataset, old: Served, found: Sequence[tuple[Row, Stat]], is_due: bool
+) -> tuple[Served, Snapshot | None]:
+    """For the first scans of pending shards. No reader has had them, so none can be misled.
+
+    Whole shards change no verdict, so the source is judged again only for others, or if that
+    `is_due`. The caller holds those verdicts to the limits.
+    """
+
+    def is_as_presumed(row: Row) -> bool:
+        listed = old.kinds.split_of(row.path)
+        is_counted = not listed or listed.length_of(row.path) == row.records
+        return row.is_whole and is_counted and not row.patches
+
+    scanned = old.scanned.replacing(*found)
+    if not is_due and all(is_as_presumed(row) for row, _ in found):
+        return old._replace(scanned=scanned, catalog=scanned.serving(old.altered)), None
+    dataset.remember(new := dataset.snapshot(scanned))
+    return Served.of(new, old.checks, old.holds), new
+
+
 def admit_file(dataset: Dataset, old: Served, found: Rescan, readers: Readers) -> Served:
     """`admit`, for one file. The job has begun, so the default limit on loss no longer holds."""
     path, row = found.row.path, found.row
     before = old.scanned.rows[path]
     is_touched = before.is_shard and before.same_content(row._replace(mtime=before.mtime))
     if is_touched and path not in old.altered:
-        scanned = old.scanned.replacing(row, found.stat)
+        scanned = old.scanned.replacing((row, found.stat))
         return old._replace(scanned=scanned, catalog=scanned.serving(old.altered))
     proposal = _Proposal(dataset, old, found, readers)
     new, served = proposal.choose()
@@ -171,7 +195,7 @@ class _Proposal:
 
     def _as_it_is(self, keep_offsets: bool = False) -> tuple[Snapshot, Served]:
         earlier = [self._old.catalog.rows[self._path]] if keep_offsets else []
-        catalog = self._old.scanned.replacing(self._found.row, self._found.stat)
+        catalog = self._old.scanned.replacing((self._found.row, self._found.stat))
         new = self._dataset.snapshot(catalog, earlier, self._readers.has_room)
         return self._with(
             new, Hold(self._promised, self._blocks) if self._dataset.is_frozen else None
@@ -180,7 +204,7 @@ class _Proposal:
     def _without_gains(self) -> tuple[Snapshot, Served]:
         """The verdicts stay those of the promised row, and only its offsets in the file change."""
         dataset, (row, _, stat, _, _) = self._dataset, self._found
-        new = dataset.snapshot(self._old.scanned.replacing(self._promised, stat))
+        new = dataset.snapshot(self._old.scanned.replacing((self._promised, stat)))
         served = new.amended.get(row.path, self._promised)
         held = without_gains(served, row, dataset.map_block, dataset.keeper(self._blocks))
         if held is None:

@@ -67,14 +67,19 @@ class Catalog:
         twin.rows = {**self.rows, **rows} if rows else self.rows
         return twin
 
-    def replacing(self, row: Row, found: Stat) -> "Catalog":
-        """A catalog with another version of one file. `row` has had its content checks."""
-        twin, path = copy(self), row.path
-        twin.listing = self.listing._replace(files={**self.listing.files, path: found})
-        twin.checks = {other: each for other, each in self.checks.items() if other != path}
-        twin.unchecked, twin.rows = {**self.unchecked, path: row}, {**self.rows, path: row}
-        twin._checked = {**self._checked, path: row}
+    def replacing(self, *files: tuple[Row, Stat]) -> "Catalog":
+        """A catalog with other versions of some files. Their rows have had their content checks."""
+        twin, rows = copy(self), {row.path: row for row, _ in files}
+        stats = {row.path: found for row, found in files}
+        twin.listing = self.listing._replace(files=self.listing.files | stats)
+        twin.checks = {path: each for path, each in self.checks.items() if path not in rows}
+        twin.unchecked, twin.rows = {**self.unchecked, **rows}, {**self.rows, **rows}
+        twin._checked = self._checked | rows
         return twin
+
+    def pending(self) -> list[Row]:
+        """The files that are only presumed to be shards, because a job has not waited for them."""
+        return [row for row in self.rows.values() if row.pending]
 
     def without_records(self) -> Iterator[str]:
         """The paths of the files that hold no shard's records."""

@@ -17,11 +17,13 @@ from .build.checking import Checking
 from .build.comparison import Comparison, compare
 from .build.schedule import Progress, Result
 from .catalog import Catalog, Failure, History
+from .judge.kinds.kinds import Tie
 from .judging import Judging, Snapshot
 from .layout.amending import HasRoom, MapBlocks
 from .options import IndexOptions
 from .records.patches import Patches
 from .sources.attributes import Signature, Stat
+from .sources.downloads import Downloads
 from .sources.listing import list_source
 from .sources.tree import Tree
 from .storage.map_blocks import BlockReader, MapBlock, pack_patches, patches_of
@@ -50,9 +52,9 @@ class Dataset:
         self.store = store
         self.options = options
         self.began = now()
-        self._judging = Judging(
-            tree, MapBlocks(self.map_block, self._hold_block, self._holds_blocks_of)
-        )
+        self.downloads = Downloads()
+        self.blocks = MapBlocks(self.map_block, self._hold_block, self._holds_blocks_of)
+        self._judging = Judging(tree, self.blocks)
         self._terms: Terms | None = None
         self._in_memory = WeakValueDictionary[str, memoryview]()  # map blocks, by name
         self._kept: dict[str, memoryview] = {}  # those that stay there for good
@@ -83,6 +85,13 @@ class Dataset:
     ) -> Snapshot:
         """Shards that were served as the `earlier` rows keep those offsets, if stand-ins can."""
         return self._judging.snapshot(scanned, self.options.under(self._terms), earlier, has_room)
+
+    def tied(self, found: Snapshot, ties: Mapping[str, Tie]) -> Snapshot:
+        """The same files, as one of several sources. All later verdicts follow the ties too."""
+        if ties:
+            self.options = self.options._replace(ties=ties)
+            self.remember(found := self.snapshot(found.catalog))
+        return found
 
     def as_indexed(self, paths: Collection[str]) -> dict[str, Row]:
         """The stored rows of some files, after their content checks. Nothing is scanned."""
@@ -157,6 +166,7 @@ class Dataset:
         self.store.give_to(pid)
 
     def close(self) -> None:
+        self.downloads.clear()
         self.store.close()
         self.tree.close()
 

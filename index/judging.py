@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from .catalog import Catalog
 from .glimpses import Glimpser
+from .judge.kinds import awaited
 from .judge.kinds.kinds import Kinds
 from .judge.kinds.refusals import Refusals
 from .judge.roles import Roles
@@ -36,6 +37,11 @@ class Snapshot(NamedTuple):
     @property
     def roles(self) -> Roles:
         return self.report.verdicts.roles
+
+    @property
+    def awaited(self) -> set[str]:
+        """The pending shards that have to be scanned before a job can start."""
+        return awaited.before_the_start(self.report.verdicts, self.report.kinds)
 
 
 class Judging:
@@ -76,7 +82,7 @@ class Judging:
         known = self._skips = {row.map_blocks: self._skips_of(row) for row in lossy}
         skips = {row.path: known[row.map_blocks] for row in lossy}
         verdicts = Verdicts(roles, corrections, skips, context)
-        kinds = Kinds(verdicts, limits, self._glimpser)
+        kinds = Kinds(verdicts, limits, self._glimpser, options.ties)
 
         plan = Amending(tree, self._blocks, verdicts, kinds)
         for row in earlier:
@@ -103,5 +109,5 @@ class Judging:
 
 
 def _allowance(roles: Roles, options: IndexOptions) -> Allowance:
-    records = {each.name: each.records for each in roles.sets}
+    records = {each.name: each.likely_records for each in roles.sets}
     return Allowance(options.max_stand_ins, records.__getitem__)

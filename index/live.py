@@ -4,14 +4,15 @@ import logging
 import os
 import time
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from .base.errors import Error, IndexDamaged, LossError
 from .base.text import quote
 from .build.checking import Checking
-from .build.comparison import Comparison, examine_jobs, scan_jobs
+from .build.comparison import Comparison, compare, examine_jobs, scan_jobs
 from .build.jobs import Job, ScanJob
+from .build.presuming import presumed_among
 from .build.runners import runner_for
 from .build.schedule import Progress, Result, Run, Schedule
 from .catalog import Catalog, Failure
@@ -43,6 +44,8 @@ class LiveDataset(Dataset):
     _COMPARED = ("size", "mtime")
     is_frozen = False
     to_get_new_version = "open it again"
+    turn = Turn(None)  # that of the last `update`
+    scanned_later = 0  # how many pending shards this process has scanned
 
     def update(
         self, progress: Progress | None = None, only: Collection[str] | None = None
@@ -52,14 +55,22 @@ class LiveDataset(Dataset):
         options = self.options
         # A scan of a few files, or one against the clock, waits for no other.
         folder = self.store.folder if only is None and budget is None else None
-        with closing(Turn(folder, options.rescan, options.checks.key, options.exclude)) as turn:
+        self.turn = turn = Turn(folder, options.rescan, options.checks.key, options.exclude)
 
-            def commit() -> None:
-                self.store.commit()
-                turn.show_life()
+        def commit() -> None:
+            self.store.commit()
+            turn.show_life()
 
+        with closing(turn):
             run = Run(commit, progress, deadline, options.scheduler, turn)
-            return self._update(run, only, options, sweep=only is None)
+            if options.patience is not None:
+                run = run._replace(patience=options.patience, downloads=self.downloads)
+            found = self._update(run, only, options, sweep=only is None)
+            if found.catalog.pending():
+                turn.leave_the_rest()
+            else:
+                self.downloads.clear()
+            return found
 
     def reload(self) -> Snapshot:
         # Open files may still need the map blocks of their old versions, so there is no sweep.
@@ -70,6 +81,38 @@ class LiveDataset(Dataset):
         self, old: Row, found: Stat, checks: Mapping[str, CheckResult], blocks: Blocks, trust: bool
     ) -> Row | Failure:
         return self._index_again(self._with_patches(old, self.store), found.size, checks)
+
+    def scan_pending(self, files: dict[str, Stat], workers: int | None) -> dict[str, Row | Failure]:
+        """The rows of pending shards. Whatever else is scanning one of them is waited for."""
+        with ExitStack() as stack:
+            turns = [Turn(self.store.folder, path, is_for_a_file=True) for path in sorted(files)]
+
+            def show_life() -> None:
+                for turn in turns:
+                    turn.show_life()
+
+            def commit() -> None:
+                self._commit_or_warn()
+                show_life()
+
+            for turn in turns:
+                stack.enter_context(closing(turn)).take(lambda: None)
+            compared = self._compare_with_index(files)
+            jobs = scan_jobs(compared, self.options)
+            results = self._run("scanning", jobs, Run(commit, workers=workers))
+            self.scanned_later += len(results)
+            found = {**compared.stored.rows, **results}
+            return {path: each for path, each in found.items() if isinstance(each, Row | Failure)}
+
+    def scanned_by_others(self, files: dict[str, Stat]) -> list[Row]:
+        """The rows that the index has for pending shards by now."""
+        compared = self._compare_with_index(files)
+        left = {job.path for job in scan_jobs(compared, self.options)}
+        return [row for path, row in compared.stored.rows.items() if path not in left]
+
+    def _compare_with_index(self, files: dict[str, Stat]) -> Comparison:
+        listing = Listing(files, {}, {}, {}, {}, is_whole=False)
+        return compare(listing, self.store.look_up([*files]), self._COMPARED)
 
     def mark_suspect(self, row: Row) -> bool:
         when = max(now(), row.verified + 1)  # clocks can go back
@@ -125,18 +168,25 @@ class LiveDataset(Dataset):
     ) -> Snapshot:
         compared, jobs = self._jobs(run, only, options)
         stored, listing = compared.stored, compared.listing
-        results = self._run("scanning", jobs, run)
+        results, presumed = self._scan_or_presume(jobs, listing, run)
+        run = run._replace(patience=None)
         scanned = len(results)
-        results |= self._run("examining", examine_jobs(compared, results.keys()), run)
+        results |= self._run("examining", examine_jobs(compared, {*results, *presumed}), run)
         checking = self._checking(compared, results)
         if options.rescan and options.checks.function:  # what it reads or imports may have changed
             checking.forget(results)
         checking.finish(partial(self._run, run=run))
         results |= checking.rescanned
         gone = [path for path in compared.absent if self._is_gone(path, listing)]
-        catalog = self._catalog(compared, results, checking.results, scanned, gone)
         rotted = () if options.rescan else sorted(results.keys() - compared.changed)
-        self.remember(snapshot := self.snapshot(catalog, map(stored.as_served, rotted)))
+        while True:
+            catalog = self._catalog(compared, presumed | results, checking.results, scanned, gone)
+            snapshot = self.snapshot(catalog, map(stored.as_served, rotted))
+            if not (awaited := snapshot.awaited):
+                break
+            results |= self._run("scanning", [job for job in jobs if job.path in awaited], run)
+            scanned += len(awaited)
+        self.remember(snapshot)
         try:
             snapshot.report.limits.enforce(snapshot.report.verdicts)
         except LossError:  # the storage may simply not be mounted, so nothing is forgotten
@@ -150,6 +200,19 @@ class LiveDataset(Dataset):
         except Error as error:
             log.warning("%s Its old rows are kept.", error)
         return snapshot
+
+    def _scan_or_presume(
+        self, jobs: list[ScanJob], listing: Listing, run: Run
+    ) -> tuple[dict[str, Result], dict[str, Result]]:
+        """What was scanned, and the pending rows of what would have taken too long."""
+        is_hopeless = run.patience is not None and run.turn and run.turn.was_left_the_rest
+        results = {} if is_hopeless or run.patience == 0 else self._run("scanning", jobs, run)
+        left = [job for job in jobs if job.path not in results and not job.optional]
+        may_wait = (job for job in left if job.path not in self.options.awaited)
+        rows = presumed_among(may_wait, listing, self.tree)
+        presumed: dict[str, Result] = {row.path: row for row in rows}
+        needed = [job for job in left if job.path not in presumed]
+        return results | self._run("scanning", needed, run._replace(patience=None)), presumed
 
     def _jobs(
         self, run: Run, only: Collection[str] | None, options: IndexOptions
@@ -185,9 +248,12 @@ class LiveDataset(Dataset):
         if not jobs:
             return {}
         checks = self.options.checks
-        with closing(runner_for(jobs, self.options.jobs, run.scheduler, checks)) as runner:
+        runner = runner_for(jobs, run.workers or self.options.jobs, run.scheduler, checks)
+        with closing(runner):
             schedule = Schedule(self.tree, self.store, runner, checks, self.map_block)
-            return schedule.run(label, jobs, run)
+            results = schedule.run(label, jobs, run)
+        runner.join()  # some may have been left in the middle of a task, and the caller may fork
+        return results
 
     def _is_gone(self, path: str, listing: Listing) -> bool:
         """Whether a file that was not listed is really gone, and not merely out of sight.

@@ -1,11 +1,12 @@
 """How a source is indexed, and how much loss is accepted."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from .base.errors import Malformed
 from .content.checks import Checks
+from .judge.kinds.kinds import Tie
 from .judge.limits import Limits
 from .storage.rows import Terms
 
@@ -34,6 +35,10 @@ class IndexOptions(NamedTuple):
     on_damage: str = "substitute"  # this and the next are the view's, and hold for stored stand-ins
     max_stand_ins: float = 1.0
     accept_changes: bool = False
+    # If the scan would take more seconds than this, the shards that can wait are left pending.
+    patience: float | None = None
+    awaited: Collection[str] = ()  # those that must not be, whatever the judge says of them
+    ties: Mapping[str, Tie] = {}  # by path, for a source that is one of several
     # When a job last made or rewrote a file, in milliseconds of Unix time, or 0 if none has.
     made_at: Callable[[str], int] = _never
 

@@ -156,8 +156,9 @@ class Report:
     def others(self) -> Iterator[Verdict]:
         """The files beside shards that don't belong there. With no shards, all other files."""
         verdicts, roles = self.verdicts, self.verdicts.roles
+        has_records = self.totals.records or verdicts.catalog.pending()
         for path in verdicts.catalog.without_records():
-            if split(path)[0] in roles.shard_folders or not self.totals.records:
+            if split(path)[0] in roles.shard_folders or not has_records:
                 found = verdicts[path]
                 is_named_elsewhere = found.row.is_shard or found.role == Role.LEFTOVER
                 if found.explanation.advice and not is_named_elsewhere:
@@ -206,7 +207,7 @@ class Report:
         logs = list(map(verdicts.__getitem__, verdicts.roles.logs))
         log_records = sum(each.records for each in logs)
         rows = (row for row in catalog.rows.values() if row.path not in verdicts.roles.logs)
-        scanned = Counter(row.kind for row in rows)
+        scanned = Counter(row.kind for row in rows if not row.pending)
         withheld = sum(each.amendment.withheld for each in data if each.amendment)
         return ReportTotals(
             files=len(catalog.rows) + len(catalog.failures),
@@ -240,6 +241,10 @@ class Report:
         found = (e for e in self.worst if e.row.is_shard)
         paths = (each.path for each in found if each.is_damaged)
         return sorted({*paths, *self.missing})
+
+    def in_a_receipt(self) -> dict[str, Any]:
+        losses = list(map(file_json, self.problems))
+        return {"totals": self.totals._asdict(), "losses": losses, "missing": self.missing}
 
     def to_json(self, with_files: bool = True) -> dict[str, Any]:
         corrections = self.verdicts.corrections

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -56,6 +57,12 @@ def no_parity(monkeypatch):
     """Indexes get none, as in earlier formats. So one bad bit is enough to lose a record."""
     monkeypatch.setattr(parity, "_NARROWEST", parity.GROUP)
     monkeypatch.setenv("PYTHONPATH", str(SUPPORT / "no_parity"))
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """`run` takes any scan to be too slow to wait for."""
+    monkeypatch.setenv("PYTHONPATH", str(SUPPORT / "impatient"))
 
 
 @pytest.fixture
@@ -198,6 +205,6 @@ def crowd(data):
 def pauses(monkeypatch):
     """Retries here do not wait. Each pause takes a function off the list and calls it."""
     actions = []
-    clock = SimpleNamespace(sleep=lambda _: actions and actions.pop(0)())
+    clock = SimpleNamespace(sleep=lambda _: actions and actions.pop(0)(), monotonic=time.monotonic)
     monkeypatch.setattr("tfrecordfs.index.sources.file.time", clock)
     return actions

@@ -51,7 +51,8 @@ def dispatch(argv: list[str]) -> int:
     cut = argv.index("--") if name == "run" and "--" in argv else len(argv)
     parser = build_parser(name if name in COMMANDS else None)
     if name == "run" and not argv[cut + 1 :]:
-        if (unknown := parser.parse_known_args(argv[:cut])[1]) and unknown[0].startswith("-"):
+        known, unknown = parser.parse_known_args(argv[:cut])
+        if unknown and unknown[0].startswith("-") and not known.source[1:]:
             parser.parse_args(argv[:cut])  # which names the wrong option
         example = "For example: tfrecordfs run --in-place data -- python train.py"
         raise UsageError(None, "there is no command after --", example)

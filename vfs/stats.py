@@ -1,6 +1,7 @@
 """What a view has served, healed, restored, substituted and refused. Any thread may call."""
 
 import threading
+import time
 from array import array
 from bisect import bisect_left
 from collections import deque
@@ -50,7 +51,9 @@ class Stats:
         self.opened_shards: set[str] = set()
         # The latest opens of the source's files, each with how much had been served before it.
         self.trail: deque[tuple[str, int]] = deque(maxlen=_TRAIL)
+        self.last_open = 0.0  # when the last of them was; monotonic
         self.refused_write: dict[str, object] | None = None  # the first
+        self.last_download = 0.0  # when a reader last fetched from costly storage; monotonic
         self.outages = 0
         self.waiting_since: float | None = None  # Unix time; `Outages` looks after these two
 
@@ -82,6 +85,7 @@ class Stats:
             self.opens += 1
             if row:
                 self.trail.append((row.path, self.bytes_served))
+                self.last_open = time.monotonic()
             if row and row.is_shard:
                 self.shard_opens += 1
                 self.opened_shards.add(row.path)

@@ -45,6 +45,9 @@ class Runner:
     def close(self) -> None:
         raise NotImplementedError
 
+    def join(self) -> None:
+        """After `close`, wait until no thread is left."""
+
 
 class _Abandoned(Exception):
     pass
@@ -81,6 +84,10 @@ class Local(Runner):
             self._tasks.put(None)
         for thread in self._threads:
             thread.join(1)  # one that is stuck in a read must not hold up Ctrl-C
+
+    def join(self) -> None:
+        for thread in self._threads:
+            thread.join()
 
     def _emit(self, task: object, item: object) -> None:
         if self._closed:

@@ -22,6 +22,7 @@ from tfrecordfs.index.catalog import Failure
 from tfrecordfs.index.content.checks import Checks
 from tfrecordfs.index.content.filtering import check_shard
 from tfrecordfs.index.records.patches import Patches
+from tfrecordfs.index.sources.downloads import Downloads
 from tfrecordfs.index.sources.file import SUSPECT_MACHINE
 from tfrecordfs.index.sources.tree import Tree
 from tfrecordfs.index.storage.map_blocks import BlockReader, MapBlock, patches_of
@@ -45,6 +46,7 @@ Result = Row | CheckResult | Failure
 _COMMIT_SECONDS = 1.0
 _COMMIT_BYTES = 16 << 20
 _BUNDLE_FILES, _BUNDLE_BYTES = 64, 256 << 10
+_TRIAL = 0.3  # the share of a run's patience after which its speed is taken to be known
 
 
 class Run(NamedTuple):
@@ -55,6 +57,9 @@ class Run(NamedTuple):
     deadline: float | None = None  # for optional jobs
     scheduler: str | None = None
     turn: Turn | None = None
+    workers: int | None = None  # in place of --jobs
+    patience: float | None = None  # seconds; jobs that would take longer are left with no result
+    downloads: Downloads | None = None  # it is told of each file that is about to be read
 
 
 class _File:
@@ -94,17 +99,21 @@ class Schedule:
         self._running = 0  # tasks that were submitted and are not yet done
         self._done_bytes = 0
         self._unsaved_bytes = 0
+        self._downloads: Downloads | None = None
 
     def run(self, label: str, jobs: Iterable[Job], run: Run) -> dict[str, Result]:
         waiting = deque(jobs)
         total = sum(job.size for job in waiting)
-        saved = time.monotonic()
+        began = saved = time.monotonic()
+        self._downloads = run.downloads
         try:
             while self._fill(waiting, run.deadline):
+                if _is_too_slow(run.patience, time.monotonic() - began, self._done_bytes, total):
+                    break
                 if run.progress:
                     run.progress(label, self._done_bytes, total)
                 with suppress(Empty):
-                    self._receive(*self._runner.events.get(timeout=_COMMIT_SECONDS / 2))
+                    self._receive(*self._runner.events.get(timeout=_COMMIT_SECONDS / 4))
                 due = time.monotonic() - saved > _COMMIT_SECONDS
                 if due or self._unsaved_bytes > _COMMIT_BYTES:
                     run.commit()
@@ -196,6 +205,8 @@ class Schedule:
         except OSError as error:
             self._runner.events.put((task, Done(error=error)))
         else:
+            if self._downloads:
+                self._downloads.keep(location)
             self._runner.submit(task, function, location, *args)
 
     def _blocks(self, row: Row) -> tuple[list[bytes], Patches]:
@@ -325,3 +336,10 @@ class Schedule:
         size = max(0, min(size, file.job.size - file.counted))
         file.counted += size
         self._done_bytes += size
+
+
+def _is_too_slow(patience: float | None, spent: float, done: int, total: int) -> bool:
+    """Whether the rest would pass the patience, and is not nearly done either."""
+    if patience is None or spent < _TRIAL * patience:
+        return False
+    return spent * (total - done) >= done * max(patience - spent, _TRIAL * patience)

@@ -76,9 +76,9 @@ def lack_of_records(verdicts: Verdicts) -> LossError | None:
     bad = {
         label_of(each.name, each.paths): each.paths[0]
         for each in sets
-        if not each.records and any(path in ruined and not is_output(path) for path in each.paths)
+        if not each.has_records and any(p in ruined and not is_output(p) for p in each.paths)
     }
-    if empty := starved(bad, [each.paths[0] for each in sets if each.records]):
+    if empty := starved(bad, [each.paths[0] for each in sets if each.has_records]):
         cause = f"{count(len(empty), 'set')} with no records: {some_names(empty)}"
         first = verdicts[bad[empty[0]]]
     elif not verdicts.has_records:

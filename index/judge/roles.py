@@ -38,6 +38,7 @@ class Role(str, Enum):
 @dataclass
 class ShardSet:
     paths: list[str] = field(default_factory=list)
+    pending: int = 0  # the bytes of the members that have yet to be scanned
     # The rest is about the members that have records.
     encodings: set[str] = field(default_factory=set)  # those that readers meet
     records: int = 0
@@ -48,8 +49,18 @@ class ShardSet:
     def name(self) -> str:
         return set_of(self.paths[0])
 
+    @property
+    def has_records(self) -> bool:
+        return bool(self.records or self.pending)
+
+    @property
+    def likely_records(self) -> int:
+        """With those of its pending shards, if they are like the rest."""
+        return self.records + (self.pending * self.records // self.size if self.size else 0)
+
     def add(self, row: Row) -> None:
         self.paths.append(row.path)
+        self.pending += row.size * row.pending
         if row.records:
             self.encodings.add(row.outward_encoding)
             self.records += row.records
@@ -246,8 +257,8 @@ class Roles:
     @cached_property
     def _filled_sets(self) -> set[str]:
         """The names of the sets that have records."""
-        rows = self._scanned.rows.values()
-        return {set_of(row.path) for row in rows if row.records and row.path not in self.logs}
+        rows = (row for row in self._scanned.rows.values() if row.has_records)
+        return {set_of(row.path) for row in rows if row.path not in self.logs}
 
     @cached_property
     def _folders_without_extensions(self) -> set[str]:

@@ -133,15 +133,14 @@ class Verdicts:
     def has_records(self) -> bool:
         """Those of logs count only in a source that has no shard, not even an empty one."""
         sets = self.roles.sets
-        return any(each.records for each in sets) if sets else bool(self.catalog.records)
+        return any(each.has_records for each in sets) if sets else bool(self.catalog.records)
 
     @cached_property
     def shard_bytes(self) -> int:
-        """The size of the shards that are there, even if they are lost or left out."""
+        """The size of the shards that are there, even if lost or left out, but not if pending."""
         files: list[Row | Failure] = [*self.catalog.rows.values(), *self.catalog.failures.values()]
-        return sum(
-            each.size for each in files if each.is_shard and each.path not in self.roles.logs
-        )
+        shards = (each for each in files if each.is_shard and each.path not in self.roles.logs)
+        return sum(each.size for each in shards) - sum(row.size for row in self.catalog.pending())
 
     def written_records(self, path: str) -> int | None:
         """How many records a shard that has lost some should have, if that is known exactly."""

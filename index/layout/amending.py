@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from tfrecordfs.index.base.errors import IndexDamaged, cause_of
 from tfrecordfs.index.base.text import count
-from tfrecordfs.index.judge.kinds.kinds import Kinds
+from tfrecordfs.index.judge.kinds.kinds import Kinds, Tie
 from tfrecordfs.index.judge.kinds.positions import Position
 from tfrecordfs.index.judge.sidecars.tfds import Slices
 from tfrecordfs.index.judge.verdicts import Verdicts
@@ -97,7 +97,7 @@ class Amending:
             if held.keeps and kinds.allows_stand_ins(path) and self._keeps_slices(held):
                 self.used[path] = held
                 self.written[path] = held.written
-        done: set[str] = set()
+        done = {path for path, tie in kinds.ties.items() if self._follows(path, tie)}
         for path in sorted({*verdicts.faulted, *verdicts.missing, *verdicts.corrections.stated}):
             if path not in done and (position := kinds.position_of(path)):
                 done.update(position.paths)
@@ -108,6 +108,15 @@ class Amending:
                 is_due = is_due and path not in self.used and not verdicts.context.is_excluded(path)
                 if is_due and kinds.is_limited(path):
                     self._fill(path, listed.length_of(path), with_stand_ins)
+
+    def _follows(self, path: str, tie: Tie) -> bool:
+        """Whether it has a twin in another source. Their views can't change together."""
+        row = self._rows.get(path)
+        if tie.lined_up not in (None, row.map_blocks if row else ""):
+            self.troubles[path] = "has changed, and is in step with another source"
+        elif row and tie.amendment:
+            self.known[path] = self.used[path] = tie.amendment._replace(path=path, basis=row.stamp)
+        return tie.lined_up is not None
 
     def _keeps_slices(self, held: Amendment) -> bool:
         """It may have been made by a command that did not see TFDS's metadata."""

@@ -7,7 +7,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
@@ -16,6 +16,7 @@ from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.records.window import WINDOW, Blocks
 
 from .attributes import Signature, Stat
+from .downloads import download_of
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ SUSPECT_MACHINE = "this machine's memory, or its mount of the source, is suspect
 
 _RWF_NOWAIT = 8
 _MOST_BAD_SECTORS = 256
-_PROGRESS_STEP = 16 << 20
+_PROGRESS_STEP, _PROGRESS_SECONDS = 16 << 20, 0.1
 _FILLER = b"\xa5"  # not zero, which could complete a record that can't in fact be read
 
 _held: dict[str, "SourceFile"] = {}  # by path; see `held_open`
@@ -123,6 +124,7 @@ class SourceFile:
         self.fd, self.as_opened = opened or open_regular(path)
         self.stat = Stat.of(self.as_opened)
         self.size = self.stat.size
+        self.download = download_of(path, self.stat)
 
     def __enter__(self) -> "SourceFile":
         return self
@@ -178,6 +180,9 @@ class SourceFile:
             os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
+        if self.download:
+            read = partial(self.download.read_into, fetch=self._read_into)
+            return self._patched(read, buffer, offset)
         return self._patched(self._read_into, buffer, offset)
 
     def read_fresh_into(self, buffer: memoryview, offset: int) -> int:
@@ -275,15 +280,16 @@ class RetryingReader:
         self._file = file
         self._read_twice = read_twice
         self._progress = progress
-        self._unreported = 0
+        self._unreported, self._reported_at = 0, time.monotonic()
         self._blocks: Blocks | None = None
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         wanted = max(0, min(len(buffer), self.size - offset))
-        self._unreported += wanted
-        if self._progress and self._unreported >= _PROGRESS_STEP:
+        is_due = time.monotonic() > self._reported_at + _PROGRESS_SECONDS
+        if self._progress and (is_due or self._unreported >= _PROGRESS_STEP):
             self._progress(self._unreported)
-            self._unreported = 0
+            self._unreported, self._reported_at = 0, time.monotonic()
+        self._unreported += wanted
         if not self._read_twice and not self.holes:
             with suppress(OSError):
                 if self._file.read_into(buffer, offset) == wanted:

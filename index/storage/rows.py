@@ -69,11 +69,17 @@ class Row(NamedTuple):
     opaque: bool = False  # plain shards: its first record is known not to be a protobuf message
     saved: bool = False  # it is a shard of a saved dataset, so its records' places have meaning
     was: str = ""  # if it was damaged after it was indexed whole: its `identity` then
+    pending: bool = False  # it is only presumed to be a shard, until its scan; this is never stored
 
     @property
     def is_shard(self) -> bool:
         """Whether readers meet it as a shard, even an empty one."""
         return self.kind != "other"
+
+    @property
+    def has_records(self) -> bool:
+        """Or is presumed to."""
+        return bool(self.records) or self.pending
 
     @property
     def readable_records(self) -> int:
@@ -119,7 +125,7 @@ class Row(NamedTuple):
     @property
     def is_empty_stream(self) -> bool:
         """An empty file may be a failed copy, but only a writer compresses no records."""
-        return self.intact and bool(self.size) and not self.records
+        return self.intact and bool(self.size) and not self.has_records
 
     @property
     def whole_identity(self) -> str:

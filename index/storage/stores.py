@@ -48,6 +48,10 @@ class Store(ABC):
     @abstractmethod
     def map_block(self, name: str) -> bytes | None: ...
 
+    def look_up(self, paths: Collection[str]) -> Stored:
+        """The values that some files have by now. Unlike `load`, it starts no helper."""
+        return Stored()
+
     def commit(self) -> None:
         """Save what was put. If this raises Error, the values stay in memory for the next try."""
 
@@ -237,6 +241,11 @@ class WorkingStore(_FolderStore):
                 self._unsaved[schema.block_key(value.name)] = value.data
             else:
                 self._unsaved.update(schema.changes_for(value, self._checks))
+
+    def look_up(self, paths: Collection[str]) -> Stored:
+        with suppress(Error, Malformed):  # the files are then scanned
+            return schema.interpret(self._call(schema.read, self._checks, paths), [])
+        return Stored()
 
     def commit(self) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Lets processes that start the same scan together do it once. One thread each.
+"""Lets all who start the same scan together do it once. One thread each.
 
 One has the turn and scans. The others wait, and then find its results in the index, or go on from
 wherever it died. A turn only saves work, so whoever can't have one scans without it.
@@ -7,48 +7,65 @@ wherever it died. A turn only saves work, so whoever can't have one scans withou
 import errno
 import fcntl
 import os
+import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from tfrecordfs.index.base.paths import open_private
 
 from .rows import digest_of
 
 PATIENCE = 15.0  # seconds in which a holder shows no sign of life, as when it is suspended
-_NAME, _GLANCE = "scan.lock", 0.1
-_SIGN = 8  # random bytes, which the holder keeps writing anew
+_NAME, _GLANCE = "scan.lock", 0.02
+# A sign is random bytes, which the holder keeps writing anew. The file has one for scans of the
+# whole source, and then some that single files share.
+_SIGN, _SIGNS_OF_FILES = 8, 511
+_SET_DESCRIPTOR_LOCK = 37  # F_OFD_SETLK, which conda's builds of Python lack
+_LEFT = b"left"  # how a sign starts whose holder has found the scan too slow to wait for
 
 
 class Turn:
-    def __init__(self, folder: str | None, *what: object) -> None:
+    def __init__(self, folder: str | None, *what: object, is_for_a_file: bool = False) -> None:
         """Scans wait for each other only if they agree in `what`, which picks a byte to lock."""
         self._path = folder and os.path.join(folder, _NAME)
-        self._byte = int(digest_of(*what)[:7], 16)
+        self._byte = int(digest_of(*map(ascii, what))[:7], 16)
+        self._place = _SIGN * (1 + self._byte % _SIGNS_OF_FILES) if is_for_a_file else 0
         self._fd: int | None = None
-        self._first_sign = self._last_sign()
+        self._own_sign = self._last_sign()  # or the one that was there before us
+        self._had_company = False
+        self.was_left_the_rest = False  # by one who had the turn since this object was made
 
     def take(self, meanwhile: Callable[[], object]) -> bool:
-        """Returns whether another process has had a turn since this object was made."""
+        """Returns whether another has had a turn since this object was made."""
         if self._fd is not None or not self._path:
             return False
-        has_waited = False
         with suppress(OSError):
             self._fd = fd = open_private(self._path, os.O_RDWR | os.O_CREAT)
             seen, since = b"", time.monotonic()
             while not self._try(fd) and time.monotonic() - since < PATIENCE:
                 if seen != (seen := self._last_sign()):
                     since = time.monotonic()
-                has_waited = True
+                self._had_company = True
                 meanwhile()
                 time.sleep(_GLANCE)
-        return has_waited or self._last_sign() != self._first_sign
+        self._had_company = self.has_company()
+        self.was_left_the_rest = self._had_company and self._last_sign().startswith(_LEFT)
+        return self._had_company
 
-    def show_life(self) -> None:
+    def has_company(self) -> bool:
+        """Whether another has had a turn since this object was made, even after it was closed."""
+        return self._had_company or self._last_sign() != self._own_sign
+
+    def show_life(self, start: bytes = b"") -> None:
         with suppress(OSError):
             if self._fd is not None:
-                os.pwrite(self._fd, os.urandom(_SIGN), 0)
+                os.pwrite(self._fd, sign := start + os.urandom(_SIGN - len(start)), self._place)
+                self._own_sign = sign
+
+    def leave_the_rest(self) -> None:
+        """Tell those who are waiting that they need not try to finish the scan either."""
+        self.show_life(_LEFT)
 
     def close(self) -> None:
         if self._fd is not None:
@@ -56,16 +73,15 @@ class Turn:
         self._fd = None
 
     def _last_sign(self) -> bytes:
-        """To close any descriptor of the file would give up the turn."""
-        with suppress(OSError):
-            if self._fd is not None:
-                return os.pread(self._fd, _SIGN, 0)
-            return Path(self._path).read_bytes() if self._path else b""
+        with suppress(OSError), open(self._path or "", "rb", buffering=0) as file:
+            return os.pread(file.fileno(), _SIGN, self._place)
         return b""
 
     def _try(self, fd: int) -> bool:
+        """The lock belongs to the descriptor, so it holds between threads too."""
+        lock = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, self._byte, 1, 0)
         try:
-            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._byte)
+            fcntl.fcntl(fd, _SET_DESCRIPTOR_LOCK, lock)
         except OSError as error:
             return error.errno not in (errno.EAGAIN, errno.EACCES)
         return True

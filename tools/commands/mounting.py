@@ -16,7 +16,7 @@ from tfrecordfs.index.base.text import amount, count, duration, quote, some_name
 from tfrecordfs.tools.cli import finish
 from tfrecordfs.tools.options.option import as_flags
 from tfrecordfs.tools.options.settings import Settings
-from tfrecordfs.tools.output.events import dropped, events, lost
+from tfrecordfs.tools.output.events import dropped, events, lost, unscanned
 from tfrecordfs.tools.output.notes import about_evaluation
 from tfrecordfs.tools.output.terminal import Terminal, tell
 from tfrecordfs.vfs.daemon import control, mountpoint
@@ -120,6 +120,8 @@ def status(args: Namespace, settings: Settings) -> None:
         "metrics": state["metrics"],
         "fingerprint": state["fingerprint"],
         "shards": f"{shards or 'none'}; {count(state['records'], 'record')}",
+        "not scanned": unscanned(state),
+        "refused": state.get("refusal"),
         "served": f"{served}; {count(state['open_files'], 'file')} open",
         "healed reads": f"{state['healed_reads']:,}",
         "failed reads": f"{state['failed_reads']:,}",

@@ -9,16 +9,14 @@ from typing import Any, NamedTuple
 from tfrecordfs import __version__
 from tfrecordfs.index.base.errors import cause_of
 from tfrecordfs.index.base.text import quote, some_names
-from tfrecordfs.index.judging import Snapshot
-from tfrecordfs.index.report import ReportTotals, file_json
-from tfrecordfs.tools.output.events import events
+from tfrecordfs.tools.output.events import events, unscanned
 from tfrecordfs.tools.output.notes import about_evaluation
 from tfrecordfs.vfs.daemon.control import Reply
 from tfrecordfs.vfs.stats import Substitutions
-from tfrecordfs.vfs.view.trail import Trail
-from tfrecordfs.vfs.view.view import View
 
-from .receipt import Receipt
+from .receipt import Facts, Receipt
+from .share import Share, added_up
+from .sources import Sources
 
 # The exit codes by which `timeout` and shells tell of a command that they did not see finish.
 _STOPPED = range(124, 128 + signal.NSIG)
@@ -26,19 +24,6 @@ _FOR_OTHER_WORKERS = (
     "Workers outside the command, such as a tf.data service, get the raw files: start each of them "
     "under `tfrecordfs run`, or give them a `tfrecordfs mount`."
 )
-# The fields of `status` that a receipt has too, as they are before anything has happened.
-_EVENTS: Reply = {
-    "bytes_served": 0,
-    "bytes_in_process": 0,
-    "healed_reads": 0,
-    "failed_reads": 0,
-    "outages": 0,
-    "dropped_records": 0,
-    "dropped_by_shard": {},
-    "exact_failures": [],
-    "substituted_records": 0,
-    "restored_records": 0,
-}
 
 
 class Ending(NamedTuple):
@@ -52,107 +37,104 @@ class Ending(NamedTuple):
 class Account:
     """It is filled in as the run goes on, and holds nothing large unless there is a receipt."""
 
-    def __init__(self, source: str, command: list[str], receipt: str | None) -> None:
+    def __init__(self, sources: Sources, command: list[str]) -> None:
         """The receipt is written at once, so that a wrong path shows and no older one is left."""
-        self.state: Reply | None = None  # the daemon's last status
+        self.shares = [Share(os.path.realpath(each.path), each.folder) for each in sources.each]
         self._ending = Ending(0, False, False)
-        self.trail = Trail()  # what a command that has failed was reading
-        self.stand_ins: list[Substitutions] = []
         self.fields: dict[str, Any] = {
             "format": 1,
             "version": __version__,
-            "source": os.path.realpath(source),
+            "source": sources.top,
             "command": command,
             "removed_arguments": [],
             "started": int(time.time()),
-            **dict.fromkeys(("ended", "exit_code", "command_exit_code", "error", "served_by")),
+            **dict.fromkeys(("ended", "exit_code", "command_exit_code", "error")),
             "preloaded": False,
-            "complete": False,
-            **dict.fromkeys(("fingerprint", "layout", "totals", "log")),
-            "losses": [],
-            "missing": [],
         }
-        self._receipt = Receipt(receipt) if receipt else None
-        self._write()
+        self.receipt = Receipt(path) if (path := sources.settings.receipt) else None
+        self.write()
 
-    def indexed(self, found: Snapshot) -> None:
-        self.fields |= {"totals": found.report.totals._asdict(), "missing": found.report.missing}
-        if self._receipt:
-            self.fields["losses"] = list(map(file_json, found.report.problems))
-
-    def serving(self, view: View, served_by: str, is_preloaded: bool) -> None:
-        self.stand_ins = view.stats.stand_ins
-        self.fields |= {"served_by": served_by, "preloaded": is_preloaded}
-        if self._receipt:
-            contents = view.contents
-            self.fields |= {"fingerprint": contents.fingerprint, "layout": contents.layout.hex()}
-        self._write()
+    @property
+    def refusals(self) -> list[str]:
+        """Those that came after the command had started."""
+        return [text for each in self.shares if (text := each.state.get("refusal"))]
 
     def ended(self, ending: Ending) -> None:
         self._ending, self.fields["command_exit_code"] = ending, ending.code
 
     def finish(self, code: int, error: BaseException | None) -> None:
         cause = "interrupted" if isinstance(error, KeyboardInterrupt) else error and cause_of(error)
+        cause = cause or next(iter(self.refusals), None)
         self.fields |= {"ended": int(time.time()), "exit_code": code, "error": cause}
-        self.fields["complete"] |= self.fields["command_exit_code"] is None  # nothing was served
-        self._write()
+        for each in self.shares:
+            each.facts["complete"] |= self.fields["command_exit_code"] is None  # nothing was served
+        self.write()
 
-    def _status(self) -> Reply:
-        """If no daemon has given one, all that is known is what was lost at the start."""
-        totals = self.fields["totals"]
-        start = ReportTotals(**totals) if totals else None
-        dropped, substituted = (start.dropped_records, start.stand_ins) if start else (0, 0)
-        counts = {"dropped_records": dropped, "substituted_records": substituted}
-        counts["restored_records"] = start.restored_records if start else 0
-        return self.state or {**_EVENTS, "totals_at_start": totals, **counts}
-
-    def may_be_due_to_the_data(self, state: Reply) -> bool:
+    def may_be_due_to_the_data(self) -> bool:
         """Whether the command has failed by itself, and for no reason that we know of."""
         code, _, was_told_to_stop = self._ending
         has_failed = bool(code) and code not in _STOPPED and not was_told_to_stop
-        return has_failed and not (state["failed_reads"] or state["refused_write"])
+        known = ("failed_reads", "refused_write", "refusal")
+        return has_failed and not any(e.state.get(name) for e in self.shares for name in known)
 
-    def closing_lines(
-        self, code: int, how_to_read: str, causes: Iterable[str], quiet: bool
-    ) -> Iterator[str]:
+    def closing_lines(self, how_to_read: str, causes: Iterable[str], quiet: bool) -> Iterator[str]:
         """The warnings, and then the line that counts."""
-        state = self._status()
-        hit = [*state["dropped_by_shard"], *(group.shard for group in self.stand_ins)]
+        facts, code = added_up(self.shares), self._ending.code
+        yield from (late := [each.late_losses for each in self.shares if each.late_losses])
+        hit = [*facts["dropped_by_shard"], *(group.shard for group in self._stand_ins())]
         yield from about_evaluation(self.fields["source"], hit, "was damaged during the run")
-        if failed := state["exact_failures"]:
+        if failed := facts["exact_failures"]:
             names = some_names(failed)
             yield f"No record may go missing from {names}, which got damaged during the run."
-        if code and (moved := state["dropped_by_shard"]):
+        if code and (moved := facts["dropped_by_shard"]):
             yield (
                 f"Records have moved in {some_names([*moved])} during this run. If the job was "
                 "resuming from a checkpoint of its iterator, start the epoch afresh."
             )
-        if code and (refused := state.get("refused_write")):
-            yield f"A write to {quote(refused['path'])} was refused. {_advice_on(refused)}"
-        elif _has_read_no_shard(state) and self._ending.has_started:
+        refused = [(e, write) for e in self.shares if (write := e.state.get("refused_write"))]
+        if code and refused:
+            share, write = refused[0]
+            yield f"A write to {quote(share.named(write['path']))} was refused. {_advice_on(write)}"
+        elif self._has_read_no_shard() and self._ending.has_started:
             what = "The command failed, and" if code else "The command"
-            but = " but files that are no shards" * bool(state["opens"])
+            but = " but files that are no shards" * any(e.state["opens"] for e in self.shares)
             yield f"{what} opened nothing in the view{but}. {how_to_read} {_FOR_OTHER_WORKERS}"
         yield from causes
-        if (log := self.fields["log"]) or not quiet:
-            nothing = "No record was lost"
-            if not self.fields["complete"]:
-                nothing = "What it served is not known"
-            elif (self.fields["totals"] or {}).get("logs"):  # their losses are not counted here
-                nothing = "No training record was lost"
-            yield f"{', '.join(events(state)) or nothing}." + (f" Log: {quote(log)}" if log else "")
+        yield from self.refusals
+        logs = dict.fromkeys(quote(log) for each in self.shares if (log := each.facts["log"]))
+        if logs or late or not quiet:
+            yield _in_sum(facts) + (f" Log: {' '.join(logs)}" if logs else "")
 
-    def _write(self) -> None:
-        if self._receipt:
-            state = self._status()
-            stand_ins = (each._asdict() for group in self.stand_ins for each in group.each())
-            self._receipt.write(self.fields | {name: state[name] for name in _EVENTS}, stand_ins)
+    def write(self) -> None:
+        if self.receipt:
+            stand_ins = (each._asdict() for group in self._stand_ins() for each in group.each())
+            self.receipt.write(self.fields | added_up(self.shares), stand_ins)
+
+    def _stand_ins(self) -> Iterator[Substitutions]:
+        for each in self.shares:
+            yield from (group._replace(shard=each.named(group.shard)) for group in each.stand_ins)
+
+    def _has_read_no_shard(self) -> bool:
+        """Only a mount sees every open."""
+        states = [each.state for each in self.shares]
+        if not all(each.get("binding") for each in states):
+            return False
+        has_shards = any(e["totals_at_start"]["records"] or e["unscanned_shards"] for e in states)
+        return has_shards and not any(each["shard_opens"] for each in states)
 
 
-def _has_read_no_shard(state: Reply) -> bool:
-    """Only a mount sees every open."""
-    has_shards = state.get("binding") and state["totals_at_start"]["records"]
-    return bool(has_shards) and not state["shard_opens"]
+def _in_sum(facts: Facts) -> str:
+    totals, left = facts["totals"], unscanned(facts)
+    nothing = "No record was lost"
+    if not facts["complete"]:
+        nothing = "What it served is not known"
+    elif totals["logs"]:  # their losses are not counted here
+        nothing = "No training record was lost"
+    counted = ", ".join(events({**facts, "totals_at_start": totals})) or nothing
+    if not (left and facts["complete"]):
+        return f"{counted}."
+    never = f"{left} {'was' if facts['unscanned_shards'] == 1 else 'were'} never scanned."
+    return f"{counted} in what was scanned. {never}"
 
 
 def _advice_on(refused: Reply) -> str:

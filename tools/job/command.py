@@ -3,7 +3,8 @@
 import os
 import signal
 import socket
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -14,28 +15,29 @@ from tfrecordfs.tools.output.terminal import tell
 
 from . import namespace
 from .account import Ending
-from .stages import Stage
+from .stage import Stage
 
 _FORWARDED = {*JOB_SIGNALS, signal.SIGWINCH}
 _FROM_THE_KERNEL = 0x80  # si_code
 _READY, _CANNOT_START = b"ready", b"cannot"
 
 
-def supervise(argv: list[str], stage: Stage) -> Ending:
-    """Run a command on a stage that is set up."""
+def supervise(argv: list[str], point: str, stages: Sequence[Stage]) -> Ending:
+    """Run a command on stages that are set up. `point` is where it is told to find the view."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
     ours, theirs = socket.socketpair()
     if (child := os.fork()) == 0:
         ours.close()
-        _become(argv, stage, theirs)
+        _become(argv, point, stages, theirs)
     theirs.close()
     with ours:
         if (answer := ours.recv(4096)) != _READY:
             cause = f"can't put the view in place: {answer.decode() or 'the process died'}"
             raise Error(
-                stage.point, cause, "Start in a folder that the view has, or leave out --in-place."
+                point, cause, "Start in a folder that the view has, or leave out --in-place."
             )
-        stage.on_ready()
+        for stage in stages:
+            stage.on_ready()
         ours.send(_READY)
         code, was_told_to_stop = _wait_for(child)
         has_started = True
@@ -59,17 +61,20 @@ def _wait_for(child: int) -> tuple[int, bool]:
             os.kill(child, received.si_signo)
 
 
-def _become(argv: list[str], stage: Stage, parent: socket.socket) -> NoReturn:
+def _become(
+    argv: list[str], point: str, stages: Sequence[Stage], parent: socket.socket
+) -> NoReturn:
     code = 126
     try:
         try:
-            _settle(stage.point, stage.covers)
+            _settle(stages)
         except OSError as error:
             parent.send(cause_of(error).encode())
         else:
             parent.send(_READY)
             if parent.recv(len(_READY)):
-                _execute(argv, {**stage.environment, "TFRECORDFS_MOUNT": stage.point})
+                variables = ChainMap(*(stage.environment for stage in stages))
+                _execute(argv, {**variables, "TFRECORDFS_MOUNT": point})
     except OSError as error:
         tell(str(Error(argv[0], f"can't run it: {cause_of(error)}", "Check the command after --.")))
         code = 127 if isinstance(error, FileNotFoundError) else 126
@@ -78,14 +83,21 @@ def _become(argv: list[str], stage: Stage, parent: socket.socket) -> NoReturn:
         os._exit(code)
 
 
-def _settle(point: str, covers: Mapping[str, str]) -> None:
+def _settle(stages: Sequence[Stage]) -> None:
     """A working folder stays beneath whatever is mounted over it, until it is entered again."""
-    folder = "/"
+    folder, points = "/", [stage.point for stage in stages]
+    # A link in one source may lead into another, whose own view then has to serve it.
+    covers = {
+        path: cover
+        for stage in stages
+        for path, cover in stage.covers.items()
+        if not any(within(path, other) for other in points if other != stage.point)
+    }
     with suppress(FileNotFoundError):
         folder = os.getcwd()
     if covers:
         namespace.enter(covers)
-    if any(within(folder, each) for each in (point, *covers)):
+    if any(within(folder, each) for each in (*points, *covers)):
         os.chdir(folder)
 
 

@@ -23,6 +23,7 @@ _JSON_OR_EMPTY = re.compile(rb'\Z|\s*\{\s*["}]')
 _RUNNING, _WRITING = range(2)
 _ADDED_UP = ("bytes_served", "bytes_in_process", "healed_reads", "failed_reads", "outages")
 _COUNTED_ONCE = ("dropped_records", "substituted_records", "restored_records")
+_LEFT_BY_ALL = ("unscanned_shards", "unscanned_bytes")
 _THE_FIRST = ("exit_code", "command_exit_code", "error", "log")
 
 
@@ -104,20 +105,23 @@ def _ranks_in(file: IO[str]) -> list[Facts]:
 def _together(ranks: list[Facts]) -> Facts:
     """A receipt for the whole job, with that of each rank in it."""
     ranks = sorted(ranks, key=lambda each: (each["started"], each["rank"]))
-    sources = {each["source"] for each in ranks}
+    sources = set(map(_sources_of, ranks))
 
     def every(name: str) -> list[Any]:
         return [each[name] for each in ranks]
 
     def once(pick: Callable[[Iterable[int]], int], value: Callable[[Facts], int]) -> int:
         """The ranks that read one source may all meet the same damaged record."""
-        return sum(pick(value(e) for e in ranks if e["source"] == each) for each in sources)
+        return sum(pick(value(e) for e in ranks if _sources_of(e) == each) for each in sources)
 
     def named(rank: Facts, shard: str) -> str:
         return os.path.join(rank["source"], shard) if len(sources) > 1 else shard
 
     has_ended = all(every("ended"))
-    facts: Facts = next((each for each in ranks if each["totals"]), ranks[0]) | {"rank": None}
+    indexed = [each for each in ranks if each["totals"]] or ranks
+    alike = [each for each in indexed if _sources_of(each) == _sources_of(indexed[0])]
+    facts: Facts = min(alike, key=itemgetter("unscanned_shards")) | {"rank": None}
+    facts |= {name: once(min, itemgetter(name)) for name in _LEFT_BY_ALL}
     facts |= {name: sum(every(name)) for name in _ADDED_UP}
     facts |= {name: once(max, itemgetter(name)) for name in _COUNTED_ONCE}
     for name in _THE_FIRST:  # the job has not succeeded until every rank has
@@ -133,6 +137,10 @@ def _together(ranks: list[Facts]) -> Facts:
     stand_ins = {(each["shard"], each["record"]): each for each in renamed}
     facts["substituted_records"] = max(facts["substituted_records"], len(stand_ins))
     return facts | {"ranks": ranks, "substitutions": [stand_ins[key] for key in sorted(stand_ins)]}
+
+
+def _sources_of(rank: Facts) -> tuple[str, ...]:
+    return tuple(sorted(each["source"] for each in rank.get("sources", [rank])))
 
 
 def _dump(facts: Facts, stand_ins: Iterable[Facts], file: IO[str]) -> None:

@@ -41,11 +41,12 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "run": Command(
-        "source",
+        "source+",
         "give one command the clean view, for as long as it runs",
         (
             "--in-place data -- python train.py --tfrecords data/train*",
             "--in-place /data --writes out -- python train.py",
+            "--in-place wiki books -- python pretrain.py",
             "data -- python train.py --data_dir {}",
         ),
         {*_MOUNTING, *options_of(declared.Running)},

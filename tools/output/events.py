@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tfrecordfs.index.base.text import count
+from tfrecordfs.index.base.text import amount, count
 from tfrecordfs.index.judge.losses import how_many
 
 _EVENTS = {
@@ -24,6 +24,12 @@ def dropped(status: Mapping[str, Any]) -> str:
     """The records that a mount has left out, at its start and since. Empty if there are none."""
     totals = {**status["totals_at_start"], "lost_records": status["dropped_records"]}
     return lost(totals) if totals["lost_records"] or not totals["lost_records_exact"] else ""
+
+
+def unscanned(status: Mapping[str, Any]) -> str:
+    """How much of a source is pending, or "" if nothing is."""
+    shards = status.get("unscanned_shards")
+    return f"{count(shards, 'shard')} ({amount(status['unscanned_bytes'])})" if shards else ""
 
 
 def events(status: Mapping[str, Any]) -> Iterator[str]:

@@ -32,8 +32,8 @@ def notes(report: Report, encoding: str, new_counts: bool) -> Iterator[list[str]
     yield [
         f"The set {quote(each.name)} has {count(each.records, 'valid record')}."
         + (f" It is {KINDS[each.kind]}, as {each.reason}." if each.reason else "")
-        for each in report.sets
-        if each.changed and new_counts
+        for each, own in zip(report.sets, report.verdicts.roles.sets, strict=True)
+        if each.changed and new_counts and not own.pending
     ]
     yield about_losses_in_evaluation(report)
     splits = defaultdict(list)

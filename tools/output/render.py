@@ -51,9 +51,10 @@ def summary(report: Report, out: Terminal, encoding: str, everything: bool) -> N
     _say_missing(report, out, most)
     for file in out.some(report.worst, most, 2, "file"):
         out.say(_state(file), 2)
-    if report.totals.records and (paths := [each.path for each in islice(report.others(), 4)]):
+    has_records = report.totals.records or report.verdicts.catalog.pending()
+    if has_records and (paths := [each.path for each in islice(report.others(), 4)]):
         out.say(f"Other files beside the shards: {some_names(paths)}")
-    for file in out.some([] if report.totals.records else [*report.others()], most, 2, "file"):
+    for file in out.some([] if has_records else [*report.others()], most, 2, "file"):
         out.say(_state(file), 2)
     for lines in notes(report, encoding, new_counts=True):
         for line in out.some(lines, most, 0, "such line"):
@@ -188,8 +189,17 @@ def _headline(report: Report, out: Terminal) -> None:
     outcome += f" Restored: {count(totals.restored_records, 'record')}." * bool(
         totals.restored_records
     )
-    line = f"{quote(report.source)}: {kept} ({amount(totals.shard_bytes)}). {outcome}"
-    out.say(line, style="green" if outcome == _ALL_IS_WELL else "yellow")
+    line = f"{kept} ({amount(totals.shard_bytes)}). {outcome}"
+    if pending := report.verdicts.catalog.pending():
+        size = amount(sum(row.size for row in pending))
+        later = f"{count(len(pending), 'shard')} ({size}) will be scanned while the command runs."
+        out.say(f"{quote(report.source)}: {later}")
+        line = f"The rest has {line}".replace(_ALL_IS_WELL, "None of those is lost.")
+        line = line if totals.shards or troubles else ""
+    else:
+        line = f"{quote(report.source)}: {line}"
+    if line:
+        out.say(line, style="green" if outcome == _ALL_IS_WELL else "yellow")
     if troubles:
         skipped = f" {amount(totals.lost_bytes)} is skipped." * bool(totals.lost_bytes)
         cut = totals.cut_shards

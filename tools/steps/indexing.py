@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from itertools import chain
 from typing import IO
@@ -12,6 +12,7 @@ from tfrecordfs.index.base.errors import Error, LossError
 from tfrecordfs.index.base.mounts import in_place_over
 from tfrecordfs.index.base.paths import Globs
 from tfrecordfs.index.base.text import quote, some_names
+from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.options import IndexOptions
@@ -61,12 +62,17 @@ def update(opened: Dataset, settings: Settings, only: Collection[str] | None = N
         log.debug("The index is in %s.", quote(opened.store.folder))
     with closing(Meter(settings.quiet)) as meter:
         found = opened.update(None if settings.quiet else meter, only)
-    paths = found.catalog.rows, found.catalog.failures
-    for glob in opened.options.exact if only is None and not opened.tree.only else ():
-        if not any(map(Globs([glob]).__contains__, chain(*paths))):
-            advice = "It is compared with names, and with paths from the top of the source."
-            raise LossError(opened.tree.source, f"--exact {quote(glob)} matches no file", advice)
+    if only is None and not opened.tree.only:
+        require_matches(opened.options.exact, opened.tree.source, [found.catalog])
     return found
+
+
+def require_matches(exact: Iterable[str], source: str, catalogs: Sequence[Catalog]) -> None:
+    for glob in exact:
+        paths = (path for each in catalogs for path in chain(each.rows, each.failures))
+        if not any(map(Globs([glob]).__contains__, paths)):
+            advice = "It is compared with names, and with paths from the top of the source."
+            raise LossError(source, f"--exact {quote(glob)} matches no file", advice)
 
 
 def command_for(name: str, source: str, settings: Settings, *words: str) -> str:
@@ -105,7 +111,8 @@ def describe(opened: Dataset, found: Snapshot, settings: Settings, stream: IO[st
     if not settings.quiet:
         out = Terminal(stream)
         render.summary(found.report, out, settings.view.encoding, settings.verbose)
-        say_age(found, opened.options, out)
+        if not found.catalog.pending():
+            say_age(found, opened.options, out)
         if found.report.problems:
             out.offer("For details", command_for("report", found.report.source, settings), "dim")
         if settings.view.replicas and found.report.damaged_paths():

@@ -32,6 +32,8 @@ def note_layout(view: View, point: str) -> None:
             with suppress(ValueError):  # there is no note yet, or a kill has cut it
                 before = json.load(note)
             note.truncate(0)
+            kept = {row.path: before.get(row.path) for row in view.contents.catalog.pending()}
+            now |= {path: each for path, each in kept.items() if each}
             note.write(digest + json.dumps(now).encode())
         if moved := sorted(s for s in now.keys() & before if _has_moved(before[s], now[s])):
             log.error(  # -q must not hide it
@@ -47,7 +49,7 @@ def _treatments(view: View) -> dict[str, str]:
     return {
         row.path: f"{encoding} {row.offsets}" + " damaged" * bool(row.skips or row.lost)
         for row in rows
-        if row.is_shard
+        if row.is_shard and not row.pending
     }
 
 

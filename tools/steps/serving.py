@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO
+from functools import partial
+from typing import IO, NamedTuple
 
 from tfrecordfs.index.base.errors import Error, UsageError, cause_of
 from tfrecordfs.index.base.paths import within
@@ -27,6 +28,33 @@ from .layout import note_layout
 _IN_THE_STATUS = {"exclude", "frozen", *options_of(Limits, ContentChecks)} - {"check_timeout"}
 
 
+class Site(NamedTuple):
+    """A source that is ready to be indexed and then served."""
+
+    dataset: Dataset
+    settings: Settings
+    point: str
+    binding: Binding | None
+
+    def view(self, found: Snapshot) -> tuple[View, MountOptions]:
+        view = View(self.dataset, found, self.settings.view)
+        view.backlog.on_judged = partial(note_layout, view, self.point)
+        note_layout(view, self.point)
+        return view, self.mount_options(found)
+
+    def mount_options(self, found: Snapshot) -> MountOptions:
+        given, settings = self.settings.given, self.settings
+        shown = {
+            name: given.get(name, () if option.repeats else None if option.value else False)
+            for name, option in OPTIONS.items()
+            if name in _IN_THE_STATUS
+        }
+        if function := self.dataset.options.checks.function:
+            shown["check_with"] = function.reference  # which has the file's full path
+        rest = settings.metrics, settings.read_ahead, settings.log, settings.noexec
+        return MountOptions(self.point, self.binding, shown, found.report.totals, *rest)
+
+
 @contextmanager
 def prepared(
     source: str,
@@ -35,10 +63,19 @@ def prepared(
     stream: IO[str] | None,
     on_indexed: Callable[[Snapshot], None] = lambda found: None,
 ) -> Iterator[tuple[View, MountOptions]]:
-    """What can fail at once is tried first, so that nobody waits for a scan to learn of it.
+    """With no `stream` for the summary, it is for the caller to tell of any loss."""
+    with site_for(source, path, settings) as site:
+        on_indexed(found := update(site.dataset, settings))
+        if stream:
+            summarise(site.dataset, found, settings, stream)
+        view, options = site.view(found)
+        del found  # else the daemon would hold its first catalog for ever
+        yield view, options
 
-    With no `stream` for the summary, it is for the caller to tell of any loss.
-    """
+
+@contextmanager
+def site_for(source: str, path: str, settings: Settings) -> Iterator[Site]:
+    """What can fail at once is tried first, so that nobody waits for a scan to learn of it."""
     if settings.view.writes and settings.view.allow_other:
         cause = "--writes can't be used with --allow-other, as others would write as you"
         raise UsageError(None, cause, "Leave one of them out.")
@@ -58,28 +95,7 @@ def prepared(
                 made_at=Outputs(settings.view.writes).made_at
             )
         real_replicas(dataset.tree, settings.view.replicas)
-        on_indexed(found := update(dataset, settings))
-        if stream:
-            summarise(dataset, found, settings, stream)
-        view = View(dataset, found, settings.view)
-        note_layout(view, point)
-        options = mount_options(dataset, found, settings, point, binding)
-        del found  # else the daemon would hold its first catalog for ever
-        yield view, options
-
-
-def mount_options(
-    dataset: Dataset, found: Snapshot, settings: Settings, point: str, binding: Binding | None
-) -> MountOptions:
-    shown = {
-        name: settings.given.get(name, () if option.repeats else None if option.value else False)
-        for name, option in OPTIONS.items()
-        if name in _IN_THE_STATUS
-    }
-    if function := dataset.options.checks.function:
-        shown["check_with"] = function.reference  # which has the file's full path
-    rest = settings.metrics, settings.read_ahead, settings.log, settings.noexec
-    return MountOptions(point, binding, shown, found.report.totals, *rest)
+        yield Site(dataset, settings, point, binding)
 
 
 def _writes_folder(source: str, point: str, settings: Settings) -> str | None:

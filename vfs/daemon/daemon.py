@@ -140,6 +140,8 @@ class Daemon:
             self._beneath,
             self._stand_ins,
             self._trail,
+            self._late_scans,
+            self._late_refusal,
             self._linger,
         )
         control.listen(mount, {answer.__name__[1:]: answer for answer in answers})
@@ -159,6 +161,7 @@ class Daemon:
         source = quote(self._view.tree.source)
         log.info("Serving %s at %s with %s.", source, quote(mount.point), self._options.binding)
         self._ready()
+        threading.Thread(target=self._view.backlog.go_through, name="backlog", daemon=True).start()
         allocator.trim()
 
     def _beneath(self) -> Reply:
@@ -181,7 +184,19 @@ class Daemon:
         return {"groups": [(shard, [*records], [*donors]) for shard, records, donors in groups]}
 
     def _trail(self) -> Reply:
-        return trail_of(self._view)._asdict()
+        return trail_of(self._view)._replace(time=self._view.stats.last_open)._asdict()
+
+    def _late_scans(self) -> Reply:
+        """What a receipt has of the report, with the pending shards that anyone has scanned."""
+        backlog = self._view.backlog
+        backlog.catch_up()
+        return backlog.report.in_a_receipt() if backlog.report else {}
+
+    def _late_refusal(self) -> Reply:
+        """The answer comes only when there is a refusal, or when none can come any more."""
+        backlog = self._view.backlog
+        backlog.is_settled.wait()
+        return {"refusal": backlog.refusal and str(backlog.refusal)}
 
     def _shards(self) -> dict[str, int]:
         catalog = self._view.contents.catalog
@@ -190,7 +205,7 @@ class Daemon:
         lossy = catalog.lossy()
         salvaged = sum(bool(row.skips) and row.path not in suspect for row in lossy)
         restored = sum(not (row.skips or row.path in suspect) for row in catalog.patched())
-        shards = len(catalog.rows) - sum(1 for _ in catalog.without_records())
+        shards = sum(row.kind == "shard" and not row.pending for row in catalog.rows.values())
         return {
             "intact": shards - restored - salvaged - len(suspect),
             "restored": restored,
@@ -203,7 +218,9 @@ class Daemon:
     def _status(self) -> Reply:
         view, stats, dataset = self._view, self._view.stats, self._view.dataset
         listed = sorted(islice(stats.substitutions, _MOST_LISTED))
-        binding, totals = self._options.binding, self._options.totals
+        binding, backlog = self._options.binding, view.backlog
+        totals = backlog.totals(self._options.totals)
+        at_the_start = max(0, totals.dropped_records - backlog.dropped_in_report)
         return {
             "format": 1,
             "source": dataset.tree.source,
@@ -218,9 +235,9 @@ class Daemon:
             "log": self._options.log,
             "metrics": self._metrics,
             "options": {**view.options._asdict(), **self._options.shown},
-            "fingerprint": view.contents.fingerprint,
-            "layout": view.contents.layout.hex(),
+            **view.identity(),
             "shards": self._shards(),
+            "refusal": backlog.refusal and str(backlog.refusal),
             "records": view.contents.catalog.records,
             "open_files": len(self._filesystem.handles.open),
             "opens": stats.opens,
@@ -232,7 +249,7 @@ class Daemon:
             "outages": stats.outages,
             "waiting_since": stats.waiting_since and round(stats.waiting_since),
             "totals_at_start": totals._asdict(),
-            "dropped_records": totals.dropped_records + stats.dropped_records,
+            "dropped_records": at_the_start + stats.dropped_records,
             "dropped_by_shard": stats.dropped_by_shard.copy(),
             "exact_failures": sorted(stats.exact_failures.copy()),
             "refused_write": stats.refused_write,

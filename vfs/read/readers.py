@@ -6,7 +6,7 @@ A `Reader` fills buffers at any offset. A `Loader` gives whole, verified segment
 
 import errno
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.records.window import Memory
@@ -57,5 +57,18 @@ class Loader:
 
 
 class Constant(Memory):
+    def close(self) -> None:
+        pass
+
+
+class Refused(NamedTuple):
+    """A `Reader` of which every read fails."""
+
+    size: int
+    cause: str
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        raise Unservable(self.cause)
+
     def close(self) -> None:
         pass

@@ -5,6 +5,7 @@ none is left, what is still bad is `Lost`. Any thread may load.
 """
 
 import logging
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, Protocol
@@ -113,9 +114,11 @@ class CheckedLoader(Loader):
         extent = self._extents[number]
         if (kept := self._kept.get(number)) and (known := kept.read()):
             return known
+        if is_costly := self.is_costly(number):
+            self._recovery.stats.last_download = time.monotonic()
         try:
             if extent.matches(data := self._origin.read(extent.offset, extent.size)):
-                if self._storage.is_uncached:
+                if is_costly:
                     self._keep(number, data)
                 return data
             cause = "a checksum mismatch" if len(data) == extent.size else "a short read"
@@ -138,7 +141,7 @@ class CheckedLoader(Loader):
             extent = self._extents[number]
             if kept := disk.find((self._origin.path, extent)):
                 self._kept[number] = kept
-            else:
+            elif not self._origin.is_downloaded(extent.stop):
                 needed += extent.size
         return disk.make_room(needed, _CHECKS_SHARE)
 
@@ -156,7 +159,8 @@ class CheckedLoader(Loader):
         return not ((file := self._origin.file) and file.is_cached(offset + size - 1))
 
     def is_costly(self, number: int) -> bool:
-        return self._storage.is_uncached and number not in self._kept
+        is_remote = self._storage.is_uncached and number not in self._kept
+        return is_remote and not self._origin.is_downloaded(self._extents[number].stop)
 
     def close(self) -> None:
         self._on_close()

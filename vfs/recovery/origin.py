@@ -43,9 +43,14 @@ class Origin:
                 return self.file
 
     def read(self, offset: int, size: int) -> Bytes:
-        if self._patches and self._patches.within(offset, offset + size):
-            return read(self.require(), offset, size)
-        return os.pread(self.require().fd, size, offset)
+        file = self.require()
+        if file.download or (self._patches and self._patches.within(offset, offset + size)):
+            return read(file, offset, size)
+        return os.pread(file.fd, size, offset)
+
+    def is_downloaded(self, stop: int) -> bool:
+        """Whether a scan has left the bytes before an offset on a local disk."""
+        return bool(self.file and self.file.download and self.file.download.end >= stop)
 
     def reopen(self) -> None:
         if self.file:

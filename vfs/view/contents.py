@@ -33,6 +33,8 @@ class Item(NamedTuple):
         ours, theirs = self.stat, other.stat
         same_access = (ours.mode, ours.uid, ours.gid) == (theirs.mode, theirs.uid, theirs.gid)
         same_rows = self.row.same_content(other.row) if self.row and other.row else True
+        if self.row and self.row.pending:  # none of its bytes has been served
+            same_rows = self.size == other.size
         same_file = ours.signature.matches(theirs.signature)
         return same_file and same_access and same_rows and self.sidecar == other.sidecar
 
@@ -47,7 +49,7 @@ class Contents:
         self._options = options
 
     def with_catalog(self, catalog: Catalog) -> "Contents":
-        """For a catalog that differs only in the attributes of a shard."""
+        """For a catalog that differs only in the attributes of shards, or in their first scans."""
         twin = copy(self)
         twin.catalog = catalog
         return twin

@@ -11,6 +11,7 @@ count on them is checked whole first, and one that can gets a `probe`.
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cache, partial
@@ -34,7 +35,7 @@ from tfrecordfs.vfs.read.cache import SegmentCache, SegmentReader
 from tfrecordfs.vfs.read.growing import GrowingReader
 from tfrecordfs.vfs.read.gzip_wrap import Trailer, WrappingReader
 from tfrecordfs.vfs.read.inflating import InflatingLoader
-from tfrecordfs.vfs.read.readers import Constant, Loader, Reader, Unservable
+from tfrecordfs.vfs.read.readers import Constant, Loader, Reader, Refused, Unservable
 from tfrecordfs.vfs.recovery.chain import CheckedLoader, OpenShard, Recovery, Step
 from tfrecordfs.vfs.recovery.damage import DamageState
 from tfrecordfs.vfs.recovery.delivery import Delivery, WholeRecords
@@ -57,6 +58,7 @@ from .version import Version
 log = logging.getLogger(__name__)
 
 LARGEST_CHECKED = 512 << 20  # a larger shard is not checked whole when it is opened
+_MOST_REFUSALS = 10  # of the opens of one shard
 
 
 class Spoilt(Exception):
@@ -150,6 +152,7 @@ class Opener:
         self._options = options = owner.options
         self._cache = SegmentCache(prefetch)
         self._storage_of = cache(storage_of)
+        self._refused = Counter[str]()  # opens, by path
         self._lock = threading.Lock()  # over what a version's readers share; never held for I/O
         # The chain of recovery, in the order that the steps are tried.
         advice = dataset.to_get_new_version
@@ -191,6 +194,18 @@ class Opener:
         if file and is_log(item.path) and (item.row.is_shard or not item.size):
             reader = self._growing(reader, item.row, file)
         return File(version, reader, self._owner.stats, self._owner.failures, inside)
+
+    def refuse(self, version: Version) -> File:
+        """For a damaged shard of a source that has passed its limits. The open fails.
+
+        But `ignore_errors()` repeats a failed open for ever. So in the end it succeeds, and the
+        reads fail instead.
+        """
+        self._refused[version.path] += 1
+        cause = "it is damaged, and the source has lost more than is allowed"
+        if self._refused[version.path] <= _MOST_REFUSALS:
+            raise Unservable(cause)
+        return File(version, Refused(version.size, cause), self._owner.stats, self._owner.failures)
 
     def _growing(self, reader: Reader, row: Row, file: SourceFile) -> Reader:
         if row.outward_encoding != "none":

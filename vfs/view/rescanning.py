@@ -1,4 +1,4 @@
-"""Scans a file that has turned out not to be as its version describes it. Any thread may call."""
+"""Scans a file for an open, when it is not as its version describes it. Any thread may call."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,7 +25,25 @@ class Request(NamedTuple):
 
 
 def rescan(dataset: Dataset, served: Served, outages: Outages, request: Request) -> Rescan:
-    """Raises `Unservable` if the file has been written to, and can't be scanned.
+    """Raises `Unservable` if the file has been written to, and can't be scanned."""
+    old, blocks = served.promised(request.path), Blocks()
+    may_trust = request.was_written and request.path not in served.holds
+
+    def scan(file: SourceFile) -> Row | Failure:
+        blocks.clear()
+        row = dataset.scan_again(old, file.stat, served.checks, blocks, may_trust)
+        if isinstance(row, Row) and old.is_shard and not row.is_shard:
+            return row._replace(kind="unusable", lost=row.size)  # its reader is expecting records
+        return row
+
+    row, found, file = scan_steadily(scan, served, outages, request)
+    return Rescan(row, blocks, found, file, request.was_written)
+
+
+def scan_steadily(
+    scan: Callable[[SourceFile], Row | Failure], served: Served, outages: Outages, request: Request
+) -> tuple[Row, Stat, SourceFile | None]:
+    """The file's row, what the view is to show for it, and the file that the row describes.
 
     The scan opens the file by name, and it may be replaced or written to at any moment. So it is
     opened once before the scan and once after, and the result counts if both are the same inode.
@@ -33,29 +51,23 @@ def rescan(dataset: Dataset, served: Served, outages: Outages, request: Request)
     """
     path, file, open_source, was_written = request
     old, failure = served.promised(path), None
-    may_trust = was_written and path not in served.holds
     for _ in range(_SCANS_TO_CATCH_UP):
         if not (before := file or open_source()):
             break
-        blocks: Blocks = []
-        row = dataset.scan_again(old, before.stat, served.checks, blocks, may_trust)
-        file = open_source()
+        row, file = scan(before), open_source()
         if isinstance(row, Failure):  # it counts only if no outage can have been the cause
             was_out = outages.outlast(path, 0, SECTOR)
             if failure and not was_out:
                 break
             failure = None if was_out else row
         elif file and (found := _stat_for(row, old, before.stat, file.stat)):
-            if old.is_shard and not row.is_shard:  # its reader is expecting records
-                row = row._replace(kind="unusable", lost=row.size)
-            return Rescan(row, blocks, found, file, was_written)
+            return row, found, file
     if was_written or (file and not failure):
         raise Unservable(failure.cause if failure else "it won't hold still")
     if not file and outages.outlast(path, 0, SECTOR):
-        return rescan(dataset, served, outages, request._replace(file=None))
+        return scan_steadily(scan, served, outages, request._replace(file=None))
     # With a size of 0, the next open that finds a file here takes it for changed, and scans it.
-    found = served.catalog.listing.files[path]._replace(size=0)
-    return Rescan(old.with_nothing_left(), [], found, file, was_written)
+    return old.with_nothing_left(), served.catalog.listing.files[path]._replace(size=0), file
 
 
 def _stat_for(row: Row, old: Row, before: Stat, after: Stat) -> Stat | None:

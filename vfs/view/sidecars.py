@@ -66,7 +66,7 @@ def plan_sidecars(
     for path, covered in names.checksum_files(catalog.without_records()).items():
         found, failure = catalog.rows.get(covered), catalog.failures.get(covered)
         altered = not is_served_as_it_is(found, options) if found else failure and failure.size
-        if altered or covered in changes:
+        if altered or covered in changes or (found and found.pending):
             changes[path] = None
     return changes
 

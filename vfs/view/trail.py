@@ -21,6 +21,7 @@ class Trail(NamedTuple):
     shards: list[str] = []  # noqa: RUF012  # those that were being read, the latest first
     encoding: str = ""  # that of the first of them, if it was left at its first read
     fellows: list[str] = []  # noqa: RUF012  # a few more of its set
+    time: float = 0  # of the last open, by the monotonic clock
 
 
 def trail_of(view: View) -> Trail:

@@ -6,10 +6,11 @@ These are all the things that can change which bytes an open returns:
 2. **The open itself** scans the file again, if it is gone, if its signature has changed, if a
    reader has found it rewritten, if it fails the check that `opener` makes, or if the index has
    lost its map blocks. If replicas can make up for what it has lost, it stays as it was.
-3. **A stand-in** is given to a record that a read, or the check at an open, finds lost
+3. **The first scan of a pending shard**, which its open waits for (`backlog`).
+4. **A stand-in** is given to a record that a read, or the check at an open, finds lost
    (`recovery.stand_ins`). That moves no byte. The next scan of the shard stores it.
 
-The first two only propose. `index.admit` decides, as it does at the mount, and `View._take` alone
+The first three only propose. `index.admit` decides, as it does at the mount, and `View._take` alone
 puts its answer into effect. After a refusal the old version still opens, and its reads give EIO
 where its bytes can't be had. A file that is open keeps its version in every case. Twins change
 together, a corrected sidecar follows its shards, an open log goes on with what its writer adds
@@ -27,7 +28,7 @@ import errno
 import logging
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from heapq import nsmallest
@@ -42,6 +43,7 @@ from tfrecordfs.index.base.text import amount, count, quote
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.judge.kinds.kinds import Kind, Kinds
+from tfrecordfs.index.judge.roles import ShardSet
 from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.layout.allowance import Allowance
 from tfrecordfs.index.layout.holding import Change
@@ -57,6 +59,7 @@ from tfrecordfs.vfs.recovery.outages import GONE, REFUSED, Outages
 from tfrecordfs.vfs.stats import Stats
 
 from .access import Caller, acting_as
+from .backlog import Backlog
 from .contents import Contents, Item
 from .failures import Failures
 from .opener import File, Opener, Spoilt
@@ -97,24 +100,25 @@ class View:
         self.tree = dataset.tree
         self.options = options._replace(replicas=real_replicas(self.tree, options.replicas))
         self.stats = Stats()
-        self._served = admit(snapshot)
-        self.contents = self._contents_of(self._served, {})
+        self.served = admit(snapshot)
+        self.contents = self._contents_of(self.served, {})
         # Shards that are served with damage. A value is new with each mark; see `_take`.
         self.suspects: dict[str, object] = {}
         self.failures = Failures(self.stats, self._note_failure)
         self.outages = Outages(dataset.tree, self._catalog, options.wait, self.stats)
         self.allowance = Allowance(options.max_stand_ins, self.records_in_set)
+        self.backlog = Backlog(self)
         self._opener = Opener(self, prefetch)
         self._listeners: list[Listener] = []
         self._versions: dict[str, Version] = {}  # the current one of each path that was looked up
         self._opened: set[str] = set()  # the paths that a reader has had since the last reload
         self._reloading = threading.Lock()
         self._turns = WeakValueDictionary[str, threading.Lock]()  # by path: at scanning it again
-        self._changing = threading.Lock()  # from reading `_served` to replacing it
+        self._changing = threading.Lock()  # from reading `served` to replacing it
         self._lock = threading.RLock()  # keeps `contents` and `_versions` in step; never for I/O
         dataset.store.keep_open()
         self.stats.start_stand_ins(self._stored_stand_ins())
-        self._count_restored(self._served.catalog.patched())
+        self._count_restored(self.served.catalog.patched())
 
     def close(self) -> None:
         self._opener.close()
@@ -152,19 +156,35 @@ class View:
         with self._reloading:
             marks = self.suspects.copy()
             found = self.dataset.reload()
-            with self._changing:
-                served = admit_reload(self._served, found, self._is_open)
+            self.backlog.catch_up()  # what those shards have lost was never served
+            with self.backlog.replaced(), self._changing:
+                served = admit_reload(self.served, found, self._is_open)
                 self.dataset.store.keep_open()
                 self._opened = set(filter(self._is_open, self._opened.copy()))
                 self._take(served, marks)
                 self.stats.start_stand_ins(self._stored_stand_ins())
             return found.report
 
+    def identity(self) -> dict[str, object]:
+        """What tells this view from any other. That is not known while a shard is pending."""
+        sizes, contents = [*self.backlog.pending.values()], self.contents
+        return {
+            "fingerprint": None if sizes else contents.fingerprint,
+            "layout": None if sizes else contents.layout.hex(),
+            "unscanned_shards": len(sizes),
+            "unscanned_bytes": sum(sizes),
+        }
+
+    def change(self, propose: Callable[[Served], Served], paths: Collection[str]) -> None:
+        """Serve what `propose` has had admitted for some files."""
+        with self._changing:
+            self._take(propose(self.served), {}, paths)
+
     # For open files
 
     @property
     def kinds(self) -> Kinds:
-        return self._served.kinds
+        return self.served.kinds
 
     def may_drop(self, path: str) -> bool:
         """Whether an open that finds the shard damaged could serve what is left of it."""
@@ -174,7 +194,12 @@ class View:
         return not (self.options.on_damage == "fail" or is_exact or is_late)
 
     def records_in_set(self, name: str) -> int:
-        return sum(each.records for each in self._served.roles.sets if each.name == name)
+        """By the rows as they are now, since not every scan of a pending shard is judged."""
+        rows, found = self.served.scanned.rows, ShardSet()
+        for each in (each for each in self.served.roles.sets if each.name == name):
+            for row in filter(None, map(rows.get, each.paths)):
+                found.add(row)
+        return found.likely_records
 
     def announce(self, row: Row, stand_ins: StandIns) -> None:
         """Count and log the stand-ins that a reader has needed, and have their shard marked."""
@@ -214,6 +239,10 @@ class View:
 
     def _open(self, path: str, caller: Caller | None) -> File:
         """Twins can change only until one is handed out, so all of them are checked before."""
+        with ExitStack() as opened:
+            self.backlog.scan(path, lambda each: self._open_source(each, caller, opened))
+        if self.backlog.refuses(path):
+            return self._opener.refuse(self.lookup(path))
         position = self.kinds.position_of(path)
         for twin in position.paths[:_MOST_TWINS] if position and self.may_drop(path) else ():
             with suppress(OSError):
@@ -221,6 +250,7 @@ class View:
                     self._open_current(twin, caller).close()
         while not self._hands_out((file := self._open_current(path, caller)).version):
             file.close()
+        self.backlog.handed_out(path)
         return file
 
     def _open_current(self, path: str, caller: Caller | None) -> File:
@@ -279,13 +309,13 @@ class View:
             if version is not stale and (not file or version.describes(file.stat)):
                 return version, item, file  # another thread was quicker
             marks = {path: self.suspects[path]} if path in self.suspects else {}
-            found = rescan(self.dataset, self._served, self.outages, request)
+            found = rescan(self.dataset, self.served, self.outages, request)
             if not (request.was_written and self._is_healed_by_replicas(version, item, found)):
                 with self._changing:
                     self._current(path)  # a reload may have removed it
                     readers = Readers(self._opened.__contains__, self.allowance.has_room)
-                    served = admit_file(self.dataset, self._served, found, readers)
-                    self._take(served, marks, path)
+                    served = admit_file(self.dataset, self.served, found, readers)
+                    self._take(served, marks, [path])
                     version, new = self._current(path)
                 self._say_what_changed(item.row, served.catalog.rows[path])
                 item = new
@@ -312,7 +342,7 @@ class View:
                 self.stats.restored(row.path, row.restored)
 
     def _stored_stand_ins(self) -> dict[str, StandIns]:
-        rows = (row for row in self._served.altered.values() if row.stand_ins)
+        rows = (row for row in self.served.altered.values() if row.stand_ins)
         return {row.path: stand_ins_of(row, self.dataset.map_block) for row in rows}
 
     def _say_what_changed(self, old: Row | None, new: Row) -> None:
@@ -361,7 +391,7 @@ class View:
 
     def _note_failure(self, path: str) -> None:
         """A job that ignores the error loses the rest of the shard, so its places shift."""
-        if self._served.roles.is_data(path) and self.kinds.of(path).kind != Kind.ORDINARY:
+        if self.served.roles.is_data(path) and self.kinds.of(path).kind != Kind.ORDINARY:
             self.stats.exact_failures.add(path)
         self._mark_suspect(path)
 
@@ -376,15 +406,17 @@ class View:
         )
         return Contents(served.roles, served.catalog, sidecars, self.options)
 
-    def _take(self, served: Served, marks: dict[str, object], changed: str | None = None) -> None:
-        """Serve what was admitted, in which all may differ, or one `changed` file, its twins
+    def _take(
+        self, served: Served, marks: dict[str, object], changed: Collection[str] | None = None
+    ) -> None:
+        """Serve what was admitted, in which all may differ, or some `changed` files, their twins
         and sidecars.
 
         A version that it leaves as it was stays, and so the kernel keeps its cached pages. `marks`
         are the suspects from before the scan. One that was marked again since is still suspect.
         """
-        old, before = self.contents, self._served
-        if served.roles is self._served.roles:
+        old, before = self.contents, self.served
+        if served.roles is self.served.roles:
             new, others = old.with_catalog(served.catalog), set[str]()
         else:
             new = self._contents_of(served, old.sidecars)
@@ -397,21 +429,22 @@ class View:
             return [each.path for each in versions if _is_outdated(each, old, new)]
 
         # The slow part holds up no `open`. Meanwhile versions can only be added, at the end.
-        known = [] if changed else [*self._versions]
+        known = [*self._versions] if changed is None else []
         outdated = outdated_among(known)
         with self._lock:
-            rest = {changed, *others} if changed else islice(self._versions, len(known), None)
-            outdated += outdated_among(rest)
+            added = islice(self._versions, len(known), None)
+            outdated += outdated_among(added if changed is None else {*changed, *others})
             for path in outdated:
                 del self._versions[path]
             self.allowance.forget(outdated)
-            self._served, self.contents = served, new
+            self.served, self.contents = served, new
             for path, mark in marks.items():
                 if self.suspects.get(path) is mark:
                     del self.suspects[path]
             for listener in self._listeners:
                 listener.versions_replaced(outdated)
-        self._count_restored([new.catalog.rows[changed]] if changed else new.catalog.patched())
+        rows = new.catalog.rows
+        self._count_restored(filter(None, map(rows.get, rows if changed is None else changed)))
         if served.roles is not before.roles:
             self.stats.dropped(served.dropped_since(before))
 

@@ -199,7 +199,7 @@ class InSource(Overlay):
         row, contents = catalog.rows[viewed], self._view.contents
         # A log that is whole stays the real file, so that its readers see it grow.
         is_whole = row.intact and not row.patches
-        is_altered = not is_whole if viewed in contents.roles.logs else bool(row.records)
+        is_altered = not is_whole if viewed in contents.roles.logs else row.has_records
         return is_same and ((row.is_shard and is_altered) or viewed in contents.sidecars)
 
     def _loose_paths(self) -> frozenset[str]:

@@ -11,7 +11,7 @@ Where several fit, the last wins. Any thread may ask.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from functools import cached_property
 from itertools import islice
@@ -23,7 +23,7 @@ from tfrecordfs.index.judge.limits import Limits
 from tfrecordfs.index.judge.sets import is_for_evaluation, set_of
 from tfrecordfs.index.judge.sidecars.tfds import Slices, Split
 from tfrecordfs.index.judge.verdicts import Verdicts
-from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.storage.rows import Amendment, Row
 
 from . import arrays
 from .counts import counted
@@ -44,6 +44,14 @@ class Ruling(NamedTuple):
     reason: str = ""  # a clause about the set
 
 
+class Tie(NamedTuple):
+    """What the other sources of a job make of a shard; see `together`."""
+
+    ruling: Ruling
+    lined_up: str | None = None  # if it has a twin there: its `map_blocks` when they were compared
+    amendment: Amendment | None = None  # the one that keeps it in step
+
+
 class Glimpses(Protocol):
     """What the judge has to know of the content of a few files."""
 
@@ -55,8 +63,10 @@ class Glimpses(Protocol):
 
 
 class Kinds:
-    def __init__(self, verdicts: Verdicts, limits: Limits, glimpses: Glimpses) -> None:
-        self._verdicts, self._roles = verdicts, verdicts.roles
+    def __init__(
+        self, verdicts: Verdicts, limits: Limits, glimpses: Glimpses, ties: Mapping[str, Tie]
+    ) -> None:
+        self._verdicts, self._roles, self.ties = verdicts, verdicts.roles, ties
         self._limits, self.missing = limits, verdicts.missing
         self.named = Globs(limits.exact)
         self._splits = {path: each for each in verdicts.corrections.splits for path in each.paths}
@@ -74,11 +84,14 @@ class Kinds:
         self._roles.arrays = self.arrays.paths
         free = () if limits.all_ordinary else filter(self._may_have_twins, self._sets)
         self._positions = Positions(verdicts, {e: self._members(e) for e in free}, glimpses.keys)
+        self.undecided = self._positions.undecided  # shards that may be twins, unless scans say no
 
     def of(self, path: str) -> Ruling:
         """For a shard, even a missing one. --exact may name only some shards of a set."""
         if path in self.named:
             return Ruling(Kind.EXACT, "--exact names it")
+        if tie := self.ties.get(path):
+            return tie.ruling
         name, row = set_of(path), self._roles.catalog.rows.get(path)
         if self.is_limited(path) and (why := self._why_exact(name)):
             return Ruling(Kind.EXACT, why)
@@ -151,6 +164,6 @@ class Kinds:
     def _may_have_twins(self, name: str) -> bool:
         """A refusal offers --allow-loss for an exact set, and that must not shift its pairs."""
         row = self._roles.catalog.rows.get(first := self._sets[name].paths[0])
-        is_taken = first in self._splits or (row and row.saved) or not self._sets[name].records
+        is_taken = first in self._splits or (row and row.saved) or not self._sets[name].has_records
         is_allowed = name in self._allowed and not self._why_exact(name)
         return not (is_taken or is_allowed or self._is_output(name))

@@ -39,7 +39,7 @@ class Refusals:
         self, verdicts: Verdicts, kinds: Kinds, limits: Limits, troubles: Mapping[str, str]
     ) -> None:
         """`troubles` has the shards whose records can't keep their places, and says why."""
-        self.verdicts, self.kinds, self.limits, self._troubles = verdicts, kinds, limits, troubles
+        self.verdicts, self.kinds, self.limits, self.troubles = verdicts, kinds, limits, troubles
 
     def error(self, with_limit: bool = True) -> LossError | None:
         """The limit on a set's loss is for before a job starts. The rest always holds."""
@@ -66,7 +66,7 @@ class Refusals:
         for each in filter(self._counts, self.verdicts.of_data):
             by_set[set_of(each.path)].append(each)
         troubles = (
-            p for p in self._troubles if not (p in kinds.named and p in self.verdicts.losses)
+            p for p in self.troubles if not (p in kinds.named and p in self.verdicts.losses)
         )
         troubled = {set_of(path): path for path in sorted(troubles, reverse=True)}
         sets = {each.name: each for each in self.verdicts.roles.sets} if by_set or troubled else {}
@@ -76,7 +76,7 @@ class Refusals:
             present = sets.get(name) or ShardSet()
             lost = f"{quote(label_of(name, present.paths))} has lost {loss.in_words}"
             withheld = sum(each.loss.records for each in findings if each.code == Code.OUT_OF_STEP)
-            written = present.records + loss.records - withheld
+            written = present.likely_records + loss.records - withheld
             is_much = loss.records > max(MOST_RECORDS, written * MOST_PERCENT / 100)
             if kind == Kind.EXACT and findings and name in kinds.arrays.of_sets:
                 yield _Refusal(path, f"{lost}, and {reason}, so that array would no longer fit")
@@ -84,14 +84,13 @@ class Refusals:
                 harm = "the job would measure other data, or put predictions on the wrong lines"
                 yield _Refusal(path, f"{lost}, and {reason}, so {harm}", may_be_unread=True)
             elif name in troubled:
-                harm = "shift its pairs" if kinds.position_of(path) else "move TFDS's slices"
-                yield _Refusal(path, f"{quote(path)} {self._troubles[path]}, so it would {harm}")
+                harm = "move TFDS's slices" if kinds.split_of(path) else "shift its pairs"
+                yield _Refusal(path, f"{quote(path)} {self.troubles[path]}, so it would {harm}")
             elif is_much and with_limit and kinds.is_limited(path):
                 why = f" to stay in step, as {reason}" * bool(withheld and kind == Kind.IN_STEP)
                 limit = f"a set may lose {MOST_PERCENT}% or {MOST_RECORDS:,} records"
-                yield _Refusal(
-                    path, f"{lost} of {written:,}{why}, and {limit}", kind != Kind.ORDINARY
-                )
+                share = f"{lost} of {'about ' * bool(present.pending)}{written:,}"
+                yield _Refusal(path, f"{share}{why}, and {limit}", kind != Kind.ORDINARY)
 
     def _counts(self, finding: Finding) -> bool:
         """Writers leave shards empty, and people download only a part of a series on purpose."""

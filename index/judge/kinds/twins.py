@@ -77,6 +77,15 @@ def _has_kinds(sets: list[Counted], differ: Differ) -> bool:
     return any(differ(sets[0], other) for other in sets[1:])
 
 
+def of_one_split(names: Sequence[str]) -> Iterator[list[str]]:
+    """The groups within which sets may be twins. A set that names no split is in all of them."""
+    parts = defaultdict[str, list[str]](list)
+    for name in names:
+        parts[split_named_by(name)].append(name)
+    unnamed = parts.pop("", [])
+    return (own + unnamed for own in [*parts.values()] or [[]])
+
+
 def _by_split(sets: list[Counted]) -> Iterable[list[Counted]]:
     """Different splits are never in step. A set that names none may belong to the only one."""
     parts = defaultdict(list)

@@ -56,6 +56,7 @@ class Split:
     def __init__(self, metadata: str, paths: list[str], lengths: Sequence[int]) -> None:
         """There are no `lengths` if the metadata is about other shards than these."""
         self.metadata, self.paths, self.lengths = metadata, paths, lengths
+        self.size = 0  # of its files together, if the metadata tells
         self._numbers = {path: number for number, path in enumerate(paths)}
         self._starts = list(accumulate(lengths, initial=0))
 
@@ -123,10 +124,12 @@ def audit(
                 is_whole = len(lengths) == total and sum(lengths) == sum(stated)
                 lengths, stated = lengths if is_whole else [], []
             found.splits.append(listed := Split(path, paths, lengths))
+            if (size := str(each.fields.get(each.key("numBytes", "num_bytes")))[:20]).isdecimal():
+                listed.size = int(size) + OVERHEAD * sum(lengths)
             shards = {p: row for p in paths if (row := rows.get(p)) and row.is_shard}
             for shard, number in zip(paths, lengths, strict=False):
                 row = shards.get(shard)
-                if not (row and row.intact and row.records == number):
+                if not (row and row.intact and (row.records == number or row.pending)):
                     found.stated[shard] = number
                 if number and not row:
                     found.missing.append(shard)

@@ -1,0 +1,245 @@
+"""Scans the pending shards of a view, while a job is already reading it. Any thread may call.
+
+An open scans its own shard. One more thread goes through the rest, and stands back whenever an open
+is waiting. On costly storage, such as a bucket, a scan must cost no download of its own. So there
+that thread takes a shard only while the job is fetching nothing, if the download can be kept for
+the job, and if no other rank may be the one to read it.
+"""
+
+import logging
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Protocol
+
+from tfrecordfs.index.admit import Served, admit_scans
+from tfrecordfs.index.base.errors import LossError, cause_of
+from tfrecordfs.index.base.text import quote
+from tfrecordfs.index.catalog import Failure
+from tfrecordfs.index.dataset import Dataset
+from tfrecordfs.index.judge.kinds.awaited import yardsticks
+from tfrecordfs.index.layout.layout import stand_ins_of
+from tfrecordfs.index.live import LiveDataset
+from tfrecordfs.index.records.window import WINDOW
+from tfrecordfs.index.report import Report, ReportTotals
+from tfrecordfs.index.sources.attributes import Signature, Stat
+from tfrecordfs.index.sources.downloads import download_of
+from tfrecordfs.index.sources.file import SourceFile
+from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.vfs.recovery.outages import Outages
+from tfrecordfs.vfs.stats import Stats
+
+from .rescanning import Request, scan_steadily
+
+log = logging.getLogger(__name__)
+
+_GLANCE = 0.05  # seconds between two looks at whether the job has left the storage alone
+_QUIET = 0.5  # seconds for which it must have
+_BATCH_SECONDS, _MOST_AT_ONCE = 0.25, 256  # an open may have to wait for a whole batch
+_GROWTH = 4  # the source is judged again when a quarter more of it has been scanned
+
+
+class Owner(Protocol):
+    """What the backlog needs of its view."""
+
+    dataset: Dataset
+    outages: Outages
+    stats: Stats
+    served: Served
+
+    def change(self, propose: Callable[[Served], Served], paths: Collection[str]) -> None: ...
+
+
+class Backlog:
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self.pending = {row.path: row.size for row in owner.served.catalog.pending()}  # the sizes
+        self.report: Report | None = None  # the latest, once a scan has led to one
+        self.dropped_in_report = 0  # how many of the view's `dropped_records` that one counts too
+        self.refusal: LossError | None = None
+        self.is_settled = threading.Event()  # there is a refusal, or none can come any more
+        self.on_judged: Callable[[], object] = lambda: None
+        self._refused: Collection[str] = ()
+        self._at_the_start = self._when_judged = len(self.pending)
+        self._awaited = Counter[str]()
+        self._lock = threading.Lock()  # over `_awaited`
+        self._admitting = threading.Lock()  # keeps `pending` in step with what is served
+        self._last_awaited = 0.0
+        if not self.pending:
+            self.is_settled.set()
+
+    def scan(self, path: str, open_source: Callable[[str], SourceFile | None]) -> None:
+        """Returns when the file can be served as it would be after a scan of everything."""
+        if path in self.pending:
+            self._scan_now(path, open_source)
+        row = self._owner.served.catalog.rows.get(path)
+        while row and row.headless and self.pending and self.report:
+            if not (others := self.pending.keys() & yardsticks(self.report.verdicts)):
+                break
+            self._scan_now(min(others), open_source)
+
+    def handed_out(self, path: str) -> None:
+        if self._at_the_start:
+            with suppress(OSError):
+                self._owner.dataset.downloads.spare(self._owner.dataset.tree.locate(path))
+
+    def refuses(self, path: str) -> bool:
+        return path in self._refused
+
+    def totals(self, at_the_start: ReportTotals) -> ReportTotals:
+        """As they would have been, had the job waited for what has been scanned since."""
+        if not self.report:
+            return at_the_start
+        scanned = at_the_start.scanned_files + self._dataset.scanned_later
+        return self.report.totals._replace(scanned_files=scanned)
+
+    def catch_up(self) -> None:
+        """Take in what other ranks have scanned, and bring the `report` up to date."""
+        if self.pending:
+            self._take(self._dataset.scanned_by_others(self._stats_of([*self.pending])), True)
+
+    @contextmanager
+    def replaced(self) -> Iterator[None]:
+        """For a reload, which leaves nothing pending unless it is refused."""
+        with self._admitting:
+            yield
+            self.pending = {}
+        self.is_settled.set()
+
+    @property
+    def _dataset(self) -> LiveDataset:
+        assert isinstance(self._owner.dataset, LiveDataset)
+        return self._owner.dataset
+
+    # For an open
+
+    def _scan_now(self, path: str, open_source: Callable[[str], SourceFile | None]) -> None:
+        dataset, served = self._dataset, self._owner.served
+
+        def scan(file: SourceFile) -> Row | Failure:
+            dataset.downloads.keep(file.path, is_awaited=True)
+            workers = 1 if dataset.downloads.is_costly(file.path) else None  # to read it in order
+            return dataset.scan_pending({path: file.stat}, workers)[path]
+
+        with self._as_awaited(path):
+            request = Request(path, None, lambda: open_source(path))
+            row, found, _ = scan_steadily(scan, served, self._owner.outages, request)
+            self._admit([(row, found)], is_due=False)
+
+    @contextmanager
+    def _as_awaited(self, path: str) -> Iterator[None]:
+        with self._lock:
+            self._awaited += Counter([path])
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._awaited -= Counter([path])
+                self._last_awaited = time.monotonic()
+
+    # Behind the job
+
+    def go_through(self) -> None:
+        """For a thread of its own. What can't be scanned, or has changed, is left for its open."""
+        paths, most = filter(lambda path: path in self.pending, [*self.pending]), 1
+        self._owner.dataset.downloads.spare()
+        try:
+            while batch := [*islice(paths, most)]:
+                began = time.monotonic()
+                if files := self._stats_of(filter(self._make_ready, batch)):
+                    results = self._dataset.scan_pending(files, workers=1).values()
+                    self._take([each for each in results if isinstance(each, Row)], False)
+                is_quick = time.monotonic() - began < _BATCH_SECONDS
+                most = min(2 * most, _MOST_AT_ONCE) if is_quick else max(1, most // 2)
+        except Exception as error:
+            log.exception("Shards are now scanned only when they are opened: %s", cause_of(error))
+
+    def _make_ready(self, path: str) -> bool:
+        """Wait until a shard's scan would not be in the job's way. False if it never will be."""
+        downloads = self._dataset.downloads
+        while self._awaited:
+            time.sleep(_GLANCE)
+        with suppress(OSError):
+            if not downloads.is_costly(location := self._dataset.tree.locate(path)):
+                return path in self.pending
+            while self._may_download(path):
+                downloads.keep(location)
+                if download_of(location, Stat.of(os.stat(location))):
+                    with SourceFile(location) as file:
+                        return self._download(file, path)
+                time.sleep(_QUIET)  # until the job has read what is kept, and so made room
+        return False
+
+    def _download(self, file: SourceFile, path: str) -> bool:
+        if not file.download:
+            return False
+        buffer = memoryview(bytearray(WINDOW))
+        file.expect_reads_in_order()
+        while (end := file.download.end) < file.size and self._may_download(path):
+            last = max(self._last_awaited, self._owner.stats.last_download)
+            if self._awaited or time.monotonic() < last + _QUIET:
+                time.sleep(_GLANCE)
+            elif not file.read_into(buffer, end) or file.download.end == end:
+                return False
+        return file.download.end >= file.size
+
+    def _may_download(self, path: str) -> bool:
+        return path in self.pending and not self._dataset.turn.has_company()
+
+    # Serving what was scanned
+
+    def _stats_of(self, paths: Iterator[str] | Sequence[str]) -> dict[str, Stat]:
+        files = self._owner.served.catalog.listing.files
+        return {path: files[path] for path in paths if path in files}
+
+    def _take(self, rows: list[Row], is_due: bool) -> None:
+        listed = self._stats_of([row.path for row in rows])
+        found = ((row, listed[row.path]) for row in rows if row.path in listed)
+        self._admit(
+            [(r, e) for r, e in found if e.signature.matches(Signature(r.size, r.mtime))], is_due
+        )
+
+    def _admit(self, found: list[tuple[Row, Stat]], is_due: bool) -> None:
+        def propose(old: Served) -> Served:
+            new = [(row, stat) for row, stat in found if row.path in self.pending]
+            left = len(self.pending) - len(new)
+            unjudged, judged = self._when_judged - left, self._at_the_start - self._when_judged
+            is_time = bool(unjudged) and (is_due or not left or _GROWTH * unjudged > judged)
+            served, snapshot = admit_scans(self._dataset, old, new, is_time)
+            if snapshot:
+                self._when_judged = left
+                self._note(snapshot.report, [served.catalog.rows[row.path] for row, _ in new])
+            return served
+
+        earlier = self.report
+        with self._admitting:
+            self._owner.change(propose, [row.path for row, _ in found])
+            for row, _ in found:
+                self.pending.pop(row.path, None)
+        if self.refusal or not self.pending:
+            self.is_settled.set()
+        if self.report is not earlier:
+            self.on_judged()
+
+    def _note(self, report: Report, served: list[Row]) -> None:
+        """Count what the scans have found, as if it had been known from the start."""
+        stats = self._owner.stats
+        self.report, self.dropped_in_report = report, stats.dropped_records
+        for row in served:
+            if row.stand_ins:
+                stats.substituted(row.path, stand_ins_of(row, self._dataset.map_block))
+            if not row.is_whole:
+                log.warning("%s has been scanned, and is damaged.", quote(row.path))
+        try:
+            report.enforce()
+        except LossError as error:
+            if not self.refusal:
+                log.error("%s", error)
+            self.refusal = self.refusal or error
+        if self.refusal:
+            lossy = (each.path for each in report.verdicts.of_data if each.loss.may_be_records)
+            self._refused = {*lossy, *report.refusals.troubles}
