@@ -44,7 +44,6 @@ class LiveDataset(Dataset):
     _COMPARED = ("size", "mtime")
     is_frozen = False
     to_get_new_version = "open it again"
-    turn = Turn(None)  # that of the last `update`
     scanned_later = 0  # how many pending shards this process has scanned
 
     def update(
@@ -55,7 +54,7 @@ class LiveDataset(Dataset):
         options = self.options
         # A scan of a few files, or one against the clock, waits for no other.
         folder = self.store.folder if only is None and budget is None else None
-        self.turn = turn = Turn(folder, options.rescan, options.checks.key, options.exclude)
+        turn = Turn(folder, options.rescan, options.checks.key, options.exclude)
 
         def commit() -> None:
             self.store.commit()

@@ -30,6 +30,7 @@ from tfrecordfs.index.sources.attributes import Signature, Stat
 from tfrecordfs.index.sources.downloads import download_of
 from tfrecordfs.index.sources.file import SourceFile
 from tfrecordfs.index.storage.rows import Row
+from tfrecordfs.index.storage.turns import Presence
 from tfrecordfs.vfs.recovery.outages import Outages
 from tfrecordfs.vfs.stats import Stats
 
@@ -69,6 +70,7 @@ class Backlog:
         self._lock = threading.Lock()  # over `_awaited`
         self._admitting = threading.Lock()  # keeps `pending` in step with what is served
         self._last_awaited = 0.0
+        self._presence = Presence(owner.dataset.store.folder if self.pending else None)
         if not self.pending:
             self.is_settled.set()
 
@@ -188,7 +190,7 @@ class Backlog:
         return file.download.end >= file.size
 
     def _may_download(self, path: str) -> bool:
-        return path in self.pending and not self._dataset.turn.has_company()
+        return path in self.pending and self._presence.is_alone()
 
     # Serving what was scanned
 
