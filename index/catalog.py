@@ -4,9 +4,10 @@ A catalog never changes, so any thread may ask it. It holds what was observed, a
 is for `judge` to say.
 """
 
+from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping
 from copy import copy
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from .sources.attributes import Stat
 from .sources.listing import Listing
@@ -51,30 +52,33 @@ class Catalog:
         self.scanned, self.former, self.gone, self.amendments = history
         self.checks = checks or {}
         self.unchecked = rows  # as they are stored
-        self._checked = {path: rows[path] for path in sorted(rows)}
-        self._checked |= {path: each.applied_to(rows[path]) for path, each in self.checks.items()}
-        self.rows: Mapping[str, Row] = self._checked  # sorted by path
+        checked = {path: rows[path] for path in sorted(rows)}
+        checked |= {path: each.applied_to(rows[path]) for path, each in self.checks.items()}
+        self._checked: Mapping[str, Row] = checked
+        self.rows: Mapping[str, Row] = checked  # sorted by path
 
     def recast(self, rows: Mapping[str, Row], failures: Mapping[str, Failure]) -> "Catalog":
         """The same, as the judge sees it. These rows replace those of any earlier call."""
         twin = copy(self)
-        twin.rows, twin.failures = {**self._checked, **rows} if rows else self._checked, failures
+        twin._checked = _flat(self._checked)  # the judge goes over them many times
+        twin.rows, twin.failures = _flat(_with(twin._checked, rows)), failures
         return twin
 
     def serving(self, rows: Mapping[str, Row]) -> "Catalog":
         """The same, as a view has it: with these rows in place of those that were scanned."""
         twin = copy(self)
-        twin.rows = {**self.rows, **rows} if rows else self.rows
+        twin.rows = _with(self.rows, rows)
         return twin
 
     def replacing(self, *files: tuple[Row, Stat]) -> "Catalog":
         """A catalog with other versions of some files. Their rows have had their content checks."""
         twin, rows = copy(self), {row.path: row for row, _ in files}
-        stats = {row.path: found for row, found in files}
-        twin.listing = self.listing._replace(files=self.listing.files | stats)
+        listed = self.listing.files
+        if stats := {row.path: found for row, found in files if found != listed[row.path]}:
+            twin.listing = self.listing._replace(files=listed | stats)
         twin.checks = {path: each for path, each in self.checks.items() if path not in rows}
-        twin.unchecked, twin.rows = {**self.unchecked, **rows}, {**self.rows, **rows}
-        twin._checked = self._checked | rows
+        twin.unchecked, twin.rows = _with(self.unchecked, rows), _with(self.rows, rows)
+        twin._checked = _with(self._checked, rows)
         return twin
 
     def pending(self) -> list[Row]:
@@ -101,3 +105,16 @@ class Catalog:
     @property
     def records(self) -> int:
         return sum(row.records for row in self.rows.values())
+
+
+def _with(rows: Mapping[str, Row], new: Mapping[str, Row]) -> Mapping[str, Row]:
+    """A few rows are laid over the rest, because a job may replace one at each of its opens."""
+    if not new:
+        return rows
+    top, rest = rows.maps if isinstance(rows, ChainMap) else ({}, cast(dict[str, Row], rows))
+    both = ChainMap(top := {**top, **new}, rest)
+    return both if len(top) ** 2 < len(rest) else _flat(both)
+
+
+def _flat(rows: Mapping[str, Row]) -> Mapping[str, Row]:
+    return {**rows.maps[1], **rows.maps[0]} if isinstance(rows, ChainMap) else rows

@@ -41,7 +41,6 @@ log = logging.getLogger(__name__)
 _GLANCE = 0.05  # seconds between two looks at whether the job has left the storage alone
 _QUIET = 0.5  # seconds for which it must have
 _BATCH_SECONDS, _MOST_AT_ONCE = 0.25, 256  # an open may have to wait for a whole batch
-_GROWTH = 4  # the source is judged again when a quarter more of it has been scanned
 
 
 class Owner(Protocol):
@@ -65,7 +64,9 @@ class Backlog:
         self.is_settled = threading.Event()  # there is a refusal, or none can come any more
         self.on_judged: Callable[[], object] = lambda: None
         self._refused: Collection[str] = ()
-        self._at_the_start = self._when_judged = len(self.pending)
+        self._has_had_any = bool(self.pending)
+        self._is_judged = True  # else whole shards have been scanned since the last verdicts
+        self._yardsticks: set[str] = set()  # the pending shards that those verdicts asked for
         self._awaited = Counter[str]()
         self._lock = threading.Lock()  # over `_awaited`
         self._admitting = threading.Lock()  # keeps `pending` in step with what is served
@@ -79,13 +80,11 @@ class Backlog:
         if path in self.pending:
             self._scan_now(path, open_source)
         row = self._owner.served.catalog.rows.get(path)
-        while row and row.headless and self.pending and self.report:
-            if not (others := self.pending.keys() & yardsticks(self.report.verdicts)):
-                break
+        while row and row.headless and (others := [*filter(self.pending.get, self._yardsticks)]):
             self._scan_now(min(others), open_source)
 
     def handed_out(self, path: str) -> None:
-        if self._at_the_start:
+        if self._has_had_any:
             with suppress(OSError):
                 self._owner.dataset.downloads.spare(self._owner.dataset.tree.locate(path))
 
@@ -130,7 +129,9 @@ class Backlog:
         with self._as_awaited(path):
             request = Request(path, None, lambda: open_source(path))
             row, found, _ = scan_steadily(scan, served, self._owner.outages, request)
-            self._admit([(row, found)], is_due=False)
+            listed = served.catalog.listing.files[path]
+            is_same = listed._replace(atime=found.atime) == found
+            self._admit([(row, listed if is_same else found)], is_due=False)
 
     @contextmanager
     def _as_awaited(self, path: str) -> Iterator[None]:
@@ -208,12 +209,11 @@ class Backlog:
     def _admit(self, found: list[tuple[Row, Stat]], is_due: bool) -> None:
         def propose(old: Served) -> Served:
             new = [(row, stat) for row, stat in found if row.path in self.pending]
-            left = len(self.pending) - len(new)
-            unjudged, judged = self._when_judged - left, self._at_the_start - self._when_judged
-            is_time = bool(unjudged) and (is_due or not left or _GROWTH * unjudged > judged)
+            is_last = len(new) == len(self.pending)
+            self._is_judged &= not new
+            is_time = not self._is_judged and (is_due or is_last or bool(self._yardsticks))
             served, snapshot = admit_scans(self._dataset, old, new, is_time)
             if snapshot:
-                self._when_judged = left
                 self._note(snapshot.report, [served.catalog.rows[row.path] for row, _ in new])
             return served
 
@@ -231,6 +231,7 @@ class Backlog:
         """Count what the scans have found, as if it had been known from the start."""
         stats = self._owner.stats
         self.report, self.dropped_in_report = report, stats.dropped_records
+        self._is_judged, self._yardsticks = True, set(yardsticks(report.verdicts))
         for row in served:
             if row.stand_ins:
                 stats.substituted(row.path, stand_ins_of(row, self._dataset.map_block))

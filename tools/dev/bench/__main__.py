@@ -10,6 +10,7 @@ import preloaded
 import reading
 import restoring
 import scale
+import starting
 import storage
 from rig import Rig
 
@@ -35,6 +36,8 @@ PARTS = {
         reading.inflating,
         reading.memory,
         reading.crowd,
+        starting.first_record,
+        starting.first_epoch,
         storage.rclone,
         storage.checking,
         storage.shuffled,

@@ -17,22 +17,28 @@ _SHARDS = 16  # of the 64
 
 
 @contextmanager
-def _bucket(rig: Rig, files: list[str]) -> Iterator[tuple[Path, int]]:
-    """Some files behind `rclone mount` with its defaults. Yields its folder and its process id."""
+def rclone_mount(
+    rig: Rig, fill: Callable[[Path], object], *flags: str
+) -> Iterator[tuple[Path, int]]:
+    """What `fill` puts in a folder, behind `rclone mount`. Yields its path and its process id."""
     store, point = rig.scratch / "store", rig.scratch / "bucket"
     for folder in (store, point):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-    for name in files:
-        shutil.copy(name, store)
-    with subprocess.Popen(["rclone", "mount", "-q", "--config", "", store, point]) as rclone:
+    fill(store)
+    command = ["rclone", "mount", "-q", "--config", "", *flags, str(store), str(point)]
+    with subprocess.Popen(command) as rclone:
         try:
             while not point.is_mount() and rclone.poll() is None:
                 time.sleep(0.01)
-            timed(COMMAND, "index", point)
             yield point, rclone.pid
         finally:
             timed("fusermount3", "-uz", point)
+
+
+def _copy(files: list[str], folder: Path) -> None:
+    for name in files:
+        shutil.copy(name, folder)
 
 
 def _silently(*command: object) -> float:
@@ -58,7 +64,8 @@ def rclone(rig: Rig) -> Iterator[Row]:
     for name, compression in (("110 kB", ""), ("gzip", "GZIP")):
         data = rig.corpus(name)
         size = sum(map(os.path.getsize, data.files(most=_SHARDS)))
-        with _bucket(rig, data.files(most=_SHARDS)) as (bucket, pid):
+        with rclone_mount(rig, partial(_copy, data.files(most=_SHARDS))) as (bucket, pid):
+            timed(COMMAND, "index", bucket)
             epoch = partial(rig.epoch, data, compression=compression, most=_SHARDS)
             files = data.files(bucket, _SHARDS)
             pairs = {f"tf.data, {name}": (partial(through, epoch), partial(epoch, bucket))}
