@@ -18,10 +18,11 @@ _NEVER_FATAL = sum(
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def call_libc(name: str, *arguments: object) -> None:
+def call_libc(name: str, *arguments: object) -> int:
     """For the system calls that Python lacks. It raises OSError, as those in `os` do."""
-    if getattr(_libc, name)(*arguments):
+    if (result := int(getattr(_libc, name)(*arguments))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
 
 
 def allowed_cores() -> int:

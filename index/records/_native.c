@@ -11,12 +11,9 @@
 
 enum { HEADER = 12, OVERHEAD = 16, KEEP_GIL_BELOW = 16384 };
 
-INLINE uint32_t masked(const uint8_t *p, size_t n) {
-    uint32_t crc = crc32c(p, n);
-    return (crc >> 15 | crc << 17) + 0xA282EAD8u;
+INLINE int is_header(const uint8_t *p) {
+    return !load32(p + 4) && masked(crc32c(p, 8)) == load32(p + 8);
 }
-
-INLINE int is_header(const uint8_t *p) { return !load32(p + 4) && masked(p, 8) == load32(p + 8); }
 
 static size_t walk_records(const uint8_t *data, size_t size, size_t limit, uint32_t *lengths,
                            uint32_t *tags, size_t *found) {
@@ -25,7 +22,7 @@ static size_t walk_records(const uint8_t *data, size_t size, size_t limit, uint3
         const uint8_t *payload = data + at + HEADER;
         size_t length = load32(data + at);
         if (length > size - at - OVERHEAD) break;
-        if (masked(payload, length) != load32(payload + length)) break;
+        if (masked(crc32c(payload, length)) != load32(payload + length)) break;
         memcpy(&lengths[count], data + at, 4); /* stays little-endian */
         memcpy(&tags[count++], payload + length, 4);
         at += length + OVERHEAD;

@@ -98,16 +98,71 @@ HARDWARE_TARGET static uint32_t update_hardware(uint32_t start, const uint8_t *p
 }
 #endif
 
+#if defined(__x86_64__) && __has_include(<vpclmulqdqintrin.h>)
+#include <immintrin.h>
+#define WIDE "avx512"
+#define WIDE_TARGET __attribute__((target("avx512f,vpclmulqdq,sse4.2")))
+#define WIDE_PRESENT (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq"))
+
+enum { VECTOR = 64, ROUND = 4 * VECTOR };
+
+/* For a step of so many bytes: what the two halves of 16 bytes are multiplied by, to become bytes
+ * that have the same effect from that much further on. */
+static uint64_t past_vector[2], past_round[2];
+
+static void fill_factors(uint64_t factors[2], size_t step) {
+    static const uint8_t zeros[ROUND];
+    factors[0] = update_portable(1, zeros, step); /* a register of 1 stands for x to the 31st */
+    factors[1] = update_portable(1, zeros, step - 8);
+}
+
+WIDE_TARGET INLINE __m512i folded(__m512i sum, const uint64_t factors[2], __m512i next) {
+    __m512i by = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)factors));
+    __m512i low = _mm512_clmulepi64_epi128(sum, by, 0x00);
+    return _mm512_ternarylogic_epi64(low, _mm512_clmulepi64_epi128(sum, by, 0x11), next, 0x96);
+}
+
+/* Carry-less multiplication folds all the whole vectors into one, which has the same CRC. */
+WIDE_TARGET static uint32_t update_wide(uint32_t crc, const uint8_t *p, size_t n) {
+    if (n < ROUND) return update_hardware(crc, p, n);
+    __m512i sums[4];
+    for (int i = 0; i < 4; i++) sums[i] = _mm512_loadu_si512(p + i * VECTOR);
+    sums[0] ^= _mm512_maskz_set1_epi32(1, (int)crc);
+    for (p += ROUND, n -= ROUND; n >= ROUND; p += ROUND, n -= ROUND)
+        for (int i = 0; i < 4; i++)
+            sums[i] = folded(sums[i], past_round, _mm512_loadu_si512(p + i * VECTOR));
+    __m512i sum = sums[0];
+    for (int i = 1; i < 4; i++) sum = folded(sum, past_vector, sums[i]);
+    for (; n >= VECTOR; p += VECTOR, n -= VECTOR)
+        sum = folded(sum, past_vector, _mm512_loadu_si512(p));
+    uint64_t words[VECTOR / 8], rest = 0;
+    _mm512_storeu_si512(words, sum);
+    _mm256_zeroupper(); /* or the caller's older vector code may be slow */
+    for (int i = 0; i < VECTOR / 8; i++) rest = STEP8(rest, words[i]);
+    return update_hardware((uint32_t)rest, p, n);
+}
+#endif
+
 static uint32_t (*update)(uint32_t, const uint8_t *, size_t) = update_portable;
 
 INLINE uint32_t crc32c(const uint8_t *p, size_t n) { return ~update(~0u, p, n); }
+
+/* The form in which a record has its CRCs. */
+INLINE uint32_t masked(uint32_t crc) { return (crc >> 15 | crc << 17) + 0xA282EAD8u; }
 
 /* Returns the name of the engine that it has chosen. */
 static const char *start_crc(void) {
     fill_tables();
 #ifdef HARDWARE
-    const char *mode = getenv("CRC32C_SW_MODE"); /* the switch that the crc32c package obeys */
+    const char *mode = getenv("CRC32C_SW_MODE"); /* the crc32c package's switch, and one for tests */
     if (HARDWARE_PRESENT && !(mode && !strcmp(mode, "force"))) {
+#ifdef WIDE
+        if (WIDE_PRESENT && !(mode && !strcmp(mode, "narrow"))) {
+            fill_factors(past_vector, VECTOR), fill_factors(past_round, ROUND);
+            update = update_wide;
+            return WIDE;
+        }
+#endif
         update = update_hardware;
         return HARDWARE;
     }

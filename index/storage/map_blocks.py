@@ -128,14 +128,20 @@ def extents_only(data: bytes) -> bytes:
     return data[: _bounds(data)[1]]
 
 
-def segments(data: bytes) -> list[Segment]:
-    tags, table = data[_bounds(data)[-1] :], extents(data)
-    records = sum(count for _, count in table)
+def lengths_and_tags(data: bytes, records: int) -> tuple[bytes, bytes]:
+    """As in `Segment`, for all the records that start in a map block."""
+    tags = data[_bounds(data)[-1] :]
     if len(tags) not in (records, FOOTER * records):
         raise Malformed("record counts disagree")
     lengths = _from_planes(_section(data, 1).ljust(4 * records, b"\0"), 4)
     if len(lengths) != 4 * records:
         raise Malformed("record counts disagree")
+    return lengths, tags
+
+
+def segments(data: bytes) -> list[Segment]:
+    table = extents(data)
+    lengths, tags = lengths_and_tags(data, sum(count for _, count in table))
     found, first, every = [], 0, Segment(0, 0, 0, lengths, tags)
     for extent, count in table:
         own = lengths[4 * first : 4 * (first + count)]

@@ -3,6 +3,8 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
+from functools import cached_property
+from itertools import pairwise
 
 from tfrecordfs.index.base.errors import Malformed
 from tfrecordfs.index.records.framing import OVERHEAD
@@ -11,7 +13,11 @@ from tfrecordfs.index.records.window import WINDOW
 
 from . import map_blocks
 from .map_blocks import BlockReader
+from .record_table import RecordTable
 from .rows import Row, block_names
+
+_SMALL_BLOCK = 64 << 10
+_MOST_IN_A_TABLE = 1 << 24  # records
 
 
 class Extents:
@@ -52,13 +58,28 @@ class SegmentMap(Extents):
         self._names = block_names(row.map_blocks)
         self._block_starts: list[int] = []  # the number of each map block's first segment
         self._decoded: tuple[int, list[Segment]] = (-1, [])  # the map block that was used last
+        self._only_block = b""  # if it has just one, and that is small
         for name in self._names:
             self._block_starts.append(len(self))
-            for extent, records in map_blocks.extents(read_block(row, name)):
+            for extent, records in map_blocks.extents(data := read_block(row, name)):
                 self.append(extent)
                 self.firsts.append(self.firsts[-1] + records)
+            if len(self._names) == 1 and len(data) < _SMALL_BLOCK:
+                self._only_block = data
         if (self.starts[-1], self.firsts[-1]) != (row.kept, row.records):
             raise Malformed("a row disagrees with its map blocks")
+
+    @cached_property
+    def table(self) -> RecordTable | None:
+        """None if it would be too large."""
+        if self._row.records > _MOST_IN_A_TABLE:
+            return None
+        firsts = [self.firsts[number] for number in (*self._block_starts, len(self))]
+        parts = [
+            map_blocks.lengths_and_tags(self._block(which), stop - start)
+            for which, (start, stop) in enumerate(pairwise(firsts))
+        ]
+        return RecordTable(self.firsts, *(b"".join(each[n] for each in parts) for n in (0, 1)))
 
     def segments_with(self, number: int) -> range:
         """The segment itself, or if it is part of a large record, all the segments of that."""
@@ -74,9 +95,11 @@ class SegmentMap(Extents):
         which = bisect_right(self._block_starts, number) - 1
         decoded = self._decoded  # read once, because another thread may replace it
         if decoded[0] != which:
-            data = self._read_block(self._row, self._names[which])
-            decoded = self._decoded = which, map_blocks.segments(data)
+            decoded = self._decoded = which, map_blocks.segments(self._block(which))
         return decoded[1][number - self._block_starts[which]]
+
+    def _block(self, which: int) -> bytes:
+        return self._only_block or self._read_block(self._row, self._names[which])
 
     def segments(self) -> Iterator[Segment]:
         return map(self.segment, range(len(self)))

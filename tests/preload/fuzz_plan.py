@@ -17,11 +17,12 @@ import time
 from array import array
 from collections import Counter
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import hosts
 from crc32c import crc32c
+from kit import masked, shard
 
 from tfrecordfs.vfs.preload import protocol
 
@@ -29,12 +30,15 @@ PROOF = b"p" * 16
 ODD = [0, 1, 2, 255, 1 << 16, (1 << 16) + 1, 1 << 20, (1 << 20) + 1, 1 << 31, 1 << 63, 2**64 - 1]
 
 
-def true_plan(rng, data):
-    cuts = sorted({0, len(data), *rng.sample(range(len(data)), rng.randrange(3, 12))})
-    parts = [data[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+def true_plan(rng, payloads):
+    """How many segments it has, the plan, and the table."""
+    firsts = sorted({0, len(payloads), *rng.sample(range(len(payloads)), rng.randrange(3, 12))})
+    parts = [shard(payloads[a:b]) for a, b in pairwise(firsts)]
     starts = array("Q", accumulate(map(len, parts), initial=0))
     flags = bytes(rng.choice([0, 0, 0, 1, 2]) for _ in parts)
-    return len(parts), b"".join((starts, starts[:-1], array("I", map(crc32c, parts)), flags))
+    plan = b"".join((starts, starts[:-1], array("I", map(crc32c, parts)), flags))
+    table = [array("Q", firsts), array("I", map(len, payloads)), *map(masked, payloads)]
+    return len(parts), plan, b"".join(table)
 
 
 def mutated(rng, message):
@@ -50,7 +54,7 @@ def mutated(rng, message):
     return message + rng.choice([b"", b"", bytes(100_000)])
 
 
-def answer(connection, rng, data, fds):
+def answer(connection, rng, payloads, data, fds):
     request = protocol.Request(*protocol.REQUEST.unpack(connection.recv(protocol.REQUEST.size)))
     if request.question == protocol.READ:
         part = data[request.offset :][: request.most]
@@ -58,38 +62,43 @@ def answer(connection, rng, data, fds):
             protocol.REPLY.pack(PROOF, 0, 1, 0, 0, rng.randrange(2), len(part)) + part
         )
         return
-    count, plan = true_plan(rng, data)
+    count, plan, table = true_plan(rng, payloads)
     message = mutated(rng, protocol.REPLY.pack(PROOF, 0, 1, len(data), 0, 0, count) + plan)
-    socket.send_fds(connection, [message], rng.choice([fds, fds, fds, fds[::-1], fds * 2, []]))
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(mutated(rng, table))
+        every = [*fds, file.fileno()]
+        sent = rng.choice([fds, every, every, every, fds[::-1], every * 2, []])
+        socket.send_fds(connection, [message], sent)
 
 
 def fuzz(host, folder, goes_on, seed=0):
     """Returns how many readings came to the end, and how many did not."""
     rng, outcomes = random.Random(seed), Counter()
-    (shard := folder / "shard").write_bytes(data := rng.randbytes(1_200_000))
+    payloads = [rng.randbytes(rng.randrange(80_000)) for _ in range(28)]
+    (path := folder / "shard").write_bytes(data := shard(payloads))
     (board := folder / "board").write_bytes(bytes(16))
     address = os.urandom(24).hex().encode()
     ticket = struct.pack("Q", protocol.GET_TICKET) + protocol.TICKET.pack(address, b"", PROOF)
-    identity = struct.pack("QQ", shard.stat().st_dev, shard.stat().st_ino)
+    identity = struct.pack("QQ", path.stat().st_dev, path.stat().st_ino)
     (folder / "ticket").write_bytes(ticket + identity)
 
     def serve():
         with suppress(OSError):
             while True:
                 with server.accept()[0] as connection, suppress(OSError):
-                    answer(connection, rng, data, [shared.fileno(), source.fileno()])
+                    answer(connection, rng, payloads, data, [shared.fileno(), source.fileno()])
 
     env = {**os.environ, protocol.EXPORT_VARIABLE: str(folder / "ticket")}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with (
         socket.socket(socket.AF_UNIX) as server,
-        open(shard) as source,
+        open(path) as source,
         open(board, "r+") as shared,
     ):
         server.bind(b"\0" + address)
         server.listen()
         threading.Thread(target=serve, daemon=True).start()
-        with subprocess.Popen([*host, "on_request", shard, shard, shard], env=env, **pipes) as job:
+        with subprocess.Popen([*host, "on_request", path, path, path], env=env, **pipes) as job:
             while goes_on(outcomes.total()):
                 job.stdin.write(b"\n")
                 outcomes[int(job.stdout.readline()) == len(data)] += 1

@@ -16,6 +16,7 @@ def build(kind, folder):
     start = ["env", f"LD_PRELOAD={library.locate()}"]
     if checks := SANITIZERS[kind]:
         flags = ["-O1", f"-fsanitize={checks}", "-fno-sanitize-recover=all", "-Wextra", "-Werror"]
+        flags.append("-DSLOTS=128")
         # TSan maps memory before it is ready for code that it checks, such as our `mmap`.
         sources = (ROOT / "vfs/preload").glob("*.c")
         flags += [each for each in sources if (checks, each.name) != ("thread", "own_files.c")]

@@ -148,8 +148,8 @@ def test_a_daemon_with_few_descriptors_outlasts_many_opens(data, job):
 
 def test_a_reader_with_no_slot_never_gets_two_versions(data, job):
     write(data, {"train-0": CLEAN})
-    with job("train-0") as pread:
-        assert pread(len(CLEAN) - 5, fd=CROWD.format(130)) == CLEAN[-5:]
+    with job("train-0", before=["prlimit", "--nofile=4096"]) as pread:
+        assert pread(len(CLEAN) - 5, fd=CROWD.format(1030)) == CLEAN[-5:]
         write(data, {"train-0": shard(PAYLOADS[:20:-1])})
         assert pread(0, 1000, "many[-1]") in (5, CLEAN[:1000])
 

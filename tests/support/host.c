@@ -302,9 +302,10 @@ static void many_files(void) {
     long before = resident();
     for (int i = 0; i < 300; i++) check_next(fds[i] = open_shard(), 0, 100);
     for (int i = 0; i < 300; i++) check_next(fds[i], 100, LONGEST);
-    CHECK(entries("/proc/self/fd") <= descriptors + 300 + 128);
-#if !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
-    CHECK(resident() - before < 135 << 20);
+#ifdef SLOTS
+    CHECK(entries("/proc/self/fd") <= descriptors + 300 + SLOTS);
+#else
+    CHECK(resident() - before < 310 << 20);
 #endif
     for (int i = 0; i < 300; i++) close(fds[i]);
     CHECK(before && entries("/proc/self/fd") == descriptors);

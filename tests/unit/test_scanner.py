@@ -187,14 +187,15 @@ def test_c_and_python_loops_agree(data, limit):
         assert _native.find_header(view) == loops_py.find_header(view)
 
 
-def test_the_portable_crc_is_right():
+@pytest.mark.parametrize("mode", ["force", "narrow", "the best"])
+def test_each_engine_gives_the_right_crc(mode):
     program = """
-import random, crc32c
+import os, random, crc32c
 from tfrecordfs.index.records import _native
-assert _native.CRC_ENGINE == "software"
+assert (_native.CRC_ENGINE == "software") == (os.environ["CRC32C_SW_MODE"] == "force")
 for size in range(0, 5000, 7):
     data = random.Random(size).randbytes(size)
     assert _native.crc32c(data, size) == crc32c.crc32c(data, size)
 """
-    env = {**os.environ, "CRC32C_SW_MODE": "force"}
+    env = {**os.environ, "CRC32C_SW_MODE": mode}
     subprocess.run([sys.executable, "-c", program], env=env, check=True, timeout=60)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from itertools import pairwise
 from typing import NamedTuple, overload
 
 from tfrecordfs.index.base.errors import Error, UsageError
@@ -30,7 +31,6 @@ class Shard(Sequence[bytes]):
         self._file = file
         self._segments = segments
         self._resources = resources
-        self._records: tuple[int, list[tuple[int, int, bytes]]] = (-1, [])  # of the last segment
 
     def __reduce__(self) -> tuple[Callable[["Recipe"], "Shard"], tuple["Recipe"]]:
         return open_by, (self._recipe,)
@@ -67,15 +67,16 @@ class Shard(Sequence[bytes]):
     def _payloads(self, number: int, which: slice) -> list[bytes]:
         """Some of the records that start in a segment."""
         segments = self._segments
-        if self._records[0] != number:
-            self._records = number, list(segments.segment(number).records())
-        if not (records := self._records[1][which]):
-            return []
-        first = records[0][0]
-        data = memoryview(bytearray(sum(size for _, size, _ in records)))
-        self._file.read_into(data, segments.starts[number] + first - segments.offsets[number])
+        if table := segments.table:
+            bounds = table.bounds(number)
+        else:
+            bounds = [0, *(stop for _, _, stop in segments.places(number))]
+        low, high, _ = which.indices(len(bounds) - 1)
+        data = memoryview(bytearray(bounds[high] - (first := bounds[low])))
+        self._file.read_into(data, segments.starts[number] + first)
         return [
-            bytes(data[at - first + HEADER : at - first + size - FOOTER]) for at, size, _ in records
+            bytes(data[start - first + HEADER : stop - first - FOOTER])
+            for start, stop in pairwise(bounds[low : high + 1])
         ]
 
 
@@ -143,4 +144,6 @@ def open_by(recipe: Recipe) -> Shard:
             accept_changes=False,
         )
         recipe = Recipe(dataset.tree.source, path, again, row.map_blocks)
-        return Shard(file, SegmentMap(row, dataset.map_block), resources.pop_all(), recipe)
+        records = file.inside and file.inside.shard.damage.layout.records
+        segments = records or SegmentMap(row, dataset.map_block)
+        return Shard(file, segments, resources.pop_all(), recipe)

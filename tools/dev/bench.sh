@@ -6,4 +6,5 @@ source "$(dirname "$0")/setup.sh"
 need_packages bindfs rclone
 need_project tf
 need_tensorflow_1
+need_torch
 exec python "$root/tools/dev/bench" "$@"

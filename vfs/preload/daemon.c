@@ -79,7 +79,7 @@ int real_file(int fd, mode_t type) {
     int saved = errno;
     struct attributes file = {0};
     struct ticket ticket = {0};
-    struct answer answer = {.fds = {-1, -1}};
+    struct answer answer = {.fds = {-1, -1, -1}};
     attributes_of(fd, &file);
     bool is_likely = (file.mode & S_IFMT) == type && !major(file.identity.device);
     if (is_likely && !syscall(SYS_ioctl, fd, GET_REAL_FILE, &ticket) && ticket.address[0])
@@ -105,8 +105,8 @@ static bool receive_reply(int connection, struct answer *answer) {
         char room[CMSG_SPACE(sizeof answer->fds)];
     } control;
     struct iovec part = {&answer->reply, sizeof answer->reply};
-    struct msghdr message = {
-        .msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1, .msg_control = &control,
+                             .msg_controllen = CMSG_LEN(sizeof answer->fds)}; /* with no padding */
     long got = UNINTERRUPTED(SYS_recvmsg, connection, &message, MSG_CMSG_CLOEXEC);
     if (got <= 0) return false;
     if (message.msg_controllen && control.header.cmsg_type == SCM_RIGHTS)
@@ -133,7 +133,7 @@ static enum outcome converse(int connection, const struct ticket *ticket,
 
 enum outcome ask(const struct ticket *ticket, struct request request, void *data,
                  struct answer *answer) {
-    *answer = (struct answer){.fds = {-1, -1}};
+    *answer = (struct answer){.fds = {-1, -1, -1}};
     int connection = (int)syscall(SYS_socket, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (connection < 0) return UNANSWERED;
     int moved = move_aside(connection); /* the answer may take minutes */
@@ -141,7 +141,7 @@ enum outcome ask(const struct ticket *ticket, struct request request, void *data
     memcpy(request.secret, ticket->secret, sizeof request.secret);
     enum outcome outcome = converse(connection, ticket, &request, data, answer);
     syscall(SYS_close, connection);
-    for (int i = 0; i < 2 && (outcome != SERVED || request.question == READ); i++) {
+    for (int i = 0; i < 3 && (outcome != SERVED || request.question == READ); i++) {
         if (answer->fds[i] >= 0) syscall(SYS_close, answer->fds[i]);
         answer->fds[i] = -1;
     }

@@ -20,7 +20,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { SLOTS = 128, DESCRIPTORS = 1 << 20, LONGEST_READ = 0x7FFFF000 };
+#ifndef SLOTS /* tests have fewer, so as to run out of them */
+#define SLOTS 1024
+#endif
+
+enum { DESCRIPTORS = 1 << 20, LONGEST_READ = 0x7FFFF000 };
 enum { UNSEEN, OTHER, OURS, KIND = 3 }; /* the low bits of a mark */
 enum { FREE, CLAIMED };                 /* any other owner is `owner_of` a descriptor */
 
@@ -217,6 +221,7 @@ static ssize_t read_with_no_slot_yet(int fd, void *buffer, size_t size, off_t of
     struct file alone = {.fd = fd}, *file = &alone;
     if (!is_shard(&alone, mark)) return NOT_OURS;
     alone.key = (struct key){alone.attributes.identity, (uint64_t)process, owner_of(fd, ours)};
+    alone.wants_table = (offset == AT_POSITION ? syscall(SYS_lseek, fd, 0, SEEK_CUR) : offset) > 0;
     struct file *slot = claim_free();
     if (slot) {
         alone.memory = slot->memory;

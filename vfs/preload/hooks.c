@@ -142,7 +142,7 @@ __attribute__((constructor)) static void start(void) {
 #if __GLIBC_PREREQ(2, 34)
     (void)NEXT(close_range), (void)NEXT(closefrom);
 #endif
-    start_files();
+    start_checks();
     find_export();
     start_descriptors();
     errno = saved;

@@ -1,12 +1,18 @@
 """One open shard, as preloaded readers use it. Any thread may call."""
 
 import threading
+from contextlib import suppress
 from hashlib import blake2b
 
+from tfrecordfs.index.base.errors import Error
+from tfrecordfs.index.storage.record_table import RecordTable
+from tfrecordfs.vfs import errands
 from tfrecordfs.vfs.recovery.delivery import Cursors
 from tfrecordfs.vfs.view.opener import File
 
 from .protocol import ASK_DAEMON, CONTINUES, Request
+
+_LARGE_RECORD = 32 << 10  # as in file.c
 
 
 class Lease:
@@ -64,6 +70,16 @@ class Lease:
             return None
         self._inside.top.loads_ahead = False  # we will be asked only for the doubtful ones
         return source
+
+    def table(self, request: Request) -> RecordTable | None:
+        """For a reader that has the source, if it would go by records."""
+        layout = self._inside and self._inside.shard.damage.layout
+        records = layout and layout.record_map
+        if records and (request.offset or self.size >= _LARGE_RECORD * records.firsts[-1]):
+            with suppress(Error):  # the reader can do without
+                if (table := errands.call(lambda: records.table)) and table.tags:
+                    return table
+        return None
 
     def read_into(self, buffer: memoryview, request: Request, process: int) -> tuple[int, bool]:
         """Returns how many bytes were read, and whether any are of an exposed stand-in."""

@@ -7,7 +7,9 @@ The reader then connects to the ticket's address once for each request. The tick
 the daemon who is asking, and its proof shows the reader who is answering.
 
 `PLAN` gets up to `most` segments, with two descriptors: the *board* and the source file. The board
-is shared memory, in which readers count their bytes, and the daemon counts its new stand-ins.
+is shared memory, in which readers count their bytes, and the daemon counts its new stand-ins. A
+third descriptor has the `RecordTable`, if the records are large or the `offset` is not 0, which is
+how a reader says that it reads at random. That is `firsts`, and then `lengths` and `tags`.
 `READ` gets up to `most` bytes of the view. If any are of an *exposed* stand-in (see
 `recovery.delivery`), the reader gives them out only in order.
 
@@ -19,8 +21,8 @@ import struct
 from typing import NamedTuple
 
 TICKET = struct.Struct("48s16s16s")  # the address, the secret and the proof
-# The ioctl, as _IOR(0xF5, 1, struct ticket). Any change to this protocol needs a new number.
-GET_TICKET = 2 << 30 | TICKET.size << 16 | 0xF5 << 8 | 1
+# The ioctl, as _IOR(0xF5, 3, struct ticket). Any change to this protocol needs a new number.
+GET_TICKET = 2 << 30 | TICKET.size << 16 | 0xF5 << 8 | 3
 GET_REAL_FILE = GET_TICKET + 1
 # An export's file has GET_TICKET, the ticket, and each shard's device and inode number in order.
 EXPORT_VARIABLE = "TFRECORDFS_EXPORT_TICKET"

@@ -9,6 +9,7 @@
  *     file.c         reading one shard
  *     daemon.c       finding the daemon, and asking it
  *     plan.c         taking in a read plan
+ *     records.c      checking segments, and single records
  *
  * It is a guest in that process. So it never waits for a lock, allocates with malloc, starts a
  * thread or prints, and it makes its own system calls directly. That is what makes it safe in a
@@ -28,6 +29,7 @@
 #include <stdint.h>
 #include <sys/ioctl.h>
 #include <sys/types.h>
+#include <sys/uio.h>
 
 _Static_assert(sizeof(long) == 8, "the system calls here are those of 64-bit Linux");
 
@@ -42,7 +44,7 @@ _Static_assert(sizeof(long) == 8, "the system calls here are those of 64-bit Lin
 #define NEXT_OR_SYSCALL(name, number, ...) \
     (next.name ? (long)NEXT(name)(__VA_ARGS__) : syscall(number, __VA_ARGS__))
 
-enum { SEGMENT = 1 << 20, MOST_SEGMENTS = 1 << 16 };
+enum { SEGMENT = 1 << 20, MOST_SEGMENTS = 1 << 16, HEADER = 12, OVERHEAD = 16 };
 
 /* What goes between the reader and the daemon. protocol.py has the same, and explains it. */
 
@@ -51,8 +53,8 @@ struct ticket {
     uint8_t secret[16], proof[16];
 };
 
-#define GET_TICKET _IOR(0xF5, 1, struct ticket)
-#define GET_REAL_FILE _IOR(0xF5, 2, struct ticket)
+#define GET_TICKET _IOR(0xF5, 3, struct ticket)
+#define GET_REAL_FILE _IOR(0xF5, 4, struct ticket)
 
 struct identity {
     uint64_t device, inode;
@@ -103,6 +105,34 @@ struct plan plan_of(const void *data, size_t count, uint64_t size);
 /* The segment that holds an offset below the size, in a plan that is not empty. */
 size_t segment_at(const struct plan *plan, uint64_t offset);
 
+/* records.c */
+
+struct table {
+    size_t size, segments, records;
+    const uint64_t *firsts;
+    const uint32_t *lengths, *tags; /* little-endian, as in a shard */
+};
+
+/* Adjacent records of one segment. */
+struct stretch {
+    size_t first, last;
+    struct range range;
+};
+
+struct header {
+    uint32_t length, zero, crc;
+};
+
+void start_checks(void);
+bool is_segment(const struct plan *plan, size_t number, const uint8_t *data);
+struct table table_of(const void *data, size_t size, size_t segments);
+/* The records of a segment that a range touches. False if the table does not have them. */
+bool find_stretch(const struct table *, const struct plan *, size_t number, struct range wanted,
+                  struct stretch *found);
+struct header header_of(const struct table *table, size_t record);
+/* Whether `parts`, which add up to its size, hold those very records. It uses them up. */
+bool is_stretch(const struct table *, const struct stretch *, struct iovec *parts);
+
 /* daemon.c */
 
 struct attributes {
@@ -113,7 +143,7 @@ struct attributes {
 
 struct answer {
     struct reply reply;
-    int fds[2]; /* which the caller must close, or -1: the board and the source, or the real file */
+    int fds[3]; /* for the caller to close, or -1: the board, source and table, or the real file */
 };
 
 enum place { ELSEWHERE, IN_MOUNT, IN_EXPORT };
@@ -145,19 +175,22 @@ struct file {
     uint64_t version, size;
     uint8_t *memory; /* FILE_MEMORY bytes for a segment and the plan, or NULL for a single read */
     struct plan plan;
+    struct table table;
+    bool wants_table;    /* because it is read at random */
     uint64_t generation; /* the board's, when the plan was made */
     bool is_outdated;
     struct board *board;
+    size_t board_size;
     struct held source;
     struct range loaded; /* what is in `memory` */
     bool is_exposed;     /* what the daemon said of that */
-    struct range had;    /* spans all that was ever there */
+    struct range had;    /* spans all that it has read */
     uint64_t next;       /* where the last read ended */
+    uint64_t jumped_to;  /* where the reads that lead up to that began */
 };
 
 #define FILE_MEMORY (SEGMENT + PLAN_BYTES(MOST_SEGMENTS))
 
-void start_files(void);
 enum outcome file_open(struct file *file);
 /* As `pread`, but -1 always stands for EIO. */
 ssize_t file_read(struct file *file, uint8_t *buffer, size_t size, uint64_t offset);

@@ -1,6 +1,6 @@
 """Answers preloaded readers. `protocol` says what they ask."""
 
-import ctypes
+import errno
 import fcntl
 import logging
 import mmap
@@ -11,14 +11,16 @@ import struct
 import threading
 import time
 from array import array
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from hashlib import blake2b
 from typing import NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from tfrecordfs.index.base.process import call_libc
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.records.segments import SEGMENT
+from tfrecordfs.index.storage.record_table import RecordTable
 from tfrecordfs.vfs import errands
 from tfrecordfs.vfs.view.version import Version
 from tfrecordfs.vfs.view.view import View
@@ -33,7 +35,8 @@ log = logging.getLogger(__name__)
 _MOST_THREADS = 256
 _PATIENCE = 10  # seconds, for a request to arrive
 _MFD_FLAGS = 3  # MFD_CLOEXEC and MFD_ALLOW_SEALING
-_F_ADD_SEALS, _SEALED_SIZE = 1033, 7
+_F_ADD_SEALS, _SEALED_SIZE, _SEALED_BYTES = 1033, 7, 8
+_LARGE_TABLE = 64 << 10  # bytes
 
 
 class _Answer(NamedTuple):
@@ -56,6 +59,7 @@ class Server:
         # Each user has a board, so that none can disturb another's readers.
         self._boards: dict[int, tuple[int, memoryview]] = {}
         self._offers = WeakValueDictionary[bytes, Descriptor]()  # by secret, while they are open
+        self._tables = WeakKeyDictionary[RecordTable, Descriptor]()
 
     def ticket(self, secret: bytes) -> bytes:
         """The first ticket starts the server."""
@@ -161,21 +165,44 @@ class Server:
         may_read = count and user in (0, os.geteuid(), lease.opener)
         if may_read and (source := lease.source()) is not None:
             fds.append(source)
+            with suppress(OSError):  # we are out of descriptors or memory
+                if table := lease.table(request):
+                    fds.append(held.enter_context(self._shared(table)))
         reply = Reply(SERVED, lease.version, lease.size, generation, following=count)
         return _Answer(reply, plan, fds)
+
+    @contextmanager
+    def _shared(self, table: RecordTable) -> Iterator[int]:
+        """A large table keeps its file, so that all readers have the same pages."""
+        if not (file := self._tables.get(table)):
+            data = b"".join((array("Q", table.firsts), table.lengths, table.tags))
+            file = Descriptor.taking(_memory_file(data, _SEALED_SIZE | _SEALED_BYTES))
+            if len(data) > _LARGE_TABLE:
+                self._tables[table] = file
+        yield file.fd
 
     def _board_of(self, user: int) -> int:
         with self._lock:
             if user not in self._boards:
-                # conda's Pythons have no os.memfd_create.
-                fd = ctypes.CDLL(None).memfd_create(b"tfrecordfs-board", _MFD_FLAGS)
-                os.ftruncate(fd, mmap.PAGESIZE)
-                fcntl.fcntl(fd, _F_ADD_SEALS, _SEALED_SIZE)  # or a reader could have us crash
+                fd = _memory_file(bytes(mmap.PAGESIZE), _SEALED_SIZE)
                 words = memoryview(mmap.mmap(fd, mmap.PAGESIZE)).cast("Q")
                 words[protocol.GENERATION] = self._generation
                 self._view.stats.tallies.append(words[protocol.BYTES_READ :][:1])
                 self._boards[user] = fd, words
             return self._boards[user][0]
+
+
+def _memory_file(data: bytes, seals: int) -> int:
+    """With its size sealed, no one who has it can make another's mapping crash."""
+    fd = call_libc("memfd_create", b"tfrecordfs", _MFD_FLAGS)  # conda's Pythons lack this
+    try:
+        if os.write(fd, data) < len(data):
+            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+        fcntl.fcntl(fd, _F_ADD_SEALS, seals)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
 
 
 def _is_there(connection: socket.socket) -> bool:

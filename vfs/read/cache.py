@@ -3,7 +3,7 @@
 The kernel asks for less than a segment at once, so a loaded segment is held until all of it has
 been delivered. One `SegmentCache` bounds what all readers hold together. A segment that is pushed
 out too early goes to disk, if loading it again would be costly. Each load is an errand, and no
-lock is held during it.
+lock is held during it. A small read at a random place loads only its records, and holds nothing.
 
 A reader's position, its prefetch depth and a slot's count of undelivered bytes are changed with no
 lock. They only steer prefetch and eviction, so a lost update can cost a load but never a byte.
@@ -17,6 +17,7 @@ from functools import partial
 
 from tfrecordfs.index.base.process import allowed_cores
 from tfrecordfs.index.records.framing import Bytes
+from tfrecordfs.vfs import errands
 from tfrecordfs.vfs.errands import Abandoned, Errand
 
 from .disk_cache import DiskCache, Kept
@@ -27,6 +28,7 @@ _STREAM_SIZE = 160 << 10  # what inflating keeps between reads; it comes out of 
 _PREFETCH_LIMIT = 32 << 20
 _MOST_LOADS = 32  # nothing is loaded ahead while this many loads are under way
 _STALE_SECONDS = 20.0
+_IN_ORDER = 128 << 10  # so many bytes, in one read or in several that follow on, are not at random
 _DEEP = 8  # the most segments to load ahead, and how far out of order a request is expected to come
 
 
@@ -119,6 +121,7 @@ class SegmentReader:
         self._latest: _Slot | None = None  # the one whose load was asked for last
         self._reached = 0  # the segment that the reader has got to
         self._depth = 1
+        self._in_a_row = range(0)  # the latest reads that followed on from each other
         with cache.lock:
             cache.streams += feeds_a_stream
 
@@ -127,11 +130,20 @@ class SegmentReader:
         number = bisect_right(self.starts, offset) - 1
         if self.feeds_a_stream and (passed := self._slots.get(number - 1)):
             self._drop(passed)
+        first = self._in_a_row.start if offset == self._in_a_row.stop else offset
+        self._in_a_row = range(first, offset + wanted)
+        is_random = first and offset + wanted - first < _IN_ORDER and not self._observe
         done = 0
         while done < wanted:
+            skip = offset + done - self.starts[number]
+            if is_random and number not in self._slots:
+                stop = min(skip + wanted - done, self.starts[number + 1] - self.starts[number])
+                if part := errands.call(partial(self._load_part, number, skip, stop)):
+                    buffer[done : done + len(part)] = part
+                    done, number = done + len(part), number + 1
+                    continue
             if number != self._reached:
                 self._move_to(number)
-            skip = offset + done - self.starts[number]
             slot, data = self._part(number, skip, skip + wanted - done)
             if slot.generation != self._loader.generation(number):
                 self._drop(slot)
@@ -218,6 +230,13 @@ class SegmentReader:
         for each in pushed_out:
             each.owner._evict(each)
         return data
+
+    def _load_part(self, number: int, start: int, stop: int) -> Bytes | None:
+        self._use(1)
+        try:
+            return self._loader.load_part(number, start, stop)
+        finally:
+            self._use(-1)
 
     def _from_loader(self, slot: _Slot) -> Bytes:
         self._use(1)

@@ -40,6 +40,10 @@ class Loader:
     def load(self, number: int) -> Bytes:
         raise NotImplementedError
 
+    def load_part(self, number: int, start: int, stop: int) -> Bytes | None:
+        """A range of a segment, verified by its own records. None if it takes a whole `load`."""
+        return None
+
     def would_wait(self, number: int) -> bool:
         """Whether loading a segment would have to wait for storage."""
         return False

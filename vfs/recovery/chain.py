@@ -132,6 +132,18 @@ class CheckedLoader(Loader):
             log.warning("%s: %s, healed by %s.", where, cause, recovered.cure)
         return recovered.data
 
+    def load_part(self, number: int, start: int, stop: int) -> Bytes | None:
+        """Whatever is wrong is left for `load` to find, and to recover from."""
+        records = self._shard.damage.layout.record_map
+        if self.sequential or not (records and (table := records.table) and table.tags):
+            return None
+        stretch = table.around(number, start, stop)
+        with suppress(OSError):
+            offset = records.offsets[number] + stretch.start
+            if stretch.matches(data := self._origin.read(offset, stretch.stop - stretch.start)):
+                return memoryview(data)[start - stretch.start : stop - stretch.start]
+        return None
+
     def has_room_for_trial(self) -> bool:
         """Whether it can be checked whole with no second download. Pins what is still on disk."""
         if not self._storage.is_uncached:

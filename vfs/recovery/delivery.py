@@ -15,6 +15,7 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from tfrecordfs.index.records.framing import HEADER
 from tfrecordfs.vfs.read.readers import Reader, Unservable
 
 _MOST_BOUNDS = 1 << 17
@@ -239,7 +240,9 @@ class Cursors(Guard):
         goes_on = self._ends.get(descriptor) == offset
 
         def admit(run: Run, _: range) -> bool:
-            return goes_on or offset <= run.start or offset in run.records
+            """A record and its stand-in have the same header."""
+            record = run.records[max(0, bisect_right(run.records, offset) - 1)]
+            return goes_on or offset <= record + HEADER
 
         span, exposed = self._read(buffer, offset, admit)
         if exposed and span.stop < exposed[-1].stop:

@@ -33,7 +33,8 @@ def doubtful_segments(records: SegmentMap, file: SourceFile) -> list[int]:
 
 def _smallest(records: SegmentMap) -> tuple[int, int]:
     """Its segment, and where it starts in that."""
-    lengths = [u32s(segment.lengths) for segment in records.segments()]
-    least, number = min((min(some), number) for number, some in enumerate(lengths) if some)
-    before = lengths[number][: lengths[number].index(least)]
+    assert records.table
+    lengths = u32s(records.table.lengths)
+    number = records.holding(record := lengths.index(min(lengths)))
+    before = lengths[records.firsts[number] : record]
     return number, sum(before) + OVERHEAD * len(before)

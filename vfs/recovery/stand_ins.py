@@ -40,6 +40,12 @@ class StandInLoader(Loader):
             self.serve()
         return data
 
+    def load_part(self, number: int, start: int, stop: int) -> Bytes | None:
+        is_plain = len(self._records.segments_with(number)) == 1
+        if is_plain and number not in self._damage.layout.stand_ins:
+            return self._below.load_part(number, start, stop)
+        return None
+
     def serve(self) -> None:
         """Stand-ins are announced from now on. Those of an open that fails its check never are."""
         self._is_served = True

@@ -34,6 +34,11 @@ class Descriptor:
         self.fd = -1
         self.fd = os.open(path, flags, mode, dir_fd=at)
 
+    @classmethod
+    def taking(cls, fd: int) -> "Descriptor":
+        (taken := cls.__new__(cls)).fd = fd
+        return taken
+
     def __del__(self) -> None:
         if self.fd >= 0:
             os.closerange(self.fd, self.fd + 1)  # which raises nothing; `flush` has reported errors

@@ -10,6 +10,7 @@ import preloaded
 import reading
 import restoring
 import scale
+import shuffling
 import starting
 import storage
 from rig import Rig
@@ -40,7 +41,9 @@ PARTS = {
         starting.first_epoch,
         storage.rclone,
         storage.checking,
-        storage.shuffled,
+        shuffling.opens,
+        shuffling.shuffled,
+        shuffling.pytorch,
         scale.many,
         scale.large,
     )

@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "110 kB": Recipe(110_000, 64, 2_000_000_000),
+    "3 kB": Recipe(3000, 16, 1_000_000_000),
     "1 kB": Recipe(1000, 16, 1_000_000_000),
     "100 B": Recipe(100, 16, 256_000_000),
     "one shard": Recipe(110_000, 1, 2_000_000_000),

@@ -1,7 +1,6 @@
-"""What reading costs the source: an object-store mount, the check at open, and random reads."""
+"""What reading costs the source: an object-store mount, and the check at open."""
 
 import os
-import random
 import shutil
 import subprocess
 import time
@@ -99,30 +98,3 @@ def checking(rig: Rig) -> Iterator[Row]:
             ours, peer = took[(), number], took[unchecked, number]
             what = f"the check at open against none: tf.data, {which} pass, {name}"
             yield Row(what, times(peer / ours), f"{ours:.2f} and {peer:.2f} s")
-
-
-def shuffled(rig: Rig) -> Iterator[Row]:
-    def reads(root: Path, size: int) -> float:
-        rng, fds = random.Random(0), [os.open(name, os.O_RDONLY) for name in data.files(root)]
-        room = os.fstat(fds[0]).st_size - size
-        started = time.perf_counter()
-        for _ in range(count):
-            os.pread(rng.choice(fds), size, rng.randrange(room))
-        seconds = time.perf_counter() - started
-        for fd in fds:
-            os.close(fd)
-        return seconds
-
-    def through(size: int) -> dict[Any, float]:
-        with rig.mounted(data.folder):
-            before = bytes_read(pid := rig.status()["pid"])
-            return {"ours": reads(rig.point, size), "read": bytes_read(pid) - before}
-
-    data, count = rig.corpus("110 kB"), 2000
-    for size in (3000, 110_000):
-        found = rig.medians(
-            {"ours": partial(through, size), "raw": partial(reads, data.folder, size)}
-        )
-        what = f"random reads of {size // 1000} kB: bytes read from the source for each one served"
-        each = [f"{found[name] / count * 1000:.2f}" for name in ("ours", "raw")]
-        yield Row(what, times(found["read"] / (count * size)), "{} ms a read; raw {}".format(*each))
