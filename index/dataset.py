@@ -164,6 +164,7 @@ class Dataset:
     def give_to(self, pid: int) -> None:
         """Both sides of a fork call this, with the process that is to use the index."""
         self.store.give_to(pid)
+        self.downloads.give_to(pid)
 
     def close(self) -> None:
         self.downloads.clear()

@@ -41,7 +41,7 @@ class Snapshot(NamedTuple):
     @property
     def awaited(self) -> set[str]:
         """The pending shards that have to be scanned before a job can start."""
-        return awaited.before_the_start(self.report.verdicts, self.report.kinds)
+        return awaited.before_the_start(self.report.refusals)
 
 
 class Judging:

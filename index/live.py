@@ -44,6 +44,7 @@ class LiveDataset(Dataset):
     _COMPARED = ("size", "mtime")
     is_frozen = False
     to_get_new_version = "open it again"
+    _was_slow = False  # whether a scan has passed its patience
     scanned_later = 0  # how many pending shards this process has scanned
 
     def update(
@@ -67,7 +68,7 @@ class LiveDataset(Dataset):
             found = self._update(run, only, options, sweep=only is None)
             if found.catalog.pending():
                 turn.leave_the_rest()
-            else:
+            if not self._was_slow:
                 self.downloads.clear()
             return found
 
@@ -207,6 +208,7 @@ class LiveDataset(Dataset):
         is_hopeless = run.patience is not None and run.turn and run.turn.was_left_the_rest
         results = {} if is_hopeless or run.patience == 0 else self._run("scanning", jobs, run)
         left = [job for job in jobs if job.path not in results and not job.optional]
+        self._was_slow |= bool(left)
         may_wait = (job for job in left if job.path not in self.options.awaited)
         rows = presumed_among(may_wait, listing, self.tree)
         presumed: dict[str, Result] = {row.path: row for row in rows}

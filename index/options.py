@@ -38,7 +38,8 @@ class IndexOptions(NamedTuple):
     # If the scan would take more seconds than this, the shards that can wait are left pending.
     patience: float | None = None
     awaited: Collection[str] = ()  # those that must not be, whatever the judge says of them
-    ties: Mapping[str, Tie] = {}  # by path, for a source that is one of several
+    is_one_of_several: bool = False  # sources of a job
+    ties: Mapping[str, Tie] = {}  # by path: what those others make of its shards
     # When a job last made or rewrote a file, in milliseconds of Unix time, or 0 if none has.
     made_at: Callable[[str], int] = _never
 

@@ -58,16 +58,16 @@ class Together:
 
     def ties(self, member: Member) -> dict[str, Tie]:
         kinds, rows, found = self.found.report.kinds, self.found.catalog.rows, {}
-        missing = set(kinds.missing)
+        missing, amended = set(kinds.missing), self.found.report.verdicts.amended
         for path, (owner, own) in self._owners.items():
             if owner is not member or not (path in missing or self.found.roles.is_data(path)):
                 continue
             ruling, position = kinds.of(path), kinds.position_of(path)
             twins = filter(None, map(self._owners.get, position.paths if position else ()))
             if any(other is not member for other, _ in twins):
-                verdict = self.found.report.verdicts.faulted.get(path)
-                amendment = verdict.amendment if verdict else None
-                found[own] = Tie(ruling, rows[path].map_blocks if path in rows else "", amendment)
+                lined_up = rows[path].map_blocks if path in rows else ""
+                amendment, written = amended.amendments.get(path), amended.written.get(path)
+                found[own] = Tie(ruling, lined_up, amendment, written)
             elif ruling.kind == Kind.EXACT != member.found.report.kinds.of(own).kind:
                 found[own] = Tie(ruling)
         return found

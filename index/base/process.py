@@ -25,6 +25,12 @@ def call_libc(name: str, *arguments: object) -> int:
     return result
 
 
+def punch_hole(fd: int, start: int, size: int) -> None:
+    """Give a range of a file back to its disk."""
+    how = 3  # FALLOC_FL_PUNCH_HOLE, with the FALLOC_FL_KEEP_SIZE that it requires
+    call_libc("fallocate", fd, how, ctypes.c_int64(start), ctypes.c_int64(size))
+
+
 def allowed_cores() -> int:
     """The cores that both the affinity mask and a container's quota allow."""
     cores = len(os.sched_getaffinity(0))

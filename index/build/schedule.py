@@ -205,7 +205,7 @@ class Schedule:
         except OSError as error:
             self._runner.events.put((task, Done(error=error)))
         else:
-            if self._downloads:
+            if self._downloads is not None:
                 self._downloads.keep(location)
             self._runner.submit(task, function, location, *args)
 

@@ -39,6 +39,7 @@ class Role(str, Enum):
 class ShardSet:
     paths: list[str] = field(default_factory=list)
     pending: int = 0  # the bytes of the members that have yet to be scanned
+    scanned: int = 0  # how many others there are
     # The rest is about the members that have records.
     encodings: set[str] = field(default_factory=set)  # those that readers meet
     records: int = 0
@@ -61,6 +62,7 @@ class ShardSet:
     def add(self, row: Row) -> None:
         self.paths.append(row.path)
         self.pending += row.size * row.pending
+        self.scanned += not row.pending
         if row.records:
             self.encodings.add(row.outward_encoding)
             self.records += row.records

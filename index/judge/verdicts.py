@@ -101,7 +101,7 @@ class Verdicts:
         """`skips` has those of every shard that has any."""
         self.roles, self.catalog, self.corrections = roles, roles.catalog, corrections
         self.source = context.source
-        self._skips, self.context, self._amended = skips, context, amended
+        self._skips, self.context, self.amended = skips, context, amended
         self._scales = Scales(roles, corrections.stated)
         catalog = self.catalog
         failed = catalog.diagnosed("lfs_pointer", "html", "xml_error")
@@ -152,19 +152,19 @@ class Verdicts:
         """What each file itself has lost, whatever the kind of its set."""
         found = {each.path: each.loss for each in self.findings}
         found |= {path: each.loss for path, each in self.faulted.items()}
-        amended = self.faulted.keys() & {*self._amended.amendments, *self._amended.written}
+        amended = self.faulted.keys() & {*self.amended.amendments, *self.amended.written}
         return found | {path: self._judge_alone(path).loss for path in amended}
 
     def _judge(self, path: str) -> Verdict:
         verdict = self._judge_alone(path)
         findings = [*verdict.findings]
-        if findings and (written := self._amended.written.get(path)) and not verdict.loss.exact:
+        if findings and (written := self.amended.written.get(path)) and not verdict.loss.exact:
             lacking = written - verdict.records - sum(each.loss.records for each in findings[1:])
             counted = findings[0].loss._replace(records=lacking, exact=True, cut=0)
             findings[0] = findings[0]._replace(loss=counted)
-        amendment, skips = self._amended.amendments.get(path), verdict.skips
+        amendment, skips = self.amended.amendments.get(path), verdict.skips
         if amendment and amendment.withheld and isinstance(row := verdict.row, Row):
-            skips = self._amended.skips[path]
+            skips = self.amended.skips[path]
             size = sum(skip.length for skip in skips if skip.reason == Reason.OUT_OF_STEP)
             loss = Loss(amendment.withheld, skipped=row.lost_if_keeping(row.kept - size) - row.lost)
             problem = f"{count(loss.records, 'valid record')} of it would be out of step."

@@ -116,6 +116,8 @@ class Amending:
             self.troubles[path] = "has changed, and is in step with another source"
         elif row and tie.amendment:
             self.known[path] = self.used[path] = tie.amendment._replace(path=path, basis=row.stamp)
+        if tie.written is not None:
+            self.written[path] = tie.written
         return tie.lined_up is not None
 
     def _keeps_slices(self, held: Amendment) -> bool:

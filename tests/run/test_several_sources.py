@@ -98,6 +98,12 @@ def test_twins_in_two_sources_stay_in_step(data):
     assert parse(run("labels", "cat labels/part-1", text=False).stdout) == without(LABELS, 9)
 
 
+@pytest.mark.parametrize(("left", "lost"), [(start_of(WIKI, 35) + 20, 50), (0, 120)])
+def test_a_twin_in_another_source_tells_how_much_is_lost(data, left, lost):
+    write(data, PAIRS | {"images/part-1": shard(WIKI)[:left]})
+    assert run("images labels", "true").stderr.endswith(f"tfrecordfs: {lost} records dropped.\n")
+
+
 @pytest.mark.usefixtures("no_parity")
 def test_a_twin_that_is_damaged_under_the_job_gives_an_error_and_never_a_wrong_pair(data):
     write(data, PAIRS)

@@ -13,6 +13,8 @@ from driver import cli, rclone_mount, report, started, status
 from kit import (
     compress,
     examples,
+    flip,
+    frame,
     labels,
     npy,
     offset_lines,
@@ -47,9 +49,9 @@ def receipt():
 
 
 @contextmanager
-def shell(source="data", *options):
+def shell(source="data", *options, index="index"):
     """Yields a job that is a shell. Its `ask` runs a line, and returns the first line of output."""
-    words = ["--in-place", source, "--index", "index", "--receipt", "receipt", *options]
+    words = ["--in-place", source, "--index", index, "--receipt", "receipt", *options]
     with started("run", *words, "--", "bash") as job:
 
         def ask(line):
@@ -183,8 +185,8 @@ def test_a_loss_past_the_default_limit_is_told_at_once_and_fails_the_job(data):
     many = examples(2000, 20)
     ruined = shard(many[:100]) + bytes(len(shard(many[100:])))
     files = {"train-0": shard(many), "train-1": spoil(many, 5), "train-2": ruined}
-    write(data, files | {"train-3": shard(many)})
-    with held_back(), shell("data", "-q") as job:
+    write(data, files | dict.fromkeys(("train-3", "train-4", "train-5"), shard(many)))
+    with held_back() as turn, shell("data", "-q") as job:
         assert job.ask("wc -c < data/train-1") == str(len(shard(without(many, 5))))
         assert "Input/output error" in job.ask("true < data/train-2")
         told = job.stderr.readline()
@@ -196,9 +198,26 @@ def test_a_loss_past_the_default_limit_is_told_at_once_and_fails_the_job(data):
         # A reader that tries for ever gets its open in the end, and then fails to read.
         again = "until { exec 3< data/train-1; } 2> /dev/null; do :; done; cat <&3"
         assert "Input/output error" in job.ask(again)
+        assert not cli("run", "data", "--index", "index", "--", "echo", "up", code=3).stdout
+        replace(data / "train-2", shard(many))
+        turn.close()
+        cli("reload", "data")
+        assert job.ask("cat data/train-[12] | wc -c") == str(len(shard(many + without(many, 5))))
         job.communicate("exit 0\n", timeout=60)
     assert job.returncode == 3 == receipt()["exit_code"] and "may lose" in receipt()["error"]
-    assert not cli("run", "data", "--index", "index", "--", "echo", "started", code=3).stdout
+    assert receipt()["dropped_records"] == 1
+
+
+@pytest.mark.usefixtures("impatient")
+def test_one_unusual_shard_is_not_taken_for_the_whole_set(data):
+    """It has most of the bytes, and few of the records."""
+    long, short = examples(1500, 400), [b"x"] * 5000
+    damaged = b"".join(frame(e) if n >= 1100 else flip(frame(e), 20) for n, e in enumerate(long))
+    write(data, {"train-0": damaged} | {f"train-{n}": shard(short) for n in range(1, 9)})
+    with held_back("train-1"), shell() as job:
+        assert job.ask("wc -c < data/train-0") == str(len(shard(long[1100:])))
+        job.communicate("exit\n", timeout=60)
+    assert job.returncode == 0 and receipt()["unscanned_shards"] == 7
 
 
 @pytest.mark.usefixtures("impatient")
@@ -256,3 +275,36 @@ def test_ranks_download_nothing_ahead_but_count_what_the_others_find(data, fault
         for job in (first, second):
             job.communicate("exit\n", timeout=60)
     assert (receipt()["dropped_records"], receipt()["unscanned_shards"]) == (2, 2)
+
+
+@pytest.mark.usefixtures("impatient")
+def test_the_receipt_adds_up_what_ranks_on_two_hosts_have_found(data):
+    write(data, WHOLE | {"train-4": spoil(SOME, 1, 2, 3), "train-5": spoil(SOME, 1, 2)})
+    cli("index", "data", "--index", "other", "--exclude", "*", "--allow-empty")
+    with held_back(), closing(Turn("other", "train-0", is_for_a_file=True)) as turn:
+        turn.take(int)
+        with shell() as first, shell(index="other") as second:
+            for job, name in ((first, "train-4"), (second, "train-5")):
+                job.communicate(f"cat data/{name} > /dev/null\n", timeout=60)
+    assert sorted(each["dropped_records"] for each in receipt()["ranks"]) == [2, 3]
+    assert receipt()["dropped_records"] == 5 == receipt()["totals"]["lost_records"]
+    assert len(receipt()["losses"]) == 2
+
+
+@pytest.mark.usefixtures("impatient")
+def test_what_had_to_be_scanned_first_is_downloaded_once_too(data, faulty):
+    (source, inject), (records, _) = faulty, large(1, 1)
+    write(data, {f"val-{n:03}": shard(records[:2]) for n in range(300)})
+    write(data, {"train.rec": shard(records)})
+    size = sum(each.stat().st_size for each in data.iterdir())
+    assert int(cli("run", source, "--", "sh", "-c", "cat {}/* | wc -c").stdout) == size
+    assert inject.fetched() < 1.1 * size
+
+
+@pytest.mark.usefixtures("impatient")
+def test_several_sources_download_nothing_ahead(data, faulty):
+    (source, inject), (_, files) = faulty, large(3, 1)
+    for name in ("wiki", "books"):
+        write(data / name, {path: files[path] for path in [*files][name == "wiki" :]})
+    cli("run", "--in-place", source / "wiki", source / "books", "--", "sleep", "1")
+    assert inject.fetched() < 100_000

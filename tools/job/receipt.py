@@ -24,6 +24,7 @@ _RUNNING, _WRITING = range(2)
 _ADDED_UP = ("bytes_served", "bytes_in_process", "healed_reads", "failed_reads", "outages")
 _COUNTED_ONCE = ("dropped_records", "substituted_records", "restored_records")
 _LEFT_BY_ALL = ("unscanned_shards", "unscanned_bytes")
+_OF_A_FILE = ("lost_records", "lost_bytes", "stand_ins", "restored_records")
 _THE_FIRST = ("exit_code", "command_exit_code", "error", "log")
 
 
@@ -105,6 +106,7 @@ def _ranks_in(file: IO[str]) -> list[Facts]:
 def _together(ranks: list[Facts]) -> Facts:
     """A receipt for the whole job, with that of each rank in it."""
     ranks = sorted(ranks, key=lambda each: (each["started"], each["rank"]))
+    own, ranks = ranks, [_with_finds_of_others(each, ranks) for each in ranks]
     sources = set(map(_sources_of, ranks))
 
     def every(name: str) -> list[Any]:
@@ -136,7 +138,26 @@ def _together(ranks: list[Facts]) -> Facts:
     renamed = (s | {"shard": named(e, s["shard"])} for e in ranks for s in e["substitutions"])
     stand_ins = {(each["shard"], each["record"]): each for each in renamed}
     facts["substituted_records"] = max(facts["substituted_records"], len(stand_ins))
-    return facts | {"ranks": ranks, "substitutions": [stand_ins[key] for key in sorted(stand_ins)]}
+    return facts | {"ranks": own, "substitutions": [stand_ins[key] for key in sorted(stand_ins)]}
+
+
+def _with_finds_of_others(rank: Facts, ranks: list[Facts]) -> Facts:
+    """With the losses in those shards that it has not scanned, and a rank on another host has."""
+    alike = [each for each in ranks if _sources_of(each) == _sources_of(rank)]
+    known = {each["path"] for each in rank["losses"]}
+    known.update(path for each in alike for path in each["dropped_by_shard"])
+    finds = {e["path"]: e for each in alike for e in each["losses"] if e["path"] not in known}
+    if not (finds and rank["unscanned_shards"]):
+        return rank
+    more = {name: sum(each[name] for each in finds.values()) for name in _OF_A_FILE}
+    totals = rank["totals"] | {name: rank["totals"][name] + more[name] for name in _OF_A_FILE}
+    totals["lost_records_exact"] &= not any(each["uncounted_loss"] for each in finds.values())
+    return rank | {
+        "totals": totals,
+        "losses": [*rank["losses"], *finds.values()],
+        "dropped_records": rank["dropped_records"] + more["lost_records"] - more["stand_ins"],
+        "restored_records": rank["restored_records"] + more["restored_records"],
+    }
 
 
 def _sources_of(rank: Facts) -> tuple[str, ...]:

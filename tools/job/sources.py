@@ -127,4 +127,4 @@ def _for_one(settings: Settings, folder: str, name: str) -> Settings:
         changes["index"] = below(index, join(folder, name))
     if writes := given.get("writes"):
         changes["writes"] = below(writes)
-    return settings.but(**changes)
+    return settings.but(is_one_of_several=True, **changes)

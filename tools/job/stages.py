@@ -10,6 +10,7 @@ import os
 from contextlib import ExitStack, closing, suppress
 
 from tfrecordfs.index.base.errors import Error, FuseUnavailable
+from tfrecordfs.index.base.process import is_dying
 from tfrecordfs.index.base.text import quote, some_names
 from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.storage.location import refuse_inside
@@ -90,7 +91,8 @@ class Mount(Stage):
         if self.covers and self._daemon and self._share.state:
             with suppress(Error):  # the daemon may end before it can answer
                 control.ask(self._daemon, "linger")
-            if not mountpoint.ends_within(daemon, _GRACE):
+            # A daemon that is ending may still be held up by a read of the source.
+            if not (mountpoint.ends_within(daemon, _GRACE) or is_dying(daemon)):
                 log.warning(
                     "The command has left processes behind. They keep the view until they end."
                 )

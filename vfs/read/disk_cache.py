@@ -11,19 +11,17 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import suppress
-from ctypes import c_int64
 from itertools import count
 from typing import IO
 
 from tfrecordfs.index.base.cachedir import temporary_folder
-from tfrecordfs.index.base.process import call_libc
+from tfrecordfs.index.base.process import punch_hole
 from tfrecordfs.index.records.framing import Bytes
 from tfrecordfs.index.records.loops import crc32c
 from tfrecordfs.index.records.segments import SEGMENT
 
 BUDGET = 2 << 30  # bytes, or half of what is free on the file's disk if that is less
 _PIECE = 1 << 14  # each has its own CRC, so that a part of a segment can be read alone
-_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE, with the FALLOC_FL_KEEP_SIZE that it requires
 
 
 class Kept:
@@ -119,6 +117,6 @@ class DiskCache:
     def _release(self, offset: int, size: int) -> None:
         with self._lock:
             with suppress(OSError, ValueError):
-                call_libc("fallocate", self._fd(), _PUNCH_HOLE, c_int64(offset), c_int64(SEGMENT))
+                punch_hole(self._fd(), offset, SEGMENT)
             self._free_cells.append(offset // SEGMENT)
             self._size -= size

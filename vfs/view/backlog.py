@@ -3,17 +3,16 @@
 An open scans its own shard. One more thread goes through the rest, and stands back whenever an open
 is waiting. On costly storage, such as a bucket, a scan must cost no download of its own. So there
 that thread takes a shard only while the job is fetching nothing, if the download can be kept for
-the job, and if no other rank may be the one to read it.
+the job, and if no other rank or source shares the storage.
 """
 
 import logging
 import os
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
 from typing import Protocol
 
 from tfrecordfs.index.admit import Served, admit_scans
@@ -40,7 +39,8 @@ log = logging.getLogger(__name__)
 
 _GLANCE = 0.05  # seconds between two looks at whether the job has left the storage alone
 _QUIET = 0.5  # seconds for which it must have
-_BATCH_SECONDS, _MOST_AT_ONCE = 0.25, 256  # an open may have to wait for a whole batch
+# An open may have to wait for a whole batch.
+_BATCH_SECONDS, _BATCH_BYTES, _MOST_AT_ONCE = 0.25, 4 << 20, 256
 
 
 class Owner(Protocol):
@@ -63,8 +63,8 @@ class Backlog:
         self.refusal: LossError | None = None
         self.is_settled = threading.Event()  # there is a refusal, or none can come any more
         self.on_judged: Callable[[], object] = lambda: None
-        self._refused: Collection[str] = ()
-        self._has_had_any = bool(self.pending)
+        self._refused: Collection[str] = ()  # the shards that do not open because of it
+        self._has_cost_an_open = False
         self._is_judged = True  # else whole shards have been scanned since the last verdicts
         self._yardsticks: set[str] = set()  # the pending shards that those verdicts asked for
         self._awaited = Counter[str]()
@@ -79,16 +79,20 @@ class Backlog:
         """Returns when the file can be served as it would be after a scan of everything."""
         if path in self.pending:
             self._scan_now(path, open_source)
-        row = self._owner.served.catalog.rows.get(path)
-        while row and row.headless and (others := [*filter(self.pending.get, self._yardsticks)]):
+        row = self._owner.served.catalog.rows.get(path) if self._yardsticks else None
+        while (
+            row and not row.is_whole and (others := [*filter(self.pending.get, self._yardsticks)])
+        ):
             self._scan_now(min(others), open_source)
 
     def handed_out(self, path: str) -> None:
-        if self._has_had_any:
+        if self._owner.dataset.downloads:
             with suppress(OSError):
                 self._owner.dataset.downloads.spare(self._owner.dataset.tree.locate(path))
 
     def refuses(self, path: str) -> bool:
+        """For an open. Once one has failed, the refusal stays on record even if it is lifted."""
+        self._has_cost_an_open |= path in self._refused
         return path in self._refused
 
     def totals(self, at_the_start: ReportTotals) -> ReportTotals:
@@ -104,11 +108,14 @@ class Backlog:
             self._take(self._dataset.scanned_by_others(self._stats_of([*self.pending])), True)
 
     @contextmanager
-    def replaced(self) -> Iterator[None]:
+    def replaced(self, report: Report) -> Iterator[None]:
         """For a reload, which leaves nothing pending unless it is refused."""
         with self._admitting:
             yield
             self.pending = {}
+            if self._refused:  # that loss was never served
+                self.report, self.dropped_in_report = report, self._owner.stats.dropped_records
+                self._lift_refusal()
         self.is_settled.set()
 
     @property
@@ -148,10 +155,16 @@ class Backlog:
 
     def go_through(self) -> None:
         """For a thread of its own. What can't be scanned, or has changed, is left for its open."""
-        paths, most = filter(lambda path: path in self.pending, [*self.pending]), 1
+        left, most = deque(self.pending), 1
         self._owner.dataset.downloads.spare()
         try:
-            while batch := [*islice(paths, most)]:
+            while left:
+                batch = [left.popleft()]
+                size = self.pending.get(batch[0], 0)
+                while left and len(batch) < most:
+                    if (size := size + self.pending.get(left[0], 0)) > _BATCH_BYTES:
+                        break
+                    batch.append(left.popleft())
                 began = time.monotonic()
                 if files := self._stats_of(filter(self._make_ready, batch)):
                     results = self._dataset.scan_pending(files, workers=1).values()
@@ -163,6 +176,8 @@ class Backlog:
 
     def _make_ready(self, path: str) -> bool:
         """Wait until a shard's scan would not be in the job's way. False if it never will be."""
+        if path not in self.pending:
+            return False
         downloads = self._dataset.downloads
         while self._awaited:
             time.sleep(_GLANCE)
@@ -191,7 +206,9 @@ class Backlog:
         return file.download.end >= file.size
 
     def _may_download(self, path: str) -> bool:
-        return path in self.pending and self._presence.is_alone()
+        """We can't see what other daemons are fetching."""
+        is_alone = self._presence.is_alone() and not self._dataset.options.is_one_of_several
+        return is_alone and path in self.pending
 
     # Serving what was scanned
 
@@ -211,7 +228,9 @@ class Backlog:
             new = [(row, stat) for row, stat in found if row.path in self.pending]
             is_last = len(new) == len(self.pending)
             self._is_judged &= not new
-            is_time = not self._is_judged and (is_due or is_last or bool(self._yardsticks))
+            is_time = not self._is_judged and any(
+                (is_due, is_last, self._yardsticks, self._refused)
+            )
             served, snapshot = admit_scans(self._dataset, old, new, is_time)
             if snapshot:
                 self._note(snapshot.report, [served.catalog.rows[row.path] for row, _ in new])
@@ -231,7 +250,7 @@ class Backlog:
         """Count what the scans have found, as if it had been known from the start."""
         stats = self._owner.stats
         self.report, self.dropped_in_report = report, stats.dropped_records
-        self._is_judged, self._yardsticks = True, set(yardsticks(report.verdicts))
+        self._is_judged, self._yardsticks = True, set(yardsticks(report.refusals))
         for row in served:
             if row.stand_ins:
                 stats.substituted(row.path, stand_ins_of(row, self._dataset.map_block))
@@ -240,9 +259,12 @@ class Backlog:
         try:
             report.enforce()
         except LossError as error:
-            if not self.refusal:
+            if not self._refused:
                 log.error("%s", error)
-            self.refusal = self.refusal or error
-        if self.refusal:
             lossy = (each.path for each in report.verdicts.of_data if each.loss.may_be_records)
-            self._refused = {*lossy, *report.refusals.troubles}
+            self.refusal, self._refused = error, {*lossy, *report.refusals.troubles}
+        else:  # what was scanned before may not have been like the rest
+            self._lift_refusal()
+
+    def _lift_refusal(self) -> None:
+        self._refused, self.refusal = (), self.refusal if self._has_cost_an_open else None

@@ -157,7 +157,7 @@ class View:
             marks = self.suspects.copy()
             found = self.dataset.reload()
             self.backlog.catch_up()  # what those shards have lost was never served
-            with self.backlog.replaced(), self._changing:
+            with self.backlog.replaced(found.report), self._changing:
                 served = admit_reload(self.served, found, self._is_open)
                 self.dataset.store.keep_open()
                 self._opened = set(filter(self._is_open, self._opened.copy()))

@@ -15,27 +15,34 @@ from tfrecordfs.index.judge.verdicts import Verdicts
 
 from . import arrays
 from .kinds import Kind, Kinds
+from .refusals import LEAST_SCANNED, Refusals
 
 
-def before_the_start(verdicts: Verdicts, kinds: Kinds) -> set[str]:
+def before_the_start(refusals: Refusals) -> set[str]:
+    verdicts, kinds = refusals.verdicts, refusals.kinds
     if not (pending := {row.path for row in verdicts.catalog.pending()}):
         return set()
     return pending.intersection(_of_sets(verdicts, kinds)).union(
-        _described(verdicts, kinds, pending), yardsticks(verdicts), kinds.undecided & pending
+        _described(verdicts, kinds, pending), yardsticks(refusals), kinds.undecided & pending
     )
 
 
-def yardsticks(verdicts: Verdicts) -> Iterator[str]:
+def yardsticks(refusals: Refusals) -> Iterator[str]:
     """A set with a loss needs one sound start of a shard, for its encoding and its records' size.
 
-    While none turns up, as many more are asked for as have been scanned.
+    While none turns up, ever more are asked for. Before a set is refused for the share that it has
+    lost, a few more are, from all over it.
     """
+    verdicts, guessed = refusals.verdicts, refusals.guessed_sets()
     lossy = {set_of(each.path) for each in verdicts.of_data if each.loss.may_be_records}
     for each in (each for each in verdicts.roles.sets if each.pending and each.name in lossy):
         rows = [row for row in map(verdicts.catalog.rows.get, each.paths) if row]
+        pending = [row.path for row in rows if row.pending]
         if not any(row.records and not row.headless for row in rows):
-            pending = [row.path for row in rows if row.pending]
-            yield from pending[: max(1, (len(rows) - len(pending)) // 2)]
+            yield from pending[: max(1, each.scanned // 2)]
+        elif each.name in guessed:
+            wanted = LEAST_SCANNED - each.scanned
+            yield from pending[:: -max(1, len(pending) // wanted)][:wanted]
 
 
 def _of_sets(verdicts: Verdicts, kinds: Kinds) -> Iterator[str]:

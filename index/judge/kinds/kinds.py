@@ -50,6 +50,7 @@ class Tie(NamedTuple):
     ruling: Ruling
     lined_up: str | None = None  # if it has a twin there: its `map_blocks` when they were compared
     amendment: Amendment | None = None  # the one that keeps it in step
+    written: int | None = None  # how many records it had, if a twin tells
 
 
 class Glimpses(Protocol):

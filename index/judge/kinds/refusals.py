@@ -23,6 +23,7 @@ from tfrecordfs.index.judge.verdicts import Verdicts
 from .kinds import Kind, Kinds
 
 MOST_PERCENT, MOST_RECORDS = 10, 1000  # a set may lose whichever is more
+LEAST_SCANNED = 4  # shards of a set, before its pending ones are taken to be like them
 _MOST_TOLD = 3
 _MOST_GLOBS = 12
 
@@ -32,6 +33,7 @@ class _Refusal(NamedTuple):
     cause: str
     keeps_kind: bool = False  # it has only lost much, and --allow-loss would give up its places
     may_be_unread: bool = False
+    is_a_guess: bool = False
 
 
 class Refusals:
@@ -43,7 +45,8 @@ class Refusals:
 
     def error(self, with_limit: bool = True) -> LossError | None:
         """The limit on a set's loss is for before a job starts. The rest always holds."""
-        found = list(self._each(with_limit and self._has_default_limit()))
+        every = self._each(with_limit and self._has_default_limit())
+        found = [each for each in every if not each.is_a_guess]
         if not found:
             return None
         cause = "; ".join(each.cause for each in found[:_MOST_TOLD])
@@ -60,6 +63,10 @@ class Refusals:
             advice += f" If the job does not read them in step, add `{' '.join(words)}`."
         advice += f" To go on with the loss, add `{' '.join(self._words(found))}`."
         return LossError(self.verdicts.source, cause, advice)
+
+    def guessed_sets(self) -> set[str]:
+        """Those that seem to pass the limit, going by too few shards to refuse them."""
+        return {set_of(e.path) for e in self._each(self._has_default_limit()) if e.is_a_guess}
 
     def _each(self, with_limit: bool) -> Iterator[_Refusal]:
         kinds, by_set = self.kinds, defaultdict[str, list[Finding]](list)
@@ -90,7 +97,9 @@ class Refusals:
                 why = f" to stay in step, as {reason}" * bool(withheld and kind == Kind.IN_STEP)
                 limit = f"a set may lose {MOST_PERCENT}% or {MOST_RECORDS:,} records"
                 share = f"{lost} of {'about ' * bool(present.pending)}{written:,}"
-                yield _Refusal(path, f"{share}{why}, and {limit}", kind != Kind.ORDINARY)
+                is_a_guess = bool(present.pending) and present.scanned < LEAST_SCANNED
+                cause = f"{share}{why}, and {limit}"
+                yield _Refusal(path, cause, kind != Kind.ORDINARY, is_a_guess=is_a_guess)
 
     def _counts(self, finding: Finding) -> bool:
         """Writers leave shards empty, and people download only a part of a series on purpose."""
