@@ -73,6 +73,11 @@ def shape_of(path: str) -> str:
 
 def purposes_of(path: str) -> frozenset[str]:
     """The words of a path that name a split. Any word with "train" in it counts as that."""
+    return _purposes_in(path.translate(_ZERO_DIGITS))
+
+
+@lru_cache(1024)
+def _purposes_in(path: str) -> frozenset[str]:
     words = ("train" if "train" in word else word for word in map(str.lower, _WORD.findall(path)))
     return frozenset(filter(_PURPOSE.fullmatch, words))
 

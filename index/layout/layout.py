@@ -93,12 +93,12 @@ class Layout(NamedTuple):
         return self._replace(stand_ins={**self.stand_ins, **changed})
 
 
-def layout_of(row: Row, encoding: Encoding, read_block: BlockReader, *, mendable: bool) -> Layout:
-    """For serving a shard in an encoding. If it is `mendable`, it may get more stand-ins."""
+def layout_of(row: Row, encoding: Encoding, read_block: BlockReader) -> Layout:
+    """For serving a shard in an encoding. It is `replaceable` wherever its bytes allow that."""
     extents, patches = extents_in_file(row, read_block), patches_of(row, read_block)
     if isinstance(extents, SegmentMap):
         # A wrapped stream ends in a checksum of all its records, so none of them may ever change.
-        layout = Layout(row, extents, extents, encoding, mendable and encoding == "none")
+        layout = Layout(row, extents, extents, encoding, encoding == "none")
     elif row.intact and encoding == row.encoding:
         return Layout(row, extents, patches=[*patches])
     else:

@@ -5,6 +5,7 @@ It takes 8 bytes for each record, and never changes. Any thread may ask.
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -31,6 +32,14 @@ class RecordTable:
         self.firsts, self.lengths = firsts, lengths
         self.tags = tags if len(tags) == len(lengths) else b""
         self._latest: tuple[int, list[int]] = (-1, [])
+
+    @cached_property
+    def smallest(self) -> tuple[int, int]:
+        """The segment of the first record of the least length, and where it starts in that."""
+        lengths = u32s(self.lengths)
+        number = bisect_right(self.firsts, record := lengths.index(min(lengths))) - 1
+        before = lengths[self.firsts[number] : record]
+        return number, sum(before) + OVERHEAD * len(before)
 
     def bounds(self, number: int) -> list[int]:
         """Where each record starts in a segment, and then where the last one ends."""

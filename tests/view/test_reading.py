@@ -33,9 +33,7 @@ PAYLOADS = examples(30)
 def test_what_a_layout_says(data, stored, tail, served, inflates, wrap, replaceable):
     write(data, {"a": (content := compress(shard(PAYLOADS), stored) + tail)})
     with dataset_of(data) as dataset:
-        layout = layout_of(
-            dataset.update().catalog.rows["a"], served, dataset.map_block, mendable=True
-        )
+        layout = layout_of(dataset.update().catalog.rows["a"], served, dataset.map_block)
     assert (layout.records not in (None, layout.extents), layout.wrap) == (inflates, wrap)
     assert (layout.replaceable, layout.record_map is not None) == (replaceable, stored == "none")
     assert len(layout.extents) == 1 and layout.extents[0].matches(content)
@@ -44,9 +42,7 @@ def test_what_a_layout_says(data, stored, tail, served, inflates, wrap, replacea
 def test_a_layout_leaves_out_what_was_skipped(data):
     write(data, {"a": spoil(PAYLOADS, 10)})
     with dataset_of(data) as dataset:
-        layout = layout_of(
-            dataset.update().catalog.rows["a"], "none", dataset.map_block, mendable=False
-        )
+        layout = layout_of(dataset.update().catalog.rows["a"], "none", dataset.map_block)
     assert list(layout.extents.offsets) == [0, start_of(PAYLOADS, 11)]
     assert list(layout.extents.starts) == [
         0,

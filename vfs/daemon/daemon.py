@@ -161,7 +161,7 @@ class Daemon:
         source = quote(self._view.tree.source)
         log.info("Serving %s at %s with %s.", source, quote(mount.point), self._options.binding)
         self._ready()
-        threading.Thread(target=self._view.backlog.go_through, name="backlog", daemon=True).start()
+        threading.Thread(target=self._view.prepare, name="backlog", daemon=True).start()
         allocator.trim()
 
     def _beneath(self) -> Reply:

@@ -146,9 +146,11 @@ struct held hold(int fd) {
     return held;
 }
 
-bool is_held(const struct held *held) {
+bool seems_held(const struct held *held) { return held->fd >= 0 && marks[held->fd] == held->mark; }
+
+static bool is_held(const struct held *held) {
     struct attributes found;
-    return held->fd >= 0 && marks[held->fd] == held->mark && attributes_of(held->fd, &found) &&
+    return seems_held(held) && attributes_of(held->fd, &found) &&
            is_same(&found.identity, &held->identity);
 }
 

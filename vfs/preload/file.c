@@ -17,7 +17,7 @@ static void *map(int fd, int access, size_t *size) {
     void *data = MAP_FAILED;
     if (fd < 0) return NULL;
     if (attributes_of(fd, &found) && found.size >= *size)
-        data = mmap(NULL, *size = found.size, access, MAP_SHARED, fd, 0);
+        data = (void *)syscall(SYS_mmap, NULL, *size = found.size, access, MAP_SHARED, fd, 0);
     syscall(SYS_close, fd);
     return data == MAP_FAILED ? NULL : data;
 }
@@ -72,7 +72,7 @@ static bool has_news(const struct file *file) {
 
 /* A read that goes on inside a large record keeps the plan under which it got the start. */
 static void renew_plan(struct file *file, uint64_t offset) {
-    if (file->source.fd >= 0 && !is_held(&file->source)) {
+    if (file->source.fd >= 0 && !seems_held(&file->source)) {
         file->source.fd = -1;
         file->is_outdated = true;
     }

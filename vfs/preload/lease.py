@@ -77,7 +77,8 @@ class Lease:
         records = layout and layout.record_map
         if records and (request.offset or self.size >= _LARGE_RECORD * records.firsts[-1]):
             with suppress(Error):  # the reader can do without
-                if (table := errands.call(lambda: records.table)) and table.tags:
+                table = vars(records).get("table") or errands.call(lambda: records.table)
+                if table and table.tags:
                     return table
         return None
 

@@ -211,5 +211,6 @@ bool give_back_descriptors(void);
 int move_aside(int fd);
 /* Takes over a descriptor, and moves it aside. It may have to close it. */
 struct held hold(int fd);
-bool is_held(const struct held *held);
+/* False if a hook has seen it closed. That does for reading, since the bytes are checked. */
+bool seems_held(const struct held *held);
 void let_go(struct held *held);

@@ -4,7 +4,6 @@ from contextlib import suppress
 
 from tfrecordfs.index.records.framing import HEADER, OVERHEAD, claimed_length
 from tfrecordfs.index.records.loops import walk_records
-from tfrecordfs.index.records.segments import u32s
 from tfrecordfs.index.records.window import read
 from tfrecordfs.index.sources.file import SourceFile
 from tfrecordfs.index.storage.segment_map import SegmentMap
@@ -21,7 +20,7 @@ def doubtful_segments(records: SegmentMap, file: SourceFile) -> list[int]:
     """
     if not len(records):
         return []
-    number, offset = _smallest(records) if records.firsts[-1] <= _MOST_COMPARED else (0, 0)
+    number, offset = place_to_probe(records)
     offset += records.offsets[number]
     with suppress(OSError):
         if (length := claimed_length(read(file, offset, HEADER))) is not None:
@@ -31,10 +30,7 @@ def doubtful_segments(records: SegmentMap, file: SourceFile) -> list[int]:
     return [number]
 
 
-def _smallest(records: SegmentMap) -> tuple[int, int]:
-    """Its segment, and where it starts in that."""
-    assert records.table
-    lengths = u32s(records.table.lengths)
-    number = records.holding(record := lengths.index(min(lengths)))
-    before = lengths[records.firsts[number] : record]
-    return number, sum(before) + OVERHEAD * len(before)
+def place_to_probe(records: SegmentMap) -> tuple[int, int]:
+    """The segment of that record, and where it starts in that."""
+    table = records.table if 0 < records.firsts[-1] <= _MOST_COMPARED else None
+    return table.smallest if table else (0, 0)

@@ -51,6 +51,7 @@ from tfrecordfs.vfs.stats import Stats
 
 from .contents import Item
 from .failures import Failures
+from .layouts import Layouts
 from .options import ViewOptions, served_encoding
 from .sidecars import OffsetIndex, OffsetIndexLoader
 from .version import Version
@@ -150,6 +151,7 @@ class Opener:
         self._owner = owner
         self._dataset = dataset = owner.dataset
         self._options = options = owner.options
+        self.layouts = Layouts(self._new_layout)
         self._cache = SegmentCache(prefetch)
         self._storage_of = cache(storage_of)
         self._refused = Counter[str]()  # opens, by path
@@ -241,11 +243,15 @@ class Opener:
         return WholeRecords(reader, damage.delivery, partial(self._owner.forget, version)), inside
 
     def _layout(self, row: Row) -> Layout:
-        encoding, read_block = served_encoding(row, self._options), self._dataset.reader_for(row)
-        kinds = self._owner.kinds
+        """The kind of its set may have changed since the rest of it was worked out."""
+        layout, kinds = self.layouts.of(row), self._owner.kinds
         mendable = self._options.on_damage != "fail" and kinds.allows_stand_ins(row.path)
-        layout = layout_of(row, encoding, read_block, mendable=mendable)
-        return layout._replace(slices=kinds.slices_of(row.path))
+        replaceable = layout.replaceable and mendable
+        return layout._replace(replaceable=replaceable, slices=kinds.slices_of(row.path))
+
+    def _new_layout(self, row: Row) -> Layout:
+        encoding, read_block = served_encoding(row, self._options), self._dataset.reader_for(row)
+        return layout_of(row, encoding, read_block)
 
     def _stack(
         self, shard: OpenShard, loader: CheckedLoader, trailer: Trailer | None

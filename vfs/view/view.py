@@ -165,6 +165,11 @@ class View:
                 self.stats.start_stand_ins(self._stored_stand_ins())
             return found.report
 
+    def prepare(self) -> None:
+        """For a thread of its own: do what the job's opens would otherwise wait for."""
+        self._opener.layouts.make_ahead(self.contents.catalog.rows.values())
+        self.backlog.go_through()
+
     def identity(self) -> dict[str, object]:
         """What tells this view from any other. That is not known while a shard is pending."""
         sizes, contents = [*self.backlog.pending.values()], self.contents

@@ -51,6 +51,9 @@ class Callbacks:
     def __call__(self, name: str, *args: object) -> int:
         """Answer one request. A failure becomes an error number."""
         try:
+            if self._threads_last and not self._thread.__dict__:
+                # Without this extra claim, ctypes would make a new thread state for every call.
+                self._thread.state = ctypes.pythonapi.PyGILState_Ensure()
             errands.answer_while(self._is_wanted)
             return getattr(self, name)(*args) or 0
         except BaseException as error:
@@ -106,9 +109,6 @@ class Callbacks:
         info.keep_cache = info.fh in self._filesystem.handles.open
 
     def read(self, path: None, buffer: Any, size: int, offset: int, info_pointer: Any) -> int:
-        if self._threads_last and not self._thread.__dict__:
-            # Without this extra claim, ctypes makes and destroys a thread state for every call.
-            self._thread.state = ctypes.pythonapi.PyGILState_Ensure()
         info = info_pointer.contents
         # The kernel names a lock owner only in reads that go around its cache.
         return self._filesystem.read(
