@@ -7,6 +7,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from ctypes import CDLL, addressof, c_char, c_int64, c_size_t, get_errno
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, Protocol, TypeVar
@@ -25,7 +26,7 @@ ONCE = PAUSES[:1]
 SECTOR = 4096
 SUSPECT_MACHINE = "this machine's memory, or its mount of the source, is suspect"
 
-_RWF_NOWAIT = 8
+_RWF_NOWAIT, _Vector = 8, c_size_t * 2
 _MOST_BAD_SECTORS = 256
 _PROGRESS_STEP, _PROGRESS_SECONDS = 16 << 20, 0.1
 _FILLER = b"\xa5"  # not zero, which could complete a record that can't in fact be read
@@ -64,8 +65,6 @@ def retry(
 @cache
 def _preadv2() -> Any:
     """From the C library, because `os.preadv` takes no flags in conda's builds of Python."""
-    from ctypes import CDLL
-
     return getattr(CDLL(None, use_errno=True), "preadv2", None)
 
 
@@ -162,10 +161,8 @@ class SourceFile:
         return all(self._error_without_waiting(end) == errno.EAGAIN for end in ends)
 
     def _error_without_waiting(self, offset: int) -> int:
-        from ctypes import addressof, c_char, c_int64, c_size_t, get_errno
-
         byte, preadv2 = c_char(), _preadv2()
-        vector = (c_size_t * 2)(addressof(byte), 1)
+        vector = _Vector(addressof(byte), 1)
         got = preadv2(self.fd, vector, 1, c_int64(offset), _RWF_NOWAIT) if preadv2 else 0
         return 0 if got == 1 else get_errno() if got else errno.ENODATA
 

@@ -3,7 +3,7 @@
 The kernel asks for less than a segment at once, so a loaded segment is held until all of it has
 been delivered. One `SegmentCache` bounds what all readers hold together. A segment that is pushed
 out too early goes to disk, if loading it again would be costly. Each load is an errand, and no
-lock is held during it. A small read at a random place loads only its records, and holds nothing.
+lock is held during it. Some reads load only their own records instead, and hold nothing.
 
 A reader's position, its prefetch depth and a slot's count of undelivered bytes are changed with no
 lock. They only steer prefetch and eviction, so a lost update can cost a load but never a byte.
@@ -28,6 +28,7 @@ _STREAM_SIZE = 160 << 10  # what inflating keeps between reads; it comes out of 
 _PREFETCH_LIMIT = 32 << 20
 _MOST_LOADS = 32  # nothing is loaded ahead while this many loads are under way
 _STALE_SECONDS = 20.0
+_MIDDLING = range(32 << 10, 256 << 10)  # sizes of records
 _IN_ORDER = 128 << 10  # so many bytes, in one read or in several that follow on, are not at random
 _DEEP = 8  # the most segments to load ahead, and how far out of order a request is expected to come
 
@@ -132,16 +133,14 @@ class SegmentReader:
             self._drop(passed)
         first = self._in_a_row.start if offset == self._in_a_row.stop else offset
         self._in_a_row = range(first, offset + wanted)
-        is_random = first and offset + wanted - first < _IN_ORDER and not self._observe
+        is_random = 0 < first > offset + wanted - _IN_ORDER
         done = 0
         while done < wanted:
             skip = offset + done - self.starts[number]
-            if is_random and number not in self._slots:
-                stop = min(skip + wanted - done, self.starts[number + 1] - self.starts[number])
-                if part := errands.call(partial(self._load_part, number, skip, stop)):
-                    buffer[done : done + len(part)] = part
-                    done, number = done + len(part), number + 1
-                    continue
+            if part := self._by_records(number, skip, wanted - done, is_random, wanted):
+                buffer[done : done + len(part)] = part
+                done, number = done + len(part), number + 1
+                continue
             if number != self._reached:
                 self._move_to(number)
             slot, data = self._part(number, skip, skip + wanted - done)
@@ -231,12 +230,30 @@ class SegmentReader:
             each.owner._evict(each)
         return data
 
-    def _load_part(self, number: int, start: int, stop: int) -> Bytes | None:
-        self._use(1)
-        try:
-            return self._loader.load_part(number, start, stop)
-        finally:
-            self._use(-1)
+    def _by_records(
+        self, number: int, start: int, most: int, is_random: bool, asked: int
+    ) -> Bytes | None:
+        """A range of a segment, unless that is better loaded whole.
+
+        Records of about the size of a request are quicker to read as they are asked for than to
+        hand from thread to thread, as long as that needs no wait.
+        """
+        loader = self._loader
+        is_quicker = loader.record_size in _MIDDLING and loader.record_size < 2 * asked
+        if number in self._slots or self._observe or not (is_random or is_quicker):
+            return None
+        stop = min(start + most, self.starts[number + 1] - self.starts[number])
+
+        def load() -> Bytes | None:
+            self._use(1)
+            try:
+                return loader.load_part(number, start, stop)
+            finally:
+                self._use(-1)
+
+        if loader.is_at_hand(number, stop):
+            return load()
+        return errands.call(load) if is_random else None
 
     def _from_loader(self, slot: _Slot) -> Bytes:
         self._use(1)
@@ -284,7 +301,9 @@ class SegmentReader:
         with self._cache.lock:
             if would_wait:  # more loads at once hide the storage's delay
                 self._depth = min(2 * self._depth or 2, _DEEP)
-            elif self.feeds_a_stream:
+            elif self.feeds_a_stream or (
+                self._loader.record_size in _MIDDLING and not self._observe
+            ):
                 self._depth = 0
             else:  # loading takes only processor time, so loading ahead pays only on an idle core
                 self._depth = (1 + self._loader.sequential) * self._cache.has_idle_core()

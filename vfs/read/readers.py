@@ -36,6 +36,7 @@ class Loader:
     starts: Sequence[int]
     sequential = False  # whether loading is cheap only in order
     loads_ahead = True  # whether segments are worth loading before they are asked for
+    record_size = 0  # the mean, if `load_part` is worth trying for a reader that goes in order
 
     def load(self, number: int) -> Bytes:
         raise NotImplementedError
@@ -43,6 +44,10 @@ class Loader:
     def load_part(self, number: int, start: int, stop: int) -> Bytes | None:
         """A range of a segment, verified by its own records. None if it takes a whole `load`."""
         return None
+
+    def is_at_hand(self, number: int, stop: int) -> bool:
+        """Whether `load_part` up to there needs only memory, so that it can't hang."""
+        return False
 
     def would_wait(self, number: int) -> bool:
         """Whether loading a segment would have to wait for storage."""

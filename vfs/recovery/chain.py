@@ -103,6 +103,10 @@ class CheckedLoader(Loader):
         file = self._origin.file
         self._was_cold = bool(file and not storage.is_uncached and file.is_cold())
         self._drops_pages = False
+        if (records := shard.damage.layout.record_map) and not (
+            self._was_cold or storage.is_uncached
+        ):
+            self.record_size = records.starts[-1] // records.firsts[-1]
 
     def is_cached_above(self) -> None:
         """What is loaded will be in the page cache twice, so drop the pages that we bring in."""
@@ -163,6 +167,10 @@ class CheckedLoader(Loader):
         self._is_on_trial = True
         yield
         self._is_on_trial = False
+
+    def is_at_hand(self, number: int, stop: int) -> bool:
+        file = None if self._storage.is_uncached else self._origin.file
+        return bool(file and file.is_cached(self._extents.offsets[number] + stop - 1))
 
     def would_wait(self, number: int) -> bool:
         offset, size, _ = self._extents[number]

@@ -23,6 +23,7 @@ class StandInLoader(Loader):
         self._origin, self._damage = shard
         assert self._damage.layout.records is not None
         self.starts, self.sequential = below.starts, below.sequential
+        self.record_size = below.record_size
         self._is_served = False
         self._below = below
         self._recovery = recovery
@@ -52,6 +53,9 @@ class StandInLoader(Loader):
         with suppress(IndexError):  # another thread has taken the last
             while self._damage.unannounced:
                 self._recovery.announce(self._damage.layout.row, self._damage.unannounced.pop(0))
+
+    def is_at_hand(self, number: int, stop: int) -> bool:
+        return self._below.is_at_hand(number, stop)
 
     def would_wait(self, number: int) -> bool:
         return self._below.would_wait(number)
