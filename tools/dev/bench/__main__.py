@@ -52,7 +52,7 @@ PARTS = {
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
 parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--data", type=Path, help="make the data here, and keep it (about 16 GB)")
+parser.add_argument("--data", type=Path, help="make the data here, and keep it (about 35 GB)")
 args = parser.parse_args()
 if unknown := set(args.parts) - set(PARTS):
     parser.error(f"no such part: {', '.join(unknown)}")

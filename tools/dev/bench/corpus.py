@@ -27,6 +27,10 @@ RECIPES = {
     "3 kB": Recipe(3000, 16, 1_000_000_000),
     "1 kB": Recipe(1000, 16, 1_000_000_000),
     "100 B": Recipe(100, 16, 256_000_000),
+    # So much that Python's start is under a tenth of the time that indexing takes.
+    "much 110 kB": Recipe(110_000, 256, 8_000_000_000),
+    "much 1 kB": Recipe(1000, 96, 6_000_000_000),
+    "much 100 B": Recipe(100, 160, 2_560_000_000),
     "one shard": Recipe(110_000, 1, 2_000_000_000),
     "gzip": Recipe(1000, 64, 512_000_000, gzip=True),
     "not protobuf": Recipe(110_000, 32, 1_000_000_000, protobuf=False),

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from corpus import RECIPES
+import corpus
 from rig import Rig, Row, rate, times
 
 from tfrecordfs.index.base.text import count
@@ -18,27 +18,23 @@ from tfrecordfs.index.records.scanner import Scanner
 from tfrecordfs.index.records.segments import Segment
 from tfrecordfs.index.sources.file import SourceFile
 
-_AGAINST_TF_DATA = ("110 kB", "1 kB", "100 B", "gzip")
-
 
 def index(rig: Rig) -> Iterator[Row]:
-    later = []
-    for name in (*_AGAINST_TF_DATA, "one shard"):
-        data = rig.corpus(name)
+    """tf.data reads only 16 of the shards, which shows its speed as well."""
+    for name in ("much 110 kB", "much 1 kB", "much 100 B", "gzip", "one shard"):
+        data = corpus.make(name, rig.data)
         peers = {
             jobs: partial(rig.index, data.folder, data.records, "--jobs", jobs) for jobs in (1, 2)
         }
-        if name in _AGAINST_TF_DATA:
-            peers[0] = partial(rig.epoch, data, compression="GZIP" if name == "gzip" else "")
-        took = rig.medians(peers)
-        if name in _AGAINST_TF_DATA:
-            detail = f"{rate(data.size, took[1])} and {rate(data.size, took[0])} MB/s"
-            what = f"`index --jobs 1` against a tf.data pass, {name}"
-            yield Row(what, times(took[0] / took[1]), detail)
+        peers[0] = partial(rig.epoch, data, compression="GZIP" * (name == "gzip"), most=16)
+        with corpus.warm(data.folder):
+            took = rig.medians(peers)
+        whole_pass = took[0] * len(data.files()) / len(data.files(most=16))
+        detail = f"{rate(data.size, took[1])} and {rate(data.size, whole_pass)} MB/s"
+        what = f"`index --jobs 1` against a tf.data pass, {name}"
+        yield Row(what, times(whole_pass / took[1]), detail)
         detail = f"{took[2]:.2f} and {took[1]:.2f} s"
-        what = f"`--jobs 2` against `--jobs 1`, {name}"
-        later.append(Row(what, times(took[1] / took[2]), detail))
-    yield from later
+        yield Row(f"`--jobs 2` against `--jobs 1`, {name}", times(took[1] / took[2]), detail)
     yield _ceiling(rig)
 
 
@@ -125,8 +121,8 @@ def size(rig: Rig) -> Iterator[Row]:
         data = rig.corpus(name)
         rig.index(data.folder, data.records)
         used = (rig.scratch / "index" / "data.mdb").stat().st_size
-        allowed = 7 * data.records + 1000 * RECIPES[name].shards + data.size // 5000
-        shards = count(RECIPES[name].shards, "shard")
+        allowed = 7 * data.records + 1000 * corpus.RECIPES[name].shards + data.size // 5000
+        shards = count(corpus.RECIPES[name].shards, "shard")
         detail = f"{used / 1000:,.0f} kB for {data.records:,} records in {shards}"
         what = f"index size against 7 B a record, 1 kB a shard and 0.02%, {name}"
         yield Row(what, times(used / allowed), detail)
