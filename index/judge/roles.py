@@ -6,7 +6,6 @@ around it. Nothing here does I/O or changes, so any thread may ask.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from itertools import chain
@@ -35,16 +34,16 @@ class Role(str, Enum):
     OTHER = "other"
 
 
-@dataclass
 class ShardSet:
-    paths: list[str] = field(default_factory=list)
-    pending: int = 0  # the bytes of the members that have yet to be scanned
-    scanned: int = 0  # how many others there are
-    # The rest is about the members that have records.
-    encodings: set[str] = field(default_factory=set)  # those that readers meet
-    records: int = 0
-    filled: int = 0  # how many members those are
-    size: int = 0  # the bytes that their records take in the files
+    def __init__(self) -> None:
+        self.paths: list[str] = []
+        self.pending = 0  # the bytes of the members that have yet to be scanned
+        self.scanned = 0  # how many others there are
+        # The rest is about the members that have records.
+        self.encodings: set[str] = set()  # those that readers meet
+        self.records = 0
+        self.filled = 0  # how many members those are
+        self.size = 0  # the bytes that their records take in the files
 
     @property
     def name(self) -> str:

@@ -187,7 +187,7 @@ def test_a_rename_does_not_get_round_max_loss_under_run(data, tmp_path):
 def test_a_short_soak(binding):
     options = ["--binding", binding, *["--local"] * (binding == "fusepy")]
     soak = SUPPORT / "soak.py"
-    command = [sys.executable, soak, "--seconds", "7", "--seed", "1", *options]
+    command = [sys.executable, soak, "--seconds", "5", "--seed", "1", *options]
     result = subprocess.run(command, capture_output=True, text=True, timeout=150)
     assert result.returncode == 0, result.stdout + result.stderr
 

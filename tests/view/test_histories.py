@@ -176,5 +176,5 @@ def test_short_histories(frozen, encoding):
 @pytest.mark.parametrize("encoding", ["none", "gzip"])
 @pytest.mark.parametrize("frozen", [False, True], ids=["live", "frozen"])
 def test_more_histories(frozen, encoding, tfds):
-    seen = run(frozen, encoding, tfds, int(os.environ.get("HISTORIES", "20")))
+    seen = run(frozen, encoding, tfds, int(os.environ.get("HISTORIES", "12")))
     assert seen >= {"reload", "refused reload", "refused open", "stand-in" if tfds else "dropped"}

@@ -96,7 +96,10 @@ class ContentChecks(TypedDict, total=False):
 
 class Serving(TypedDict, total=False):
     encoding: Annotated[
-        ServedEncoding | None, Option("of every shard (default: keep)", get_args(ServedEncoding))
+        ServedEncoding | None,
+        Option(
+            "the compression to serve every shard with (default: keep)", get_args(ServedEncoding)
+        ),
     ]
     other_files: Annotated[
         OtherFiles | None,
@@ -135,7 +138,7 @@ class Mounting(TypedDict, total=False):
 
 class Running(TypedDict, total=False):
     in_place: Annotated[
-        Switch, Option("it sees the view at the source's path, and can write there")
+        Switch, Option("put the view at the source's own path, and let the command write there")
     ]
     at: Annotated[Path, Option("mount here, for a path that is the same each time", "DIR", path)]
     receipt: Annotated[Path, Option("write what it was served and lost, as JSON", "FILE", path)]
@@ -146,7 +149,9 @@ class Expecting(TypedDict, total=False):
     against: Annotated[
         Path, Option("the shards of this published index, and no others", "INDEX", path)
     ]
-    expect_records: Annotated[Count, Option("this many records, in all", "N", number(0, 1 << 62))]
+    expect_records: Annotated[
+        Count, Option("fail unless there are this many records, in all", "N", number(0, 1 << 62))
+    ]
 
 
 class Repairing(TypedDict, total=False):
@@ -156,6 +161,16 @@ class Repairing(TypedDict, total=False):
     ]
 
 
+# A command's help shows those of these that it takes before all sections.
+MOST_USED = (
+    "in_place",
+    "from_",
+    "expect_records",
+    "exclude",
+    "allow_loss",
+    "encoding",
+    "check_schema",
+)
 SECTIONS = {
     "the command": Running,
     "what should be there": Expecting,

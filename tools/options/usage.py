@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 from tfrecordfs.tools.output.terminal import Terminal, wrap
 
 from . import declared
-from .declared import SECTIONS, options_of
+from .declared import OPTIONS, SECTIONS, options_of
 from .option import Option, flag_for, function, path
 
 _INDEXING = {*options_of(declared.Indexing)}
@@ -178,9 +178,14 @@ class _Help(RawDescriptionHelpFormatter):
 
 class _Parser(ArgumentParser):
     def __init__(self, **keywords: Any) -> None:
-        super().__init__(**keywords, formatter_class=_Help, allow_abbrev=False)
-        for flags, meaning in _VERBOSITY.items():  # these may stand before or after the command
-            self.add_argument(*flags.split(), action="store_true", default=SUPPRESS, help=meaning)
+        super().__init__(**keywords, formatter_class=_Help, allow_abbrev=False, add_help=False)
+
+    def add_general_options(self) -> None:
+        """They come last in the help, and may stand before or after the command."""
+        group = self.add_argument_group("general")
+        for flags, meaning in _VERBOSITY.items():
+            group.add_argument(*flags.split(), action="store_true", default=SUPPRESS, help=meaning)
+        group.add_argument("-h", "--help", action="help", help="show this help")
 
     def error(self, message: str) -> NoReturn:
         Terminal(sys.stderr).say(f"{self.prog}: {message}. See `{self.prog} --help`.")
@@ -217,6 +222,8 @@ def build_parser(only: str | None = None) -> ArgumentParser:
             epilog=f"examples:{examples}",
         )
         _add_arguments(subparser, name)
+        subparser.add_general_options()
+    parser.add_general_options()
     return parser
 
 
@@ -236,12 +243,14 @@ def _add_arguments(parser: ArgumentParser, name: str) -> None:
     parser.usage = usage + " -- COMMAND..." * (name == "run")
     for flags, meaning in command.switches.items():
         parser.add_argument(*flags.split(), action="store_true", help=meaning)
-    for title, section in SECTIONS.items():
+    sections = {title: options_of(section) for title, section in SECTIONS.items()}
+    left = {*command.options}
+    for title, names in {"most used": declared.MOST_USED, **sections}.items():
         group = parser.add_argument_group(title)  # the help leaves out those that stay empty
-        for dest, option in options_of(section).items():
-            if dest in command.options:
-                meaning = option.help + "; repeatable" * option.repeats
-                group.add_argument(flag_for(dest), dest=dest, help=meaning, **_how_to_read(option))
+        for dest in (dest for dest in names if dest in left):
+            left.remove(dest)
+            meaning = (option := OPTIONS[dest]).help + "; repeatable" * option.repeats
+            group.add_argument(flag_for(dest), dest=dest, help=meaning, **_how_to_read(option))
 
 
 def _how_to_read(option: Option) -> dict[str, Any]:

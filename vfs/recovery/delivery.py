@@ -13,7 +13,6 @@ import threading
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 
 from tfrecordfs.index.records.framing import HEADER
 from tfrecordfs.vfs.read.readers import Reader, Unservable
@@ -28,16 +27,15 @@ _EVERYTHING = bytes(array("Q", [0, _ENDLESS]))
 Forget = Callable[[int, int], bool]
 
 
-@dataclass(eq=False)
 class Run:
     """Adjacent records that got their stand-ins together."""
 
-    start: int
-    stop: int
-    generation: int
-    records: "array[int]"  # where each starts
-    holders: "set[WholeRecords]" = field(default_factory=set)  # who may have been inside it then
-    is_renewed: bool = False  # the kernel's cache can hold nothing of it but the stand-ins
+    def __init__(self, start: int, generation: int) -> None:
+        self.start = self.stop = start
+        self.generation = generation
+        self.records = array("Q")  # where each starts
+        self.holders: set[WholeRecords] = set()  # who may have been inside it then
+        self.is_renewed = False  # the kernel's cache can hold nothing of it but the stand-ins
 
 
 class Given:
@@ -88,7 +86,7 @@ class Delivery:
             runs: list[Run] = []
             for record in sorted(records, key=lambda record: record.start):
                 if not runs or runs[-1].stop != record.start:
-                    runs.append(Run(record.start, record.stop, self.generation + 1, array("Q")))
+                    runs.append(Run(record.start, self.generation + 1))
                 runs[-1].records.append(record.start)
                 runs[-1].stop = record.stop
             assign()
