@@ -5,6 +5,8 @@ It stays on the row until the shard is whole again, holds other records, or the 
 So does the identity of the whole shard, by which `repair` knows the true copy.
 """
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from tfrecordfs.index.storage import map_blocks
@@ -60,11 +62,13 @@ def _with_former_size(row: Row, job: ScanJob, store: Store) -> Row:
 def _start_alike(old: Row, new: Row, store: Store) -> bool:
     """Whether the files agree in the sizes and tags of their first records, or it can't be told."""
 
-    def first(row: Row) -> list[tuple[int, bytes]]:
-        blocks = filter(None, map(store.map_block, block_names(row.map_blocks)))
-        return map_blocks.first_records(blocks, _COMPARED)
+    def blocks(row: Row) -> Iterator[bytes]:
+        return filter(None, map(store.map_block, block_names(row.map_blocks)))
 
-    pairs = [*zip(first(old), first(new), strict=False)]
-    if new.skips:  # one of them may be lost, and the later ones have then moved up
-        pairs = pairs[:1]
-    return new.headless or all(a == b for a, b in pairs)
+    before, after = (map_blocks.first_records(blocks(row), _COMPARED) for row in (old, new))
+    skips = (skip for data in islice(blocks(new), 1) for skip in map_blocks.skips(data))
+    if not (before and after) or any(skip.offset == 0 for skip in skips):
+        return True
+    if old.skips or new.skips:  # some of them may be lost, and the later ones have then moved up
+        return before[0] == after[0] or len({*before} & {*after}) > 1
+    return all(a == b for a, b in zip(before, after, strict=False))

@@ -187,6 +187,17 @@ def test_a_cut_is_remembered_until_it_is_accepted(
     assert lost(data)[0] == shown
 
 
+@pytest.mark.usefixtures("no_parity")
+@pytest.mark.parametrize("encoding", ["none", "gzip"])
+@pytest.mark.parametrize(("before", "after"), [((), (0,)), ((0,), ()), ((2,), ()), ((0,), (1,))])
+def test_a_cut_is_seen_though_the_first_records_are_damaged(data, encoding, before, after):
+    indexed(write(data, {"a": compress(spoil(PAYLOADS, *before), encoding)}))
+    write(data, {"a": compress(spoil(PAYLOADS[:70], *after), encoding)})
+    assert lost(data)[0] == 30 + len(after)
+    indexed(write(data, {"a": compress(spoil(PAYLOADS, 0), encoding)}))
+    assert lost(write(data, {"a": compress(shard(EVEN[:20]), encoding)}))[0] == 0  # written anew
+
+
 def test_the_memory_of_a_cut_outlasts_a_kill_and_is_published(data, tmp_path, monkeypatch):
     monkeypatch.setattr(spans, "SPAN", 1000)
     indexed(write(data, {"a": CLEAN}))

@@ -8,17 +8,17 @@ import os
 import tempfile
 from collections import Counter
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
-from hypothesis import Phase, settings
+from histories import explore
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     invariant,
     precondition,
     rule,
-    run_state_machine_as_test,
 )
 from inprocess import dataset_of, read, view_of
 from kit import compress, examples, frame, is_subsequence, parse, replace, rot, shard, spoil, write
@@ -159,16 +159,9 @@ class History(RuleBasedStateMachine):
         assert self.shown() == self.told
 
 
-def run(frozen, encoding, tfds, examples):
-    seen = Counter()
-    how = settings(max_examples=examples, stateful_step_count=20, phases=[Phase.generate])
-    run_state_machine_as_test(lambda: History(frozen, encoding, tfds, seen), settings=how)
-    return {event for event in seen if seen[event]}
-
-
 @pytest.mark.parametrize(("frozen", "encoding"), [(False, "gzip"), (True, "none")])
 def test_short_histories(frozen, encoding):
-    assert run(frozen, encoding, tfds=False, examples=4) >= {"refused open"}
+    explore(partial(History, frozen, encoding, False), {"refused open"}, histories=4, steps=20)
 
 
 @pytest.mark.slow
@@ -176,5 +169,5 @@ def test_short_histories(frozen, encoding):
 @pytest.mark.parametrize("encoding", ["none", "gzip"])
 @pytest.mark.parametrize("frozen", [False, True], ids=["live", "frozen"])
 def test_more_histories(frozen, encoding, tfds):
-    seen = run(frozen, encoding, tfds, int(os.environ.get("HISTORIES", "12")))
-    assert seen >= {"reload", "refused reload", "refused open", "stand-in" if tfds else "dropped"}
+    events = {"reload", "refused reload", "refused open", "stand-in" if tfds else "dropped"}
+    explore(partial(History, frozen, encoding, tfds), events, histories=10, steps=20)

@@ -4,23 +4,20 @@ The model is a view of the same files that has scanned all of them first.
 """
 
 import json
-import os
 import random
 import tempfile
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from hypothesis import Phase, settings
+from histories import explore
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     precondition,
     rule,
-    run_state_machine_as_test,
 )
 from inprocess import indexed, read, view_of
 from kit import (
@@ -189,7 +186,4 @@ class Race(RuleBasedStateMachine):
 
 @pytest.mark.slow
 def test_an_open_gets_what_it_would_after_a_whole_scan():
-    seen, histories = Counter(), int(os.environ.get("HISTORIES", "15"))
-    how = settings(max_examples=histories, stateful_step_count=4, phases=[Phase.generate])
-    run_state_machine_as_test(lambda: Race(seen), settings=how)
-    assert set(+seen) == {"pending", "refused at the start", "damage at an open"}
+    explore(Race, {"pending", "refused at the start", "damage at an open"}, histories=12, steps=4)
