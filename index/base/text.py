@@ -19,7 +19,7 @@ def quote(name: str) -> str:
 
 
 def some_names(names: list[str]) -> str:
-    return ", ".join(map(quote, names[:3])) + (", ..." if names[3:] else "")
+    return ", ".join(map(quote, names[:3])) + (f" and {len(names) - 3:,} more" if names[3:] else "")
 
 
 def printable(message: str) -> str:

@@ -165,3 +165,22 @@ def test_a_job_has_no_exit_code_until_all_ranks_end_and_adds_up_its_sources(sour
         assert receipt()["exit_code"] is None is receipt()["command_exit_code"]
         second.communicate("\n", timeout=60)
     assert (receipt()["exit_code"], receipt()["dropped_records"]) == (0, 3)
+
+
+def test_a_numbered_rank_that_starts_after_another_has_failed_keeps_its_receipt():
+    def codes_after(number, count, code):
+        env = {"SLURM_PROCID": str(number), "SLURM_NTASKS": str(count)}
+        words = ["data", "--receipt", "receipt", "--", "sh", "-c", f"exit {code}"]
+        cli("run", *words, env=env, code=code)
+        return {e["rank_number"]: e["exit_code"] for e in receipt().get("ranks", [receipt()])}
+
+    codes_after(0, 2, 7)
+    assert codes_after(1, 2, 0) == {0: 7, 1: 0} and receipt()["exit_code"] == 7
+    assert codes_after(1, 2, 0) == {1: 0}  # the same job again
+    assert codes_after(0, 4, 0) == {0: 0}  # another job
+
+
+def test_quiet_keeps_the_warning_about_a_test_set_that_is_alone(tmp_path):
+    (folder := tmp_path / "test").mkdir()
+    write(folder, {"part-0": spoil(PAYLOADS["train-7"], 0)})
+    assert "named like validation or test data" in cli("run", "-q", folder, "--", "true").stderr

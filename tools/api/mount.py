@@ -136,11 +136,9 @@ def _warn(lines: list[str]) -> None:
 
 
 def _told_of(found: Snapshot, settings: Settings) -> _Told:
-    from tfrecordfs.tools.output.notes import about_losses_in_evaluation
-    from tfrecordfs.tools.steps.indexing import loss_in_a_line
+    from tfrecordfs.tools.steps.indexing import warnings_of_loss
 
-    warnings = [loss_in_a_line(found, settings), *about_losses_in_evaluation(found.report)]
-    return Report(found.report, settings.view.encoding), [*filter(None, warnings)]
+    return Report(found.report, settings.view.encoding), warnings_of_loss(found, settings)
 
 
 def _start(

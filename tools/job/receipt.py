@@ -1,8 +1,8 @@
 """The file that --receipt names. Ranks that run at the same time may all name one.
 
 Each holds a shared lock on its first byte for as long as it runs. So a rank that finds no such lock
-knows that the file is an earlier job's, and starts it afresh. Any other adds to what is there,
-under a lock on the second byte.
+takes the file for an earlier job's, and starts it afresh, unless the launcher's numbers show that
+it has only come late. Any other adds to what is there, under a lock on the second byte.
 """
 
 import fcntl
@@ -25,6 +25,13 @@ _ADDED_UP = ("bytes_served", "bytes_in_process", "healed_reads", "failed_reads",
 _COUNTED_ONCE = ("dropped_records", "substituted_records", "restored_records")
 _LEFT_BY_ALL = ("unscanned_shards", "unscanned_bytes")
 _OF_A_FILE = ("lost_records", "lost_bytes", "stand_ins", "restored_records")
+# The variables in which launchers give a rank its number, and the number of ranks.
+_LAUNCHERS = {
+    "RANK": "WORLD_SIZE",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "SLURM_PROCID": "SLURM_NTASKS",
+}
 _THE_FIRST = ("exit_code", "command_exit_code", "error", "log")
 
 
@@ -32,6 +39,8 @@ class Receipt:
     def __init__(self, path: str) -> None:
         self._path = os.path.abspath(path)
         self._rank = f"{os.uname().nodename}:{os.getpid()}:{os.urandom(4).hex()}"
+        name = next(filter(os.environ.get, _LAUNCHERS), "")
+        self._number, self._count = map(_number_in, (name, _LAUNCHERS.get(name, "")))
         self._file: IO[str] | None = None
         self._is_stream = bool(_STREAM.match(self._path)) or (
             os.path.exists(path) and not os.path.isfile(path)
@@ -41,7 +50,12 @@ class Receipt:
 
     def write(self, facts: Facts, stand_ins: Iterable[Facts]) -> None:
         """A stream gets only the last version."""
-        facts = {**facts, "rank": self._rank}
+        facts = {
+            **facts,
+            "rank": self._rank,
+            "rank_number": self._number,
+            "rank_count": self._count,
+        }
         with self._errors():
             if self._is_stream:
                 if facts["ended"] and self._file:
@@ -70,12 +84,21 @@ class Receipt:
                 if not _JSON_OR_EMPTY.match(os.pread(file.fileno(), 64, 0)):
                     cause = "this file is no receipt, and would be overwritten"
                     raise UsageError(self._path, cause, "Give --receipt another name.")
-                if is_first and _lock(file, _RUNNING, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                is_alone = is_first and _lock(file, _RUNNING, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if is_alone and not self._is_missing_from(_ranks_in(file)):
                     file.truncate(0)
             _lock(file, _RUNNING, fcntl.LOCK_SH)  # each time, since a scan of the file gives it up
             yield file
         finally:
             _lock(file, _WRITING, fcntl.LOCK_UN)
+
+    def _is_missing_from(self, ranks: list[Facts]) -> bool:
+        """Whether these are other ranks of our job, such as one that has failed at its start."""
+        return self._number is not None and all(
+            each.get("rank_number") not in (None, self._number)
+            and each["rank_count"] == self._count
+            for each in ranks
+        )
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -84,6 +107,10 @@ class Receipt:
         except OSError as error:
             advice = "Give --receipt a file in a folder that you can write to."
             raise Error(self._path, f"can't write the receipt: {cause_of(error)}", advice) from None
+
+
+def _number_in(variable: str) -> int | None:
+    return int(text) if (text := os.environ.get(variable, "")).isdecimal() else None
 
 
 def _lock(file: IO[str], byte: int, how: int) -> bool:
@@ -122,7 +149,10 @@ def _together(ranks: list[Facts]) -> Facts:
     has_ended = all(every("ended"))
     indexed = [each for each in ranks if each["totals"]] or ranks
     alike = [each for each in indexed if _sources_of(each) == _sources_of(indexed[0])]
-    facts: Facts = min(alike, key=itemgetter("unscanned_shards")) | {"rank": None}
+    facts: Facts = min(alike, key=itemgetter("unscanned_shards")) | {
+        "rank": None,
+        "rank_number": None,
+    }
     facts |= {name: once(min, itemgetter(name)) for name in _LEFT_BY_ALL}
     facts |= {name: sum(every(name)) for name in _ADDED_UP}
     facts |= {name: once(max, itemgetter(name)) for name in _COUNTED_ONCE}

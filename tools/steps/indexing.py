@@ -118,12 +118,13 @@ def describe(opened: Dataset, found: Snapshot, settings: Settings, stream: IO[st
         if settings.view.replicas and found.report.damaged_paths():
             command = repair_command(found.report.source, settings)
             out.offer("To see what a repair would bring back", f"{command} --dry-run", "dim")
-    elif line := loss_in_a_line(found, settings):
-        tell(line)
+    else:
+        for line in warnings_of_loss(found, settings):
+            tell(line)
 
 
-def loss_in_a_line(found: Snapshot, settings: Settings) -> str:
-    """For those who get no report. It is empty if nothing is lost."""
+def warnings_of_loss(found: Snapshot, settings: Settings) -> list[str]:
+    """For those who get no report."""
     report, left_out = found.report, _left_out(found)
     parts = [f"Not served: {some_names(left_out)}."] if left_out else []
     sure = (each for each in report.verdicts.of_data if not each.is_doubt)
@@ -131,7 +132,7 @@ def loss_in_a_line(found: Snapshot, settings: Settings) -> str:
         names = some_names(list(dict.fromkeys(lossy)))
         parts.append(f"Lost: {render.loss_in_words(report)}, in {names}.")
     details = f"To see why: {command_for('report', report.source, settings)}"
-    return " ".join([*parts, details]) if parts else ""
+    return [" ".join([*parts, details]), *notes.about_losses_in_evaluation(report)] if parts else []
 
 
 def enforce_given_limits(found: Snapshot) -> None:
