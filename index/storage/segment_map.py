@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import pairwise
 
-from tfrecordfs.index.base.errors import Malformed
+from tfrecordfs.index.base.errors import Error, Malformed
 from tfrecordfs.index.records.framing import OVERHEAD
 from tfrecordfs.index.records.segments import Extent, Segment, comparable, u32s
 from tfrecordfs.index.records.window import WINDOW
@@ -71,15 +71,23 @@ class SegmentMap(Extents):
 
     @cached_property
     def table(self) -> RecordTable | None:
-        """None if it would be too large."""
+        """None if it would be too large, or the index can't give it. Readers can do without."""
         if self._row.records > _MOST_IN_A_TABLE:
             return None
         firsts = [self.firsts[number] for number in (*self._block_starts, len(self))]
-        parts = [
-            map_blocks.lengths_and_tags(self._block(which), stop - start)
-            for which, (start, stop) in enumerate(pairwise(firsts))
-        ]
+        try:
+            parts = [
+                map_blocks.lengths_and_tags(self._block(which), stop - start)
+                for which, (start, stop) in enumerate(pairwise(firsts))
+            ]
+        except Error:
+            return None
         return RecordTable(self.firsts, *(b"".join(each[n] for each in parts) for n in (0, 1)))
+
+    @property
+    def knows_table(self) -> bool:
+        """Whether `table` can be had with no wait for the index."""
+        return "table" in vars(self)
 
     def segments_with(self, number: int) -> range:
         """The segment itself, or if it is part of a large record, all the segments of that."""

@@ -192,9 +192,11 @@ def test_a_small_index_is_not_needed_once_the_mount_has_started(data, tmp_path, 
 
 
 def test_a_large_index_that_is_out_is_an_error_until_it_is_back(data, tmp_path, mount):
+    write(data, {f"a-{n}": SHARDS["s-0"] for n in range(1024)})  # the daemon prepares these ahead
     publish_shards(data, server := tmp_path / "server", large=True)
     with stalefs.mounted(server, tmp_path / "nfs") as settle:
         point = mount(data, "--index", tmp_path / "nfs", "--frozen")
+        assert (point / "a-999").read_bytes() == SHARDS["s-0"]
         for name, error in (("s-0", "EIO"), ("s-1", "ESTALE"), ("s-2", "ENOTCONN")):
             settle(error)
             with raises_eio():

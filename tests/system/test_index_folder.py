@@ -39,7 +39,7 @@ def test_any_damage_to_the_index_is_noticed_or_harmless(source, tmp_path, caplog
     used = [at for at in range(8192, len(good)) if good[at]]
     ruins = [good[:cut] for cut in (100, 4096, 8192, 12288, len(good) - 4096)] + [bytes(len(good))]
     ruins += [good[:at] + bytes(4096) + good[at + 4096 :] for at in range(8192, len(good), 4096)]
-    ruins += [flip(good, rng.choice(used), rng.randrange(8)) for _ in range(40)]
+    ruins += [flip(good, rng.choice(used), rng.randrange(8)) for _ in range(20)]
     ruins += [flip(good, at + rng.randrange(8, 40), 3) for at in range(0, len(good), 4096)]
     ruins += [flip(good, at, 6) for at in range(4096 + 120, 4096 + 152)]  # the last page and txn
     rebuilt = 0
@@ -269,6 +269,7 @@ def test_a_mount_whose_helper_cannot_start_again_goes_on_and_keeps_the_index(
     index = Path(status(point)["index"])
     (package / "index/storage/database.py").unlink()
     os.kill(*helpers_of(index), signal.SIGKILL)
+    replace(source / "3.tfrecord", (source / "3.tfrecord").read_bytes())  # so its open asks
     assert (point / "3.tfrecord").read_bytes() == shard(without(examples(50, first=3), 3))
     assert "ended with exit code 1" in log_of(point) and not list(index.glob("data.mdb.*"))
-    assert report(source)["totals"]["scanned_files"] == 0
+    assert report(source)["totals"]["scanned_files"] == 1

@@ -302,7 +302,9 @@ def test_running_out_of_descriptors_says_nothing_about_a_shard(data):
                 view.open(NAME)
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        assert view.stats.failed_reads == 1 and not (view.suspects or view.stats.exact_failures)
+        assert view.stats.failed_reads == 1 and not (
+            view.news.suspects or view.stats.exact_failures
+        )
         assert read(view, NAME) == (data / NAME).read_bytes()
 
 

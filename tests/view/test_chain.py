@@ -28,7 +28,7 @@ def test_damage_that_passes_is_read_again(data, pauses, caplog, stored, served, 
         rot(data / "a", 5000)
         pauses += [lambda: None] * (attempts - 1) + [lambda: rot(data / "a", 5000)]
         assert read(view, "a") == expected and not pauses
-        assert counts(view) == (1, 0, 0) and not view.suspects
+        assert counts(view) == (1, 0, 0) and not view.news.suspects
     assert "a at byte 0: a checksum mismatch, healed by reading again" in caplog.text
 
 
@@ -41,7 +41,7 @@ def test_lasting_damage_is_eio_and_is_counted_logged_and_marked(
         rot(data / "a", 5000)
         with closing(view.open("a")) as file, raises_eio("checksum mismatch"):
             read_all(file)
-        assert counts(view) == (0, 0, 1) and list(view.suspects) == ["a"]
+        assert counts(view) == (0, 0, 1) and list(view.news.suspects) == ["a"]
     assert "a: read failed (EIO)" in caplog.text
     assert indexed(data, index).catalog.scanned == 1
 
@@ -121,7 +121,7 @@ def test_another_file_is_never_a_blend_of_versions(data):
         write(data, {"labels": b"three"})
         with raises_eio("changed while open"):
             read_all(file)
-        assert read(view, "labels") == b"three" and not view.suspects
+        assert read(view, "labels") == b"three" and not view.news.suspects
 
 
 @FORMS

@@ -11,6 +11,7 @@ from inprocess import indexed, published, read, read_all, view_of
 from kit import examples, parse, raises_eio, replace, rot, shard, spoil, without, write
 
 from tfrecordfs.index.base.errors import LossError
+from tfrecordfs.vfs.view import layouts
 
 pytestmark = pytest.mark.usefixtures("pauses")
 
@@ -22,7 +23,7 @@ class Recorder:
     def __init__(self, view):
         self.replaced, self.changed = [], []
         self.versions_replaced, self.bytes_changed = self.replaced.extend, self.changed.append
-        view.add_listener(self)
+        view.news.listeners.append(self)
 
 
 @pytest.mark.parametrize("found_by", ["open", "reload"])
@@ -112,7 +113,7 @@ def test_a_reload_keeps_a_stand_in_and_a_rescan_drops_it(data, tmp_path):
         rot(data / "a", 20)
         assert len(parse(served := read(view, "a"))) == 50 and heard.changed == ["a"]
         view.reload()
-        assert read(view, "a") == served and not view.suspects
+        assert read(view, "a") == served and not view.news.suspects
         assert (view.stats.substituted_records, view.stats.dropped_records) == (1, 0)
     with view_of(data, tmp_path / "index", rescan=True) as view:
         assert parse(read(view, "a")) == PAYLOADS[1:]
@@ -135,8 +136,8 @@ def test_damage_that_is_found_during_a_reload_stays_marked(data, tmp_path, monke
             real(value)
 
         monkeypatch.setattr(view.dataset.store, "put", damage_before_the_row_is_stored)
-        assert view.reload().totals.records == 49 and list(view.suspects) == ["a"]
-        assert view.reload().totals.records == 48 and not view.suspects
+        assert view.reload().totals.records == 49 and list(view.news.suspects) == ["a"]
+        assert view.reload().totals.records == 48 and not view.news.suspects
 
 
 def test_a_shard_that_becomes_junk_is_served_empty(data):
@@ -156,6 +157,30 @@ def test_a_frozen_view_takes_a_touched_file_and_refuses_a_resized_one(data, tmp_
         published(data, index)
         view.reload()
         assert read(view, "b") == NEW
+
+
+MANY = examples(20_000, (100, 200))  # their map block is too large for an open file to hold
+
+
+def test_a_kept_layout_needs_no_index_to_cover_rot(data, tmp_path):
+    with view_of(write(data, {"a": shard(MANY)}), index := tmp_path / "index") as view:
+        view.open("a").close()
+        os.truncate(index / "data.mdb", 8192)
+        rot(data / "a", 2_000_000, bytes(10_000))
+        served = parse(read(view, "a"))
+        assert (
+            len(served) == len(MANY) > len({*served}) and len({*served} & {*MANY}) > len(MANY) - 100
+        )
+
+
+def test_a_random_read_needs_no_index(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(layouts, "_BUDGET", 0)
+    with view_of(write(data, {"a": (whole := shard(MANY))}), index := tmp_path / "index") as view:
+        with closing(view.open("a")) as file:
+            os.truncate(index / "data.mdb", 8192)
+            replace(data / "a", NEW)
+            file.read_into(memoryview(got := bytearray(100)), 3_300_000)
+        assert got == whole[3_300_000:3_300_100]
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "rot", "replaced"])

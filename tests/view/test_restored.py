@@ -157,7 +157,7 @@ def test_each_rescan_keeps_what_was_restored_and_renews_the_parity(data, tmp_pat
             os.utime(data / "a", (number, number))
         for _ in range(2):
             with view_of(data, tmp_path / "index", rescan=True) as view:
-                assert read(view, "a") == content and not view.suspects
+                assert read(view, "a") == content and not view.news.suspects
     write(data, {"a": content})
     assert not indexed(data, tmp_path / "index").catalog.patched()
 

@@ -33,7 +33,7 @@ def test_only_the_bad_records_are_replaced_each_by_its_own_donor(data, bad):
         assert without(served, *bad) == without(PAYLOADS, *bad)
         assert [served[n] for n in bad] == [PAYLOADS[donors(view)[n][1]] for n in bad]
         assert len({number for _, number in donors(view).values()} - set(bad)) == len(bad)
-        assert list(view.suspects) == ["a"] and view.stats.failed_reads == 0
+        assert list(view.news.suspects) == ["a"] and view.stats.failed_reads == 0
 
 
 @pytest.mark.parametrize("gap", [2, 6, 7, 200, 20_000])

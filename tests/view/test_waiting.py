@@ -50,7 +50,7 @@ def storage(monkeypatch):
 
 def is_unharmed(view):
     stats = view.stats
-    return not (stats.substituted_records or stats.dropped_records or view.suspects)
+    return not (stats.substituted_records or stats.dropped_records or view.news.suspects)
 
 
 @pytest.mark.parametrize("name", ["p-1", "z-0", "labels"])

@@ -78,7 +78,7 @@ def test_any_failure_is_logged_counted_and_marked_once(data, monkeypatch, caplog
             read(view, "a")
         assert Filesystem(view).errno_for("read", failure.value) == errno.EIO
         assert view.stats.failed_reads == caplog.text.count("failed (EIO)") == 1
-        assert list(view.suspects) == ["a"]
+        assert list(view.news.suspects) == ["a"]
 
 
 def test_an_eio_from_outside_the_view_is_heard_of_too(data, caplog):
@@ -93,7 +93,9 @@ def test_rot_at_the_start_of_a_gzip_shard_is_heard_of(data, caplog):
         rot(data / "a", 1000)
         with raises_eio():
             read(view, "a")
-        assert view.stats.failed_reads == 1 and "a" in view.suspects and "a: read" in caplog.text
+        assert (
+            view.stats.failed_reads == 1 and "a" in view.news.suspects and "a: read" in caplog.text
+        )
 
 
 @pytest.mark.parametrize("seed", range(20))

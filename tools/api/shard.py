@@ -9,10 +9,8 @@ from typing import NamedTuple, overload
 from tfrecordfs.index.base.errors import Error, UsageError
 from tfrecordfs.index.judge.names import finished_names
 from tfrecordfs.index.judge.sets import set_of
-from tfrecordfs.index.layout.layout import StandIns
 from tfrecordfs.index.records.framing import FOOTER, HEADER
 from tfrecordfs.index.sources.listing import list_source
-from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.index.storage.segment_map import SegmentMap
 from tfrecordfs.tools.options.settings import Settings
 from tfrecordfs.tools.steps.indexing import open_dataset
@@ -95,11 +93,6 @@ class _ViewOfOneShard(View):
         return sum(each.records for each in self.dataset.reload().roles.sets if each.name == name)
 
 
-class _ViewOfACopy(_ViewOfOneShard):
-    def announce(self, row: Row, stand_ins: StandIns) -> None:
-        """The shard is not marked, or the next worker to unpickle it would find it changed."""
-
-
 def open_by(recipe: Recipe) -> Shard:
     source, path, settings, map_blocks = recipe
     name = os.path.normpath(os.path.basename(source) if path is None else path)
@@ -122,8 +115,9 @@ def open_by(recipe: Recipe) -> Shard:
             why = next((f.diagnosis for f in found.report.files if f.path == name), "no such file")
             advice = "Give a shard, or a folder and a shard's path in it."
             raise Error(os.path.join(dataset.tree.root, name), f"not a shard: {why}", advice)
-        kind = _ViewOfOneShard if map_blocks is None else _ViewOfACopy
-        view = kind(dataset, found, settings.view, prefetch=False)
+        view = _ViewOfOneShard(dataset, found, settings.view, prefetch=False)
+        # A worker's mark would have the next one to unpickle the shard find it changed.
+        view.news.marks_stand_ins = map_blocks is None
         resources.callback(view.close)
         try:
             file = resources.enter_context(closing(view.open(name)))

@@ -200,7 +200,7 @@ class Daemon:
 
     def _shards(self) -> dict[str, int]:
         catalog = self._view.contents.catalog
-        rows = map(catalog.rows.get, list(self._view.suspects))
+        rows = map(catalog.rows.get, list(self._view.news.suspects))
         suspect = {row.path for row in rows if row and row.kind == "shard"}
         lossy = catalog.lossy()
         salvaged = sum(bool(row.skips) and row.path not in suspect for row in lossy)

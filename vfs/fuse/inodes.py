@@ -71,7 +71,7 @@ class Inodes:
 
     def start(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        self._view.add_listener(self)
+        self._view.news.listeners.append(self)
         threading.Thread(target=self._work, name="inodes", daemon=True).start()
 
     def version(self, path: str, patience: float = _PATIENCE) -> Version:

@@ -1,10 +1,8 @@
 """One open shard, as preloaded readers use it. Any thread may call."""
 
 import threading
-from contextlib import suppress
 from hashlib import blake2b
 
-from tfrecordfs.index.base.errors import Error
 from tfrecordfs.index.storage.record_table import RecordTable
 from tfrecordfs.vfs import errands
 from tfrecordfs.vfs.recovery.delivery import Cursors
@@ -76,10 +74,9 @@ class Lease:
         layout = self._inside and self._inside.shard.damage.layout
         records = layout and layout.record_map
         if records and (request.offset or self.size >= _LARGE_RECORD * records.firsts[-1]):
-            with suppress(Error):  # the reader can do without
-                table = vars(records).get("table") or errands.call(lambda: records.table)
-                if table and table.tags:
-                    return table
+            table = records.table if records.knows_table else errands.call(lambda: records.table)
+            if table and table.tags:
+                return table
         return None
 
     def read_into(self, buffer: memoryview, request: Request, process: int) -> tuple[int, bool]:

@@ -68,7 +68,7 @@ class Server:
                 self._socket = socket.socket(socket.AF_UNIX)
                 self._socket.bind(b"\0" + self._address)
                 self._socket.listen(socket.SOMAXCONN)
-                self._view.add_listener(self)
+                self._view.news.listeners.append(self)
                 self._add_thread()
         return protocol.TICKET.pack(self._address, secret, self._proof(secret))
 

@@ -139,8 +139,11 @@ class CheckedLoader(Loader):
     def load_part(self, number: int, start: int, stop: int) -> Bytes | None:
         """Whatever is wrong is left for `load` to find, and to recover from."""
         records = self._shard.damage.layout.record_map
-        if self.sequential or not (records and (table := records.table) and table.tags):
+        is_better_whole = self.sequential or number in self._kept
+        if is_better_whole or not (records and (table := records.table) and table.tags):
             return None
+        if self.is_costly(number):
+            self._recovery.stats.last_download = time.monotonic()
         stretch = table.around(number, start, stop)
         with suppress(OSError):
             offset = records.offsets[number] + stretch.start
@@ -169,7 +172,10 @@ class CheckedLoader(Loader):
         self._is_on_trial = False
 
     def is_at_hand(self, number: int, stop: int) -> bool:
-        file = None if self._storage.is_uncached else self._origin.file
+        records = self._shard.damage.layout.record_map
+        if self._storage.is_uncached or not (records and records.knows_table):
+            return False
+        file = self._origin.file
         return bool(file and file.is_cached(self._extents.offsets[number] + stop - 1))
 
     def would_wait(self, number: int) -> bool:

@@ -1,16 +1,12 @@
 """Scans the pending shards of a view, while a job is already reading it. Any thread may call.
 
-An open scans its own shard. One more thread goes through the rest, and stands back whenever an open
-is waiting. On costly storage, such as a bucket, a scan must cost no download of its own. So there
-that thread takes a shard only while the job is fetching nothing, if the download can be kept for
-the job, and if no other rank or source shares the storage.
+An open scans its own shard. One more thread goes through the rest, as `pacing` lets it.
 """
 
 import logging
-import os
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Protocol
@@ -23,22 +19,18 @@ from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.judge.kinds.awaited import yardsticks
 from tfrecordfs.index.layout.layout import stand_ins_of
 from tfrecordfs.index.live import LiveDataset
-from tfrecordfs.index.records.window import WINDOW
 from tfrecordfs.index.report import Report, ReportTotals
 from tfrecordfs.index.sources.attributes import Signature, Stat
-from tfrecordfs.index.sources.downloads import download_of
 from tfrecordfs.index.sources.file import SourceFile
 from tfrecordfs.index.storage.rows import Row
-from tfrecordfs.index.storage.turns import Presence
 from tfrecordfs.vfs.recovery.outages import Outages
 from tfrecordfs.vfs.stats import Stats
 
+from .pacing import Pacing
 from .rescanning import Request, scan_steadily
 
 log = logging.getLogger(__name__)
 
-_GLANCE = 0.05  # seconds between two looks at whether the job has left the storage alone
-_QUIET = 0.5  # seconds for which it must have
 # An open may have to wait for a whole batch.
 _BATCH_SECONDS, _BATCH_BYTES, _MOST_AT_ONCE = 0.25, 4 << 20, 256
 
@@ -67,12 +59,10 @@ class Backlog:
         self._has_cost_an_open = False
         self._is_judged = True  # else whole shards have been scanned since the last verdicts
         self._yardsticks: set[str] = set()  # the pending shards that those verdicts asked for
-        self._awaited = Counter[str]()
-        self._lock = threading.Lock()  # over `_awaited`
         self._admitting = threading.Lock()  # keeps `pending` in step with what is served
-        self._last_awaited = 0.0
-        self._presence = Presence(owner.dataset.store.folder if self.pending else None)
-        if not self.pending:
+        if self.pending:
+            self._pacing = Pacing(owner.dataset, owner.stats, lambda path: path in self.pending)
+        else:
             self.is_settled.set()
 
     def scan(self, path: str, open_source: Callable[[str], SourceFile | None]) -> None:
@@ -80,9 +70,9 @@ class Backlog:
         if path in self.pending:
             self._scan_now(path, open_source)
         row = self._owner.served.catalog.rows.get(path) if self._yardsticks else None
-        while (
-            row and not row.is_whole and (others := [*filter(self.pending.get, self._yardsticks)])
-        ):
+        while row and not row.is_whole:
+            if not (others := [*filter(self.pending.get, self._yardsticks)]):
+                break
             self._scan_now(min(others), open_source)
 
     def handed_out(self, path: str) -> None:
@@ -133,23 +123,12 @@ class Backlog:
             workers = 1 if dataset.downloads.is_costly(file.path) else None  # to read it in order
             return dataset.scan_pending({path: file.stat}, workers)[path]
 
-        with self._as_awaited(path):
+        with self._pacing.awaiting():
             request = Request(path, None, lambda: open_source(path))
             row, found, _ = scan_steadily(scan, served, self._owner.outages, request)
             listed = served.catalog.listing.files[path]
             is_same = listed._replace(atime=found.atime) == found
             self._admit([(row, listed if is_same else found)], is_due=False)
-
-    @contextmanager
-    def _as_awaited(self, path: str) -> Iterator[None]:
-        with self._lock:
-            self._awaited += Counter([path])
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._awaited -= Counter([path])
-                self._last_awaited = time.monotonic()
 
     # Behind the job
 
@@ -166,49 +145,13 @@ class Backlog:
                         break
                     batch.append(left.popleft())
                 began = time.monotonic()
-                if files := self._stats_of(filter(self._make_ready, batch)):
+                if files := self._stats_of(filter(self._pacing.allows, batch)):
                     results = self._dataset.scan_pending(files, workers=1).values()
                     self._take([each for each in results if isinstance(each, Row)], False)
                 is_quick = time.monotonic() - began < _BATCH_SECONDS
                 most = min(2 * most, _MOST_AT_ONCE) if is_quick else max(1, most // 2)
         except Exception as error:
             log.exception("Shards are now scanned only when they are opened: %s", cause_of(error))
-
-    def _make_ready(self, path: str) -> bool:
-        """Wait until a shard's scan would not be in the job's way. False if it never will be."""
-        if path not in self.pending:
-            return False
-        downloads = self._dataset.downloads
-        while self._awaited:
-            time.sleep(_GLANCE)
-        with suppress(OSError):
-            if not downloads.is_costly(location := self._dataset.tree.locate(path)):
-                return path in self.pending
-            while self._may_download(path):
-                downloads.keep(location)
-                if download_of(location, Stat.of(os.stat(location))):
-                    with SourceFile(location) as file:
-                        return self._download(file, path)
-                time.sleep(_QUIET)  # until the job has read what is kept, and so made room
-        return False
-
-    def _download(self, file: SourceFile, path: str) -> bool:
-        if not file.download:
-            return False
-        buffer = memoryview(bytearray(WINDOW))
-        file.expect_reads_in_order()
-        while (end := file.download.end) < file.size and self._may_download(path):
-            last = max(self._last_awaited, self._owner.stats.last_download)
-            if self._awaited or time.monotonic() < last + _QUIET:
-                time.sleep(_GLANCE)
-            elif not file.read_into(buffer, end) or file.download.end == end:
-                return False
-        return file.download.end >= file.size
-
-    def _may_download(self, path: str) -> bool:
-        """We can't see what other daemons are fetching."""
-        is_alone = self._presence.is_alone() and not self._dataset.options.is_one_of_several
-        return is_alone and path in self.pending
 
     # Serving what was scanned
 

@@ -23,8 +23,7 @@ from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.judge.kinds.kinds import Kinds
 from tfrecordfs.index.judge.names import is_log
 from tfrecordfs.index.layout.allowance import Allowance
-from tfrecordfs.index.layout.layout import Layout, StandIns, layout_of
-from tfrecordfs.index.records.patches import Patches
+from tfrecordfs.index.layout.layout import Layout
 from tfrecordfs.index.records.window import WINDOW
 from tfrecordfs.index.sources.file import SourceFile
 from tfrecordfs.index.sources.gates import no_more_private
@@ -52,6 +51,7 @@ from tfrecordfs.vfs.stats import Stats
 from .contents import Item
 from .failures import Failures
 from .layouts import Layouts
+from .news import News
 from .options import ViewOptions, served_encoding
 from .sidecars import OffsetIndex, OffsetIndexLoader
 from .version import Version
@@ -75,12 +75,7 @@ class Owner(Protocol):
     failures: Failures
     outages: Outages
     allowance: Allowance
-
-    def forget(self, version: Version, start: int, stop: int) -> bool: ...
-
-    def announce(self, row: Row, stand_ins: StandIns) -> None: ...
-
-    def announce_restored(self, path: str, patches: Patches, records: int) -> None: ...
+    news: News
 
     def may_drop(self, path: str) -> bool: ...
 
@@ -151,7 +146,7 @@ class Opener:
         self._owner = owner
         self._dataset = dataset = owner.dataset
         self._options = options = owner.options
-        self.layouts = Layouts(self._new_layout)
+        self.layouts = Layouts(dataset, partial(served_encoding, options=options))
         self._cache = SegmentCache(prefetch)
         self._storage_of = cache(storage_of)
         self._refused = Counter[str]()  # opens, by path
@@ -160,12 +155,17 @@ class Opener:
         advice = dataset.to_get_new_version
         steps: list[Step] = [
             ReadAgain(),
-            FromIndex(dataset, owner.outages, owner.announce_restored),
+            FromIndex(dataset, owner.outages, owner.news.of_patches),
             FromCopies(dataset.tree, options.replicas, self._may_lend, owner.outages, advice),
             WaitForSource(owner.outages),
         ]
         self._recovery = Recovery(
-            steps, owner.stats, self._cache.disk, owner.outages, owner.allowance, owner.announce
+            steps,
+            owner.stats,
+            self._cache.disk,
+            owner.outages,
+            owner.allowance,
+            owner.news.of_stand_ins,
         )
 
     def close(self) -> None:
@@ -240,7 +240,9 @@ class Opener:
         inside = Inside(shard, loader, top, reader, not storage.is_uncached)
         if not layout.replaceable:
             return reader, inside
-        return WholeRecords(reader, damage.delivery, partial(self._owner.forget, version)), inside
+        return WholeRecords(
+            reader, damage.delivery, partial(self._owner.news.forget, version)
+        ), inside
 
     def _layout(self, row: Row) -> Layout:
         """The kind of its set may have changed since the rest of it was worked out."""
@@ -248,10 +250,6 @@ class Opener:
         mendable = self._options.on_damage != "fail" and kinds.allows_stand_ins(row.path)
         replaceable = layout.replaceable and mendable
         return layout._replace(replaceable=replaceable, slices=kinds.slices_of(row.path))
-
-    def _new_layout(self, row: Row) -> Layout:
-        encoding, read_block = served_encoding(row, self._options), self._dataset.reader_for(row)
-        return layout_of(row, encoding, read_block)
 
     def _stack(
         self, shard: OpenShard, loader: CheckedLoader, trailer: Trailer | None

@@ -31,15 +31,13 @@ import threading
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
-from heapq import nsmallest
 from itertools import islice
-from typing import Protocol
 from weakref import WeakValueDictionary
 
 from tfrecordfs.index.admit import Readers, Rescan, Served, admit, admit_file, admit_reload
 from tfrecordfs.index.base.errors import IndexDamaged, LossError, cause_of
 from tfrecordfs.index.base.paths import join
-from tfrecordfs.index.base.text import amount, count, quote
+from tfrecordfs.index.base.text import quote
 from tfrecordfs.index.catalog import Catalog
 from tfrecordfs.index.dataset import Dataset
 from tfrecordfs.index.judge.kinds.kinds import Kind, Kinds
@@ -47,12 +45,9 @@ from tfrecordfs.index.judge.roles import ShardSet
 from tfrecordfs.index.judging import Snapshot
 from tfrecordfs.index.layout.allowance import Allowance
 from tfrecordfs.index.layout.holding import Change
-from tfrecordfs.index.layout.layout import StandIns, stand_ins_of
-from tfrecordfs.index.records.patches import Patches
 from tfrecordfs.index.report import Report
 from tfrecordfs.index.restore.replicas import real_replicas
 from tfrecordfs.index.sources.file import SourceFile, retry
-from tfrecordfs.index.storage.rows import Row
 from tfrecordfs.vfs import errands
 from tfrecordfs.vfs.read.readers import Unservable
 from tfrecordfs.vfs.recovery.outages import GONE, REFUSED, Outages
@@ -62,6 +57,7 @@ from .access import Caller, acting_as
 from .backlog import Backlog
 from .contents import Contents, Item
 from .failures import Failures
+from .news import News
 from .opener import File, Opener, Spoilt
 from .options import ViewOptions
 from .rescanning import Request, rescan
@@ -75,20 +71,6 @@ log = logging.getLogger(__name__)
 ANSWERS = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.EROFS, errno.ESTALE}
 _MOST_RENEWALS = 3  # in one open
 _MOST_TWINS = 8  # that one open checks
-_MOST_LOGGED = 20  # stand-ins in one line
-
-
-class Listener(Protocol):
-    """Whoever caches what the view has answered. Only `forget` may block."""
-
-    def versions_replaced(self, paths: list[str]) -> None:
-        """These paths have another version now, or none."""
-
-    def bytes_changed(self, path: str) -> None:
-        """A file has new stand-ins. Its version, and so its size and offsets, stay."""
-
-    def forget(self, version: Version, start: int, stop: int) -> bool:
-        """Drop a range of a version's bytes before returning. False means that it may be left."""
 
 
 class View:
@@ -102,14 +84,12 @@ class View:
         self.stats = Stats()
         self.served = admit(snapshot)
         self.contents = self._contents_of(self.served, {})
-        # Shards that are served with damage. A value is new with each mark; see `_take`.
-        self.suspects: dict[str, object] = {}
-        self.failures = Failures(self.stats, self._note_failure)
+        self.news = News(dataset, self.stats, lambda: self.served)
+        self.failures = Failures(self.stats, self.news.of_failure)
         self.outages = Outages(dataset.tree, self._catalog, options.wait, self.stats)
         self.allowance = Allowance(options.max_stand_ins, self.records_in_set)
         self.backlog = Backlog(self)
         self._opener = Opener(self, prefetch)
-        self._listeners: list[Listener] = []
         self._versions: dict[str, Version] = {}  # the current one of each path that was looked up
         self._opened: set[str] = set()  # the paths that a reader has had since the last reload
         self._reloading = threading.Lock()
@@ -117,14 +97,11 @@ class View:
         self._changing = threading.Lock()  # from reading `served` to replacing it
         self._lock = threading.RLock()  # keeps `contents` and `_versions` in step; never for I/O
         dataset.store.keep_open()
-        self.stats.start_stand_ins(self._stored_stand_ins())
-        self._count_restored(self.served.catalog.patched())
+        self.news.start_afresh()
+        self.news.of_restored(self.served.catalog.patched())
 
     def close(self) -> None:
         self._opener.close()
-
-    def add_listener(self, listener: Listener) -> None:
-        self._listeners.append(listener)
 
     def lookup(self, path: str) -> Version:
         return self._versions.get(path) or self._current(path)[0]
@@ -154,7 +131,7 @@ class View:
     def reload(self) -> Report:
         """Take in added, changed and removed files, unless too much would then be lost."""
         with self._reloading:
-            marks = self.suspects.copy()
+            marks = self.news.suspects.copy()
             found = self.dataset.reload()
             self.backlog.catch_up()  # what those shards have lost was never served
             with self.backlog.replaced(found.report), self._changing:
@@ -162,7 +139,7 @@ class View:
                 self.dataset.store.keep_open()
                 self._opened = set(filter(self._is_open, self._opened.copy()))
                 self._take(served, marks)
-                self.stats.start_stand_ins(self._stored_stand_ins())
+                self.news.start_afresh()
             return found.report
 
     def prepare(self) -> None:
@@ -205,40 +182,6 @@ class View:
             for row in filter(None, map(rows.get, each.paths)):
                 found.add(row)
         return found.likely_records
-
-    def announce(self, row: Row, stand_ins: StandIns) -> None:
-        """Count and log the stand-ins that a reader has needed, and have their shard marked."""
-        self._tell_of(row, stand_ins)
-        self._mark_suspect(row.path)
-
-    def announce_restored(self, path: str, patches: Patches, records: int) -> None:
-        """The mark has the next scan store the patches, and make the parity anew."""
-        self.stats.restored(path, records)
-        if row := self.contents.catalog.rows.get(path):
-            self.dataset.note_patches(row, patches)
-        log.warning(
-            "%s: damaged since it was indexed, and restored from the index. The file itself needs "
-            "`tfrecordfs repair`.",
-            quote(path),
-        )
-        self._mark_suspect(path)
-
-    def _tell_of(self, row: Row, stand_ins: StandIns) -> None:
-        self.stats.substituted(row.path, stand_ins)
-        listed = [
-            f"{n} by record {donor}" for n, donor in nsmallest(_MOST_LOGGED, stand_ins.items())
-        ]
-        log.warning(
-            "%s: damaged since it was indexed. Serving stand-ins for %s (%s) until a repair.",
-            quote(row.path),
-            count(len(stand_ins), "record"),
-            ", ".join(listed) + ", ..." * (len(stand_ins) > _MOST_LOGGED),
-        )
-        for listener in self._listeners:
-            listener.bytes_changed(row.path)
-
-    def forget(self, version: Version, start: int, stop: int) -> bool:
-        return all(listener.forget(version, start, stop) for listener in self._listeners)
 
     # Opening
 
@@ -313,7 +256,7 @@ class View:
             version, item = self._current(path)
             if version is not stale and (not file or version.describes(file.stat)):
                 return version, item, file  # another thread was quicker
-            marks = {path: self.suspects[path]} if path in self.suspects else {}
+            marks = {path: self.news.suspects[path]} if path in self.news.suspects else {}
             found = rescan(self.dataset, self.served, self.outages, request)
             if not (request.was_written and self._is_healed_by_replicas(version, item, found)):
                 with self._changing:
@@ -322,7 +265,9 @@ class View:
                     served = admit_file(self.dataset, self.served, found, readers)
                     self._take(served, marks, [path])
                     version, new = self._current(path)
-                self._say_what_changed(item.row, served.catalog.rows[path])
+                assert item.row and new.row
+                if stand_ins := self.news.of_rescan(item.row, new.row):
+                    self.allowance.note(new.row, stand_ins)
                 item = new
             return version, item, found.file
 
@@ -340,27 +285,6 @@ class View:
                 version.accepted = file.stat.signature
                 return True
         return False
-
-    def _count_restored(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            if row.patches:
-                self.stats.restored(row.path, row.restored)
-
-    def _stored_stand_ins(self) -> dict[str, StandIns]:
-        rows = (row for row in self.served.altered.values() if row.stand_ins)
-        return {row.path: stand_ins_of(row, self.dataset.map_block) for row in rows}
-
-    def _say_what_changed(self, old: Row | None, new: Row) -> None:
-        assert old
-        if new.stand_ins:
-            stand_ins = stand_ins_of(new, self.dataset.map_block)
-            self.allowance.note(new, len(stand_ins))
-            told = self.stats.substituted_in(new.path)
-            if untold := {n: donor for n, donor in stand_ins.items() if n not in told}:
-                self._tell_of(new, untold)
-        elif new.is_shard and (new.verified, new.records) != (old.verified, old.records):
-            kept, lost = count(new.records, "record"), amount(new.lost)
-            log.warning("%s was indexed again: %s, %s skipped.", quote(new.path), kept, lost)
 
     def _open_source(
         self, path: str, caller: Caller | None, opened: ExitStack
@@ -393,17 +317,6 @@ class View:
             if path not in self._versions:
                 self._versions[path] = Version(item)
             return self._versions[path], item
-
-    def _note_failure(self, path: str) -> None:
-        """A job that ignores the error loses the rest of the shard, so its places shift."""
-        if self.served.roles.is_data(path) and self.kinds.of(path).kind != Kind.ORDINARY:
-            self.stats.exact_failures.add(path)
-        self._mark_suspect(path)
-
-    def _mark_suspect(self, path: str) -> None:
-        row = self.contents.catalog.rows.get(path)
-        if row and row.is_shard and self.dataset.mark_suspect(row):
-            self.suspects[path] = object()
 
     def _contents_of(self, served: Served, earlier: dict[str, Sidecar]) -> Contents:
         sidecars = plan_sidecars(
@@ -442,14 +355,15 @@ class View:
             for path in outdated:
                 del self._versions[path]
             self.allowance.forget(outdated)
+            self._opener.layouts.forget(outdated)
             self.served, self.contents = served, new
             for path, mark in marks.items():
-                if self.suspects.get(path) is mark:
-                    del self.suspects[path]
-            for listener in self._listeners:
+                if self.news.suspects.get(path) is mark:
+                    del self.news.suspects[path]
+            for listener in self.news.listeners:
                 listener.versions_replaced(outdated)
         rows = new.catalog.rows
-        self._count_restored(filter(None, map(rows.get, rows if changed is None else changed)))
+        self.news.of_restored(filter(None, map(rows.get, rows if changed is None else changed)))
         if served.roles is not before.roles:
             self.stats.dropped(served.dropped_since(before))
 
