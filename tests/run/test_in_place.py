@@ -198,7 +198,7 @@ def test_reload_and_our_own_commands_inside_the_job(source):
     script = f"read line; ls data; {COMMAND} report data --json"
     with started("run", "--in-place", "data", "--", "sh", "-c", f"echo; {script}") as job:
         job.stdout.readline()
-        write(source, {"train-0": shard(PAYLOADS[:5]), "train-1": RAW})
+        write(source, {"train-0": shard(examples(5, first=900)), "train-1": RAW})
         assert "24 records in 2 shards" in cli("reload", source).stdout
         *names, report = job.communicate("\n", timeout=60)[0].splitlines()
     assert names == ["train-0", "train-1"] and json.loads(report)["totals"]["lost_records"] == 1

@@ -214,10 +214,11 @@ def test_one_unusual_shard_is_not_taken_for_the_whole_set(data):
     long, short = examples(1500, 400), [b"x"] * 5000
     damaged = b"".join(frame(e) if n >= 1100 else flip(frame(e), 20) for n, e in enumerate(long))
     write(data, {"train-0": damaged} | {f"train-{n}": shard(short) for n in range(1, 9)})
-    with held_back("train-1"), shell() as job:
+    write(data, {f"more-{n}": WHOLE[f"train-{n}"] for n in range(5)})  # these hold the scan back
+    with held_back("more-0"), shell() as job:
         assert job.ask("wc -c < data/train-0") == str(len(shard(long[1100:])))
         job.communicate("exit\n", timeout=60)
-    assert job.returncode == 0 and receipt()["unscanned_shards"] == 7
+    assert job.returncode == 0 and receipt()["unscanned_shards"] == 5 + 7
 
 
 @pytest.mark.usefixtures("impatient")
